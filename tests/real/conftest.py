@@ -12,8 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-
-import install
+from real import install
 
 HERE = Path(__file__).parent
 START_TIMEOUT_S = 240
