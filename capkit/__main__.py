@@ -1,0 +1,3 @@
+from capkit.cli import main
+
+main(prog_name="capkit")

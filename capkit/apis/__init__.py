@@ -1,0 +1,1 @@
+"""The only place that knows the field names of provider APIs."""

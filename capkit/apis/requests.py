@@ -1,0 +1,204 @@
+"""What a request body is, asks for and may set in motion."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+Body = dict[str, Any]
+
+LIVE_APIS = ("messages", "chat", "responses")
+APIS = (*LIVE_APIS, "gemini", "converse")
+
+_ONLY_MESSAGES = frozenset(
+    {"system", "stop_sequences", "anthropic_version", "mcp_servers", "output_config", "container"}
+)
+_ONLY_CHAT = frozenset(
+    {"max_completion_tokens", "response_format", "reasoning_effort", "stream_options", "stop", "n", "seed", "user"}
+    | {"parallel_tool_calls", "functions", "frequency_penalty", "presence_penalty", "logprobs", "prompt_cache_key"}
+)
+_BLOCK_APIS = {
+    **dict.fromkeys(("tool_use", "tool_result", "image", "document", "redacted_thinking"), "messages"),
+    **dict.fromkeys(("image_url", "input_audio", "file"), "chat"),
+}
+_URL_APIS = (
+    (r"/chat/completions$", "chat"),
+    (r"/responses$", "responses"),
+    (r"/messages$|anthropic.*/invoke(-with-response-stream)?$|:(stream)?rawpredict$", "messages"),
+    (r":(stream)?generatecontent$", "gemini"),
+    (r"/converse(-stream)?$", "converse"),
+)
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_IMAGES = frozenset({"image", "image_url", "input_image"})
+_DOCUMENTS = frozenset({"document", "file", "input_file"})
+# Tools that the caller runs. Any other type runs at the provider, which may charge a fee and add input.
+_CLIENT_TOOLS = re.compile(r"function|custom|namespace|bash|text_editor|computer|memory|local_shell|apply_patch")
+_USES_WITHOUT_LIMIT = 20
+
+
+def is_request(body: Any) -> bool:
+    """Whether a value has the outline of a request in any known API."""
+    return isinstance(body, dict) and (
+        isinstance(body.get("messages"), list)
+        or isinstance(body.get("contents"), list | dict | str)
+        or isinstance(body.get("input"), list | str)
+        or isinstance(body.get("prompt"), dict)
+        or "previous_response_id" in body
+    )
+
+
+def certain_api(body: Body) -> str | None:
+    """The API that a body is written in, or None where it is valid as both Messages and Chat."""
+    if "messages" not in body:
+        return "gemini" if "contents" in body else "responses"
+    if body.keys() & {"inferenceConfig", "toolConfig", "modelId", "additionalModelRequestFields"}:
+        return "converse"
+    messages = objects(body["messages"])
+    if messages and any("type" not in block for block in objects(messages[0].get("content"))):
+        return "converse"
+    for tool in objects(body.get("tools")):
+        if "function" in tool or "input_schema" in tool:
+            return "chat" if "function" in tool else "messages"
+    if "system" in body:
+        return "messages"
+    if messages and messages[0].get("role") in ("system", "developer"):
+        return "chat"
+    if body.keys() & _ONLY_CHAT or any(m.get("role") == "tool" or "tool_calls" in m for m in messages):
+        return "chat"
+    for message in messages:
+        for block in objects(message.get("content")):
+            if api := "messages" if "signature" in block else _BLOCK_APIS.get(str(block.get("type"))):
+                return api
+    if body.keys() & _ONLY_MESSAGES or any("name" in tool for tool in objects(body.get("tools"))):
+        return "messages"
+    return None if "max_tokens" in body else "chat"
+
+
+def request_api(body: Body) -> str:
+    """The API that a body is written in; the model's name settles a tie."""
+    return certain_api(body) or ("messages" if str(body.get("model")).startswith("claude") else "chat")
+
+
+def api_of_url(url: str) -> str | None:
+    """The API that a URL or URL path serves, if it is a known one."""
+    path = url.partition("?")[0].rstrip("/").lower()
+    return next((api for pattern, api in _URL_APIS if re.search(pattern, path)), None)
+
+
+def objects(value: Any) -> list[Body]:
+    """The JSON objects in a list; none if the value is no list."""
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def model_of(body: Body) -> str | None:
+    """The model that a request names."""
+    model = body.get("model") or body.get("modelId")
+    return model if isinstance(model, str) else None
+
+
+def is_streamed(body: Body) -> bool:
+    """Whether a request asks for a stream."""
+    return body.get("stream") is True
+
+
+def output_limit(body: Body) -> int | None:
+    """The most output tokens that a request allows for one answer."""
+    limits = [int(body[key]) for key in _OUTPUT_LIMITS if isinstance(body.get(key), int | float) and body[key] >= 0]
+    return max(limits, default=None)
+
+
+def with_output_limit(api: str, body: Body, tokens: int) -> Body:
+    """A copy with an output limit, in the API's own spelling."""
+    # OpenAI's reasoning models reject max_tokens, which is the only spelling that some compatible servers know.
+    reasons = re.search(r"(^|/)(o\d|gpt-[5-9])", model_of(body) or "")
+    chat_key = "max_completion_tokens" if reasons else "max_tokens"
+    return body | {{"responses": "max_output_tokens", "chat": chat_key}.get(api, "max_tokens"): tokens}
+
+
+def answers_asked(body: Body) -> int:
+    """How many answers one call generates and bills."""
+    return max(body["n"], 1) if isinstance(body.get("n"), int) else 1
+
+
+def with_streaming(api: str, body: Body, stream: bool) -> Body:
+    """A copy that is streamed, with usage, or not streamed."""
+    if not stream:
+        return {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
+    if api != "chat":
+        return body | {"stream": True}
+    return body | {"stream": True, "stream_options": (body.get("stream_options") or {}) | {"include_usage": True}}
+
+
+def _parts(body: Body) -> Iterator[Body]:
+    """Every message or input item, and the blocks and tool calls inside it."""
+    for message in objects(body.get("messages") or body.get("input") or body.get("contents")):
+        yield message
+        for value in message.values():
+            if isinstance(value, list):
+                for block in objects(value):
+                    yield block
+                    if "content" in block:
+                        yield from objects(block["content"])
+
+
+def has_signed_reasoning(body: Body) -> bool:
+    """Whether the history carries reasoning that the provider signed or encrypted."""
+    return any(
+        part.get("signature")
+        or part.get("thoughtSignature")
+        or "reasoningContent" in part
+        or "extra_content" in part
+        or part.get("type") in ("redacted_thinking", "reasoning.encrypted")
+        or (part.get("type") == "reasoning" and part.get("encrypted_content"))
+        or "__thought__" in str(part.get("id", ""))
+        for part in _parts(body)
+    )
+
+
+def features(body: Body) -> frozenset[str]:
+    """Which of tools, thinking, markers, images, documents and streaming a request uses."""
+    parts = [body, *objects(body.get("tools")), *objects(body.get("system")), *_parts(body)]
+    kinds = {str(part.get("type")) for part in parts} | {key for part in parts[1:] for key in part}
+    thinking = body.get("thinking")
+    used = {
+        "tools": body.get("tools") or body.get("toolConfig") or body.get("functions"),
+        "thinking": (isinstance(thinking, dict) and thinking.get("type") != "disabled")
+        or body.get("reasoning")
+        or body.get("reasoning_effort"),
+        "markers": "cache_control" in body or kinds & {"cache_control", "prompt_cache_breakpoint", "cachePoint"},
+        "images": kinds & _IMAGES,
+        "documents": kinds & _DOCUMENTS,
+        "streaming": is_streamed(body),
+    }
+    return frozenset(name for name, present in used.items() if present)
+
+
+def side_effect(body: Body) -> str | None:
+    """Why sending this request again could act in the real world, if it could."""
+    tools = objects(body.get("tools"))
+    if body.get("mcp_servers") or any(str(tool.get("type")).startswith("mcp") for tool in tools):
+        return "lets the provider call a remote MCP server"
+    if body.get("conversation"):
+        return "writes to a stored conversation"
+    containers = [body.get("container"), *(tool.get("container") for tool in tools)]
+    if any(isinstance(c, str) or (isinstance(c, dict) and c.get("id")) for c in containers):
+        return "runs code in a stored container"
+    return None
+
+
+def server_tool_uses(body: Body) -> int:
+    """The most calls of provider-run tools that a request allows."""
+    tools = [tool for tool in objects(body.get("tools")) if not _CLIENT_TOOLS.match(str(tool.get("type") or "custom"))]
+    limits = [tool.get("max_uses") or body.get("max_tool_calls") for tool in tools]
+    if "web_search_options" in body or body.get("plugins") or body.get("mcp_servers"):
+        limits.append(None)
+    return sum(limit if isinstance(limit, int) else _USES_WITHOUT_LIMIT for limit in limits)
+
+
+def has_unsized_input(body: Body) -> bool:
+    """Whether the provider adds input that the body's size does not bound: media, stored state or tool results."""
+    if body.get("previous_response_id") or body.get("conversation") or body.get("prompt") or server_tool_uses(body):
+        return True
+    return any(str(part.get("type")) in _UNSIZED for part in _parts(body))
+
+
+_UNSIZED = _IMAGES | _DOCUMENTS | {"item_reference", "input_audio", "video_url", "container_upload"}

@@ -1,0 +1,126 @@
+"""Read and check capkit.toml."""
+
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import msgspec
+from msgspec import field
+from msgspec.inspect import StructType, type_info
+
+from capkit.config.costs import Traffic, check_prices
+from capkit.config.evals import Eval, Rule
+from capkit.config.probes import Probe
+from capkit.config.routes import Replay, Route
+from capkit.config.sandbox import Sandbox
+from capkit.config.section import Section
+from capkit.errors import CapkitError, suggest
+from capkit.files import StrPath, open_bytes
+
+__all__ = ["Config", "Replay", "Route", "load_config", "load_function"]
+
+DEFAULT_NAME = "capkit.toml"
+
+
+class Config(Section, frozen=True):
+    """All settings. The first route is the baseline."""
+
+    routes: dict[str, Route] = {}
+    replay: Replay = field(default_factory=Replay)
+    traffic: Traffic | None = None
+    prices: dict[str, Any] = {}
+    probe: Probe = field(default_factory=Probe)
+    sandbox: Sandbox = field(default_factory=Sandbox)
+    rule: Rule | None = None
+    eval: Eval = field(default_factory=Eval)
+    path: Path | None = None  # where it was read from
+
+
+def load_config(path: StrPath | None = None) -> Config:
+    """Read a config. With no path, read capkit.toml in the working directory if there is one."""
+    if not path:
+        return load_config(DEFAULT_NAME) if Path(DEFAULT_NAME).exists() else Config()
+    with open_bytes(str(path)) as file:
+        try:
+            text = file.read().decode("utf-8-sig")
+            table = tomllib.loads(text)
+        except UnicodeDecodeError:
+            raise CapkitError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise CapkitError(f"{path}: not valid TOML: {error}. Mend that line; text needs quotes.") from None
+
+    def convert(value: Any, kind: Any, section: str) -> Any:
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            raise CapkitError(_explain(str(error), kind, section, path, text)) from None
+
+    # Routes are checked one by one because msgspec's errors do not name a dictionary's key.
+    routes = convert(table.pop("routes", {}), dict[str, Any], "routes")
+    routes = {name: convert(route, Route, f"routes.{name}") for name, route in routes.items()}
+    config = msgspec.structs.replace(convert(table, Config, ""), routes=routes, path=Path(str(path)))
+    try:
+        check_prices(config.prices)
+    except ValueError as error:
+        raise CapkitError(_explain(str(error), None, "prices", path, text)) from None
+    if config.traffic and config.traffic.log:
+        log = str(Path(path).parent / Path(config.traffic.log).expanduser())
+        config = msgspec.structs.replace(config, traffic=msgspec.structs.replace(config.traffic, log=log))
+    return config
+
+
+def _explain(problem: str, kind: Any, section: str, path: StrPath, text: str) -> str:
+    """Turn a validation error into one that names the line and the remedy."""
+    problem, _, at = problem.partition(" - at `$")
+    inner = re.findall(r"\.(\w+)", at)
+    keys = [*filter(None, section.split(".")), *inner]
+    if unknown := re.search(r"unknown field `(.*)`", problem):
+        keys.append(unknown[1])
+        known = _known_keys(kind, inner)
+        problem = f"unknown key `{unknown[1]}`. " + (suggest(unknown[1], known) if known else "Remove it.")
+    elif problem.startswith("Invalid enum value") and keys[-1] == "api":
+        problem = 'use "messages", "chat" or "responses".'
+    else:
+        problem = f"{problem.rstrip('.')}."
+    return f"{path}, line {_line_of(keys, text)} ({'.'.join(keys)}): {problem}"
+
+
+def _known_keys(kind: Any, inner: list[str]) -> list[str]:
+    info: Any = type_info(kind or Any)
+    for name in [*inner, None]:
+        struct = next((t for t in getattr(info, "types", [info]) if isinstance(t, StructType)), None)
+        fields = {f.encode_name: f.type for f in struct.fields} if struct else {}
+        info = fields.get(name or "")
+    return list(fields)
+
+
+def _line_of(keys: list[str], text: str) -> int:
+    """The line on which the last of a dotted key's parts stands; tomllib keeps no positions."""
+    offset = 0
+    for key in keys:
+        if match := re.compile(rf"""(?m)(^|[\[.{{,])[ \t"']*({re.escape(key)})["']?[ \t]*[=.\]]""").search(
+            text, offset
+        ):
+            offset = match.end(2)
+    return text.count("\n", 0, offset) + 1
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    """Import the user's "module:function", looking in the working directory too."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        function = resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise CapkitError(
+            f'Cannot load `{name}` ({error}). Write it as "module:function", with the module installed or in the '
+            "folder that you run from."
+        ) from None
+    if not callable(function):
+        raise CapkitError(f'`{name}` is not a function. Write it as "module:function".')
+    return function

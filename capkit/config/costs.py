@@ -1,0 +1,118 @@
+"""The `[traffic]` and `[prices]` sections, and a route's own `prices`."""
+
+from collections.abc import Mapping
+from math import isfinite
+from typing import Any, Literal
+
+import msgspec
+
+from capkit.errors import CapkitError
+
+EVERY_MODEL = "*"
+RATE_NAMES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+
+
+class Traffic(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How many calls production makes, and when. With nothing set, no monthly figure is given."""
+
+    calls_per_day: float | None = None
+    hours_per_day: float = 24.0
+    """The hours of a day in which the calls arrive."""
+    bursts: int = 1
+    """How many separate stretches those hours fall into."""
+    arrivals: Literal["random", "even"] = "random"
+    log: str | None = None
+    """A CSV file of real arrival times, which then replace the three keys above."""
+    days_per_month: float = 30.0
+    workloads: dict[str, float] = {}
+    """Each workload's share of production, in any unit, where the sample's own weights are not it."""
+    caches: int | dict[str, int] = 1
+    """How many separate upstream caches the calls are spread over, for all routes or by route."""
+    ttl_s: float | None = None
+    """The usual lifetime of a cache entry, in place of the provider's documented one."""
+    refresh: bool | None = None
+    """Whether a read restarts that lifetime, in place of the provider's documented rule."""
+    min_cache_tokens: int | None = None
+    """The shortest prefix that the provider caches, in place of the documented one."""
+
+    def __post_init__(self) -> None:
+        _check_amounts(self, ("calls_per_day", "hours_per_day", "bursts", "days_per_month", "ttl_s"), above_zero=True)
+        _check_amounts(self, ("min_cache_tokens",))
+        if self.hours_per_day > 24 or self.days_per_month > 31:
+            raise ValueError("hours_per_day can be at most 24, and days_per_month at most 31")
+        if self.bursts > 1 and self.hours_per_day == 24:
+            raise ValueError("bursts needs hours_per_day under 24: the hours that all the bursts last together")
+        shares = self.workloads.values()
+        if shares and not (all(isfinite(share) and share >= 0 for share in shares) and sum(shares)):
+            raise ValueError("workloads must give each workload a share of zero or more, and one of them above zero")
+        counts = self.caches.values() if isinstance(self.caches, dict) else [self.caches]
+        if not all(1 <= count <= 10_000 for count in counts):
+            raise ValueError("caches must be from 1 to 10,000")
+
+    def caches_on(self, route: str) -> int:
+        """The number of upstream caches behind a route."""
+        return self.caches.get(route, 1) if isinstance(self.caches, dict) else self.caches
+
+
+class LongContext(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Multiples of the rates for a request with more input than `above_tokens`."""
+
+    above_tokens: int
+    input_factor: float
+    output_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_amounts(self, self.__struct_fields__, above_zero=True)
+
+
+class Price(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Rates in USD per million tokens, and fees. Whatever is left out is looked up."""
+
+    input: float | None = None
+    output: float | None = None
+    cache_read: float | None = None
+    cache_write: float | None = None
+    cache_write_1h: float | None = None
+    search_usd: float | None = None
+    request_usd: float | None = None
+    fee_percent: float | None = None
+    max_output_tokens: int | None = None
+    long_context: LongContext | None = None
+
+    def __post_init__(self) -> None:
+        _check_amounts(self, (*RATE_NAMES, "search_usd", "request_usd", "fee_percent"))
+        _check_amounts(self, ("max_output_tokens",), above_zero=True)
+        # Prices per token would make every cost a millionth of the truth, and the spending cap useless.
+        if any(0 < (rate or 0) < 0.001 for rate in (self.input, self.output)):
+            raise ValueError("rates are USD per million tokens: write 3.0, not 0.000003")
+
+
+Prices = dict[str, Price]
+"""By model; the entry under EVERY_MODEL holds what was written outside any model's table."""
+
+
+def parse_prices(table: Any, where: str) -> Prices:
+    """Read `[prices]` or a route's `prices`: keys for every model, tables for single models, or both."""
+    if not isinstance(table, Mapping):
+        raise CapkitError(f"{where}: prices must be a table, such as {{ input = 3.0, output = 15.0 }}.")
+    tables = {name: value for name, value in table.items() if isinstance(value, Mapping) and name != "long_context"}
+    if flat := {name: value for name, value in table.items() if name not in tables}:
+        tables[EVERY_MODEL] = flat
+    prices = {}
+    for model, fields in tables.items():
+        try:
+            prices[model] = msgspec.convert(fields, Price)
+        except msgspec.ValidationError as error:
+            raise CapkitError(
+                f"{where}: {'' if model == EVERY_MODEL else f'prices of {model}: '}{error}. The keys are "
+                f'{", ".join(Price.__struct_fields__)}; put a model\'s name in quotes, as in [prices."gpt-5.6"].'
+            ) from None
+    return prices
+
+
+def _check_amounts(section: msgspec.Struct, names: tuple[str, ...], *, above_zero: bool = False) -> None:
+    """Refuse a negative or endless number."""
+    for name in names:
+        value = getattr(section, name)
+        if value is not None and not (isfinite(value) and (value > 0 if above_zero else value >= 0)):
+            raise ValueError(f"{name} must be a finite number, {'above zero' if above_zero else 'zero or more'}")

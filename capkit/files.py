@@ -1,0 +1,173 @@
+"""Read JSON as people save it, and write files so that a crash leaves the old one whole."""
+
+import gzip
+import math
+import os
+import secrets
+import zlib
+from codecs import BOM_UTF8
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any, cast
+
+import orjson
+
+from capkit.errors import CapkitError
+
+StrPath = str | os.PathLike[str]
+
+FORMAT = 1
+MAX_LINE_BYTES = 64 * 2**20  # twice the largest request that Anthropic accepts
+MAX_DOCUMENT_BYTES = 512 * 2**20  # a JSON array or a HAR file is parsed whole
+MAX_NESTING = 128
+_ORJSON_NESTING = 254
+
+
+@contextmanager
+def open_bytes(path: StrPath) -> Iterator[IO[bytes]]:
+    """Open a file, gzipped or not, turning what can go wrong while reading it into a clear error."""
+    try:
+        with open(path, "rb", buffering=2**20) as file:
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    except FileNotFoundError:
+        raise CapkitError(f"{path}: no such file. Paths are relative to the folder that you run from.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise CapkitError(f"{path}: the gzip data is cut short or damaged. Copy or export the file again.") from None
+    except (IsADirectoryError, PermissionError) as error:
+        raise CapkitError(f"{path}: cannot be read ({error.strerror}). Name a file that you may read.") from None
+
+
+def json_rows(path: StrPath, on_broken: Callable[[int], None] | None = None) -> Iterator[tuple[int, Any]]:
+    """Yield (line number, value) from JSON Lines, or (position, value) from one JSON array or document.
+
+    A line that cannot be read is an error, unless `on_broken` is there to be told its number.
+    """
+    with open_bytes(path) as file:
+        # Lines are split as bytes, so U+2028 inside a string ends nothing.
+        head, number = b"", 0
+        while not head or head.isspace():
+            head, number = file.readline(MAX_DOCUMENT_BYTES + 1), number + 1
+            if not head:
+                return
+            head = head.removeprefix(BOM_UTF8)
+        if _opens_a_document(head):
+            value = _parse(head + file.read(MAX_DOCUMENT_BYTES + 1), path, number, MAX_DOCUMENT_BYTES)
+            yield from enumerate(value, 1) if isinstance(value, list) else [(number, value)]
+            return
+        for at, line in enumerate(chain([head], iter(partial(file.readline, MAX_LINE_BYTES + 1), b"")), number):
+            # Files joined with `cat` carry a mark at the start of each part.
+            line = line.removeprefix(BOM_UTF8)
+            if not line or line.isspace():
+                continue
+            try:
+                value = _parse(line, path, at, MAX_DOCUMENT_BYTES if at == number else MAX_LINE_BYTES)
+            except CapkitError:
+                if on_broken is None or len(line) > MAX_LINE_BYTES:
+                    raise
+                on_broken(at)
+            else:
+                yield at, value
+
+
+def _opens_a_document(first_line: bytes) -> bool:
+    line = first_line.strip()
+    return line.startswith(b"[") or line.endswith((b"{", b"[", b","))
+
+
+def _parse(data: bytes, path: StrPath, first_line: int, limit_bytes: int) -> Any:
+    if len(data) > limit_bytes:
+        raise CapkitError(
+            f"{path}, line {first_line}: over the limit of {limit_bytes // 2**20} MB for one JSON value. "
+            "Save the file as JSON Lines, one request a line, without the oversized ones."
+        )
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        line = first_line + min(error.lineno - 1, data.rstrip().count(b"\n"))
+        raise CapkitError(
+            f"{path}, line {line}: not valid JSON ({error.msg}). "
+            "Mend or remove that line. The file must be UTF-8, with one JSON object a line or one JSON array."
+        ) from None
+
+
+def read_json(path: StrPath) -> Any:
+    """Read a file that holds one JSON value."""
+    with open_bytes(path) as file:
+        return _parse(file.read(MAX_DOCUMENT_BYTES + 1).removeprefix(BOM_UTF8), path, 1, MAX_DOCUMENT_BYTES)
+
+
+def too_deep(value: Any) -> bool:
+    """Whether parsed JSON nests more than MAX_NESTING levels."""
+    # Padding the value up to orjson's own limit lets C do the walk.
+    for _ in range(_ORJSON_NESTING - MAX_NESTING):
+        value = [value]
+    try:
+        orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        return True
+    return False
+
+
+@contextmanager
+def replacing(path: StrPath, mode: int = 0o666) -> Iterator[IO[bytes]]:
+    """Open a file that takes the place of `path` only once it is completely written."""
+    target = Path(path)
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with open(draft, "wb", opener=partial(os.open, mode=mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise CapkitError(f"{path}: cannot be written ({error.strerror}). Free space or name another place.") from None
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def write_text(path: StrPath, text: str, mode: int = 0o666) -> None:
+    """Write UTF-8 text atomically."""
+    with replacing(path, mode) as file:
+        file.write(text.encode())
+
+
+def write_json(path: StrPath, value: Any, mode: int = 0o666) -> None:
+    """Write indented JSON atomically. NaN becomes null."""
+    options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
+    write_text(path, orjson.dumps(value, option=options).decode(), mode)
+
+
+def check_format(stored: Any, path: StrPath) -> None:
+    """Refuse a stored file that a newer capkit wrote. A file with no `format` is format 1."""
+    if not isinstance(stored, dict):
+        raise CapkitError(f"{path}: expected a JSON object. Name a file that capkit wrote.")
+    if stored.get("format", FORMAT) != FORMAT:
+        raise CapkitError(f"{path}: not in format {FORMAT}, the newest that this capkit reads. Upgrade capkit.")
+
+
+def parse_time(value: Any) -> float:
+    """Epoch seconds from ISO 8601 text (UTC if it names no zone) or an epoch number. Raises ValueError."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError("not a time")
+    try:
+        number = float(value)
+    except ValueError:
+        moment = datetime.fromisoformat(str(value).strip().upper().removesuffix(" UTC").replace("/", "-"))
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    if not math.isfinite(number):
+        raise ValueError("not a time")
+    # 1e11 seconds is the year 5138, so a larger number counts milli-, micro- or nanoseconds.
+    while abs(number) >= 1e11:
+        number /= 1000
+    return number
+
+
+def now_text() -> str:
+    """The present moment as ISO 8601 text in UTC."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
