@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
+from capkit.config.section import Section
 
 Loss = Literal["cache", "reasoning"]
 
 
-class Rule(Struct, frozen=True, forbid_unknown_fields=True):
+class Rule(Section, frozen=True):
     """What a route must show before traffic moves to it."""
 
     margin_points: float = 5.0
@@ -24,10 +24,10 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("max_monthly_usd must be a finite number; leave it out for no limit")
 
 
-class Eval(Struct, frozen=True, forbid_unknown_fields=True):
+class Eval(Section, frozen=True):
     """How answers are graded, and which score is read from a log that holds several."""
 
-    graders: dict[str, str] = field(default_factory=dict)
+    graders: dict[str, str] = {}
     """The user's own graders: the name that tasks use, and its `module:function`."""
     score: str | tuple[str, ...] = ()
     """The Inspect scorer or lm-evaluation-harness metric; of several, the first that a file has."""

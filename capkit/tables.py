@@ -1,0 +1,124 @@
+"""Read a CSV as people and spreadsheets save it, at the speed of pandas' C parser."""
+
+import csv
+import gzip
+import re
+import warnings
+import zlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pandas as pd
+
+from capkit.errors import CapkitError
+
+SEPARATORS = ",;\t|"
+MAX_HEADER_LINE = 50
+MAX_HEADER_CHARACTERS = 100_000
+
+Columns = Sequence[str] | Mapping[str, Sequence[str]]
+"""Column names, or each name with the other headings that it may have."""
+
+
+def read_table(
+    path: str | Path, required: Columns, optional: Columns = (), numbers: Collection[str] = ()
+) -> pd.DataFrame:
+    """The wanted columns under their own names, indexed by line number, without empty rows.
+
+    Cells are trimmed text, and NaN where empty. A column named in `numbers` is numeric if all its cells are.
+    """
+    path = Path(path)
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            line, separator, headings = _find_header(file, path, required)
+            places = match_columns(headings, required, path) | match_columns(headings, optional, path)
+            numeric = {place for name, place in places.items() if name in numbers}
+            cells = _read_cells(file, path, line, separator, len(headings), numeric)
+    except UnicodeDecodeError:
+        raise CapkitError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or "it is damaged"
+        raise CapkitError(f"Cannot read {path}: {reason}. Check the file and its name.") from None
+    table = pd.DataFrame({name: _trimmed(cells[place]) for name, place in places.items()}, copy=False)
+    return table.dropna(how="all")
+
+
+def match_columns(headings: Iterable[str], wanted: Columns, path: Path) -> dict[str, int]:
+    """Where each wanted column is among the headings, whatever their case, spaces and punctuation."""
+    found = [_plain(heading) for heading in headings]
+    places = {}
+    for name in wanted:
+        spellings = [name, *(wanted[name] if isinstance(wanted, Mapping) else ())]
+        heading = next((plain for plain in map(_plain, spellings) if plain in found), None)
+        if heading is None:
+            continue
+        if found.count(heading) > 1:
+            raise CapkitError(f"{path} has more than one column for `{name}`. Remove or rename all but one.")
+        places[name] = found.index(heading)
+    return places
+
+
+def _plain(heading: str) -> str:
+    """A heading reduced to its letters and digits, so that `Task ID` matches `task_id`."""
+    return re.sub(r"[\W_]+", "", heading.casefold())
+
+
+def _find_header(file: IO[str], path: Path, required: Columns) -> tuple[int, str, list[str]]:
+    """Read up to the first line that names every required column: its number, separator and headings."""
+    missing = list(required)
+    lines = iter(lambda: file.readline(MAX_HEADER_CHARACTERS), "")
+    for number, line in enumerate(islice(lines, MAX_HEADER_LINE), 1):
+        for separator in sorted(SEPARATORS, key=line.count, reverse=True):
+            headings = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            places = match_columns(headings, required, path)
+            if len(places) == len(required):
+                return number, separator, headings
+            missing = min(missing, [name for name in required if name not in places], key=len)
+    raise CapkitError(
+        f"{path} has no column {', '.join(f'`{name}`' for name in missing)}. "
+        f"One of its first {MAX_HEADER_LINE} lines must be a header that names {', '.join(required)}."
+    )
+
+
+def _read_cells(
+    file: IO[str], path: Path, header_line: int, separator: str, width: int, numeric: set[int]
+) -> pd.DataFrame:
+    """The rows below the header, indexed by line number; a row wider than the header is refused."""
+    too_wide = f"more cells than the header. Put quotes around any cell that holds {separator!r}."
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", pd.errors.ParserWarning)  # it warns where it would drop cells
+            warnings.simplefilter("ignore", pd.errors.DtypeWarning)
+            cells = pd.read_csv(
+                file,
+                sep=separator,
+                names=range(width + 1),  # the spare column allows a trailing separator
+                index_col=False,
+                dtype={place: object for place in range(width + 1) if place not in numeric},
+                keep_default_na=False,  # "NA" and "null" may be names
+                na_values=[""],
+                skip_blank_lines=False,
+                skipinitialspace=True,
+            )
+    except pd.errors.ParserWarning:
+        raise CapkitError(f"{path}, line {header_line + 1}: {too_wide}") from None
+    except pd.errors.ParserError as error:
+        if place := re.search(r"fields in line (\d+)", str(error)):
+            raise CapkitError(f"{path}, line {header_line + int(place[1])}: {too_wide}") from None
+        raise CapkitError(f"{path} is not valid CSV. Look for a quote that is never closed.") from None
+    cells.index = pd.RangeIndex(header_line + 1, header_line + 1 + len(cells), name="line")
+    if (line := _trimmed(cells[width].dropna()).first_valid_index()) is not None:
+        raise CapkitError(f"{path}, line {line}: {too_wide}")
+    return cells
+
+
+def _trimmed(column: pd.Series) -> pd.Series:
+    """Text without surrounding space and NaN for blanks; a numeric column as it is."""
+    if column.dtype.kind in "iuf":
+        return column
+    codes, distinct = pd.factorize(column.to_numpy(dtype=object))
+    texts = np.array([*(str(text).strip() or np.nan for text in distinct), np.nan], dtype=object)
+    return pd.Series(texts[codes], index=column.index, dtype=object)  # an empty cell has code -1
