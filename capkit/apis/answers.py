@@ -1,0 +1,317 @@
+"""Read what a response says, in any of the five APIs. Nothing here raises on an odd body."""
+
+from typing import Any
+
+import msgspec
+
+from capkit.apis.values import as_dict, as_text, dicts, parsed
+
+ENDINGS = {
+    spelling: ending
+    for ending, spellings in {
+        "finished": "end_turn stop completed eos eos_token complete",
+        "tool_call": "tool_use tool_calls function_call tool_call",
+        "length": "max_tokens length max_output_tokens",
+        "stop_sequence": "stop_sequence",
+        "refusal": "refusal content_filter content_filtered guardrail_intervened safety recitation blocklist "
+        "prohibited_content spii image_safety sensitive",
+        "paused": "pause_turn compaction",
+        "context_window": "model_context_window_exceeded model_length",
+        "error": "error failed malformed_function_call malformed_tool_use malformed_model_output",
+    }.items()
+    for spelling in spellings.split()
+}
+SIGNATURE_KEYS = frozenset(
+    (
+        "signature",
+        "thought_signature",
+        "thoughtSignature",
+        "thought_signatures",
+        "redactedContent",
+        "reasoning_opaque",
+    )
+)
+SEALED_TYPES = (
+    "redacted_thinking",
+    "reasoning.encrypted",
+)  # blocks whose `data` is the signature
+CITATION_KEYS = frozenset(
+    ("citations", "annotations", "groundingChunks", "citationSources")
+)
+SIGNED_ID = (
+    "__thought__"  # LiteLLM appends Gemini's signature to the tool-call id after this
+)
+_REASONING_KEYS = frozenset(
+    (
+        "thinking",
+        "reasoning",
+        "reasoning_content",
+        "reasoning_text",
+        "reasoning_details",
+        "reasoningContent",
+        "thought",
+    )
+)
+_REASONING_TYPES = ("thinking", "reasoning", *SEALED_TYPES)
+_SKIPPED = frozenset(
+    ("input", "args", "arguments", "function", "logprobs", "tools", "json", "response")
+)
+_MAX_DEPTH = 12
+
+
+class ToolCall(msgspec.Struct, frozen=True):
+    """A call for the client to run. `arguments` is parsed JSON, or the raw string where that is not valid JSON."""
+
+    id: str | None
+    name: str | None
+    arguments: Any
+
+
+class Answer(msgspec.Struct, frozen=True):
+    """The first choice of a response.
+
+    `ending` is one of the values of ENDINGS, "other" for an unknown stop reason, or None without one.
+    `signatures` holds signatures and encrypted reasoning, wherever a gateway put them.
+    """
+
+    api: str | None = None
+    id: str | None = None
+    model: str | None = None
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    stop_reason: str | None = None
+    ending: str | None = None
+    signatures: tuple[str, ...] = ()
+    has_reasoning: bool = False
+    has_citations: bool = False
+
+
+def response_api(body: Any) -> str | None:
+    """Name the API whose shape the body has."""
+    if not isinstance(body, dict):
+        return None
+    if "choices" in body:
+        return "chat"
+    if "candidates" in body or "usageMetadata" in body or "promptFeedback" in body:
+        return "gemini"
+    if isinstance(body.get("output"), list) or body.get("object") == "response":
+        return "responses"
+    if "stopReason" in body or "message" in as_dict(body.get("output")):
+        return "converse"
+    if (
+        body.get("type") == "message"
+        or isinstance(body.get("content"), list)
+        or "stop_reason" in body
+    ):
+        return "messages"
+    return None
+
+
+def is_error(body: Any) -> bool:
+    """Say whether a body reports a failure, as some do under HTTP 200."""
+    if not isinstance(body, dict):
+        return False
+    if (
+        body.get("error")
+        or body.get("type") == "error"
+        or body.get("status") == "failed"
+    ):
+        return True
+    if body.get("object") == "error" or as_dict(body.get("x_groq")).get("error"):
+        return True
+    # Portkey puts the error's type, such as overloaded_error, where the finish reason belongs.
+    return any(
+        choice.get("error") or str(choice.get("finish_reason")).endswith("error")
+        for choice in dicts(body.get("choices"))
+    )
+
+
+def read_answer(body: Any) -> Answer:
+    """Read a response body; one in no known shape gives an empty Answer."""
+    api = response_api(body)
+    if api is None:
+        return Answer()
+    region, texts, calls, reason = _READERS[api](body)
+    found: dict[str, Any] = {"signatures": {}}
+    _search([region, body.get("provider_specific_fields")], found, 0)
+    for call in calls:
+        if call.id and (signature := call.id.partition(SIGNED_ID)[2]):
+            found["signatures"][signature] = None
+    reason = as_text(reason)
+    ending = ENDINGS.get(reason.lower(), "other") if reason else None
+    return Answer(
+        api=api,
+        id=as_text(body.get("id") or body.get("responseId")),
+        model=as_text(body.get("model") or body.get("modelVersion")),
+        text="".join([text for text in texts if isinstance(text, str)]),
+        tool_calls=tuple(calls),
+        stop_reason=reason,
+        ending="tool_call"
+        if ending == "finished" and calls
+        else ending,  # Gemini and Responses have no such reason
+        signatures=tuple(found["signatures"]),
+        has_reasoning="reasoning" in found or bool(found["signatures"]),
+        has_citations="citations" in found or bool(body.get("citations")),
+    )
+
+
+def _search(node: Any, found: dict[str, Any], depth: int) -> None:
+    """Note signatures, reasoning and citations at any depth, since each gateway has its own place for them."""
+    if depth > _MAX_DEPTH:
+        return
+    if type(node) is list:
+        for item in node:
+            _search(item, found, depth + 1)
+    elif type(node) is dict:
+        kind = node.get("type")
+        if kind in _REASONING_TYPES:
+            found["reasoning"] = True
+        for key, value in node.items():
+            if not value or key in _SKIPPED:
+                continue
+            if key == "encrypted_content" and kind == "reasoning":
+                value = parsed(value)  # LiteLLM keeps Claude's blocks here, as JSON
+                if isinstance(value, str):
+                    found["signatures"][value] = None
+            elif key in SIGNATURE_KEYS or (key == "data" and kind in SEALED_TYPES):
+                for signature in value if type(value) is list else [value]:
+                    if as_text(signature):
+                        found["signatures"][signature] = None
+            elif key in _REASONING_KEYS:
+                found["reasoning"] = True
+            elif key in CITATION_KEYS:
+                found["citations"] = True
+            if type(value) is not str:
+                _search(value, found, depth + 1)
+
+
+_Read = tuple[
+    Any, list[Any], list[ToolCall], Any
+]  # where the answer is, its texts, its calls, its stop reason
+
+
+def _call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
+    """Make a ToolCall; a tool without parameters may get an empty string for its arguments."""
+    return ToolCall(
+        as_text(call_id),
+        as_text(name),
+        {} if arguments in (None, "") else parsed(arguments),
+    )
+
+
+def _first(value: Any) -> dict[str, Any]:
+    """Return the first object in a list."""
+    return as_dict(value[0]) if isinstance(value, list) and value else {}
+
+
+def _texts(content: Any) -> list[Any]:
+    """Return the texts of content that is a string or a list of parts."""
+    if isinstance(content, str):
+        return [content]
+    return [
+        part.get("text")
+        for part in dicts(content)
+        if part.get("type") in ("text", "output_text", None)
+    ]
+
+
+def _read_messages(body: dict[str, Any]) -> _Read:
+    """Read an Anthropic message."""
+    content = body.get("content")
+    calls = [
+        _call(b.get("id"), b.get("name"), b.get("input"))
+        for b in dicts(content)
+        if b.get("type") == "tool_use"
+    ]
+    return content, _texts(content), calls, body.get("stop_reason")
+
+
+def _read_chat(body: dict[str, Any]) -> _Read:
+    """Read a chat completion."""
+    choice = _first(body["choices"])
+    message = as_dict(choice.get("message"))
+    calls = []
+    for call in dicts(message.get("tool_calls")):
+        function = as_dict(call.get("function") or call.get("custom"))
+        calls.append(
+            _call(
+                call.get("id"),
+                function.get("name"),
+                function.get("arguments", function.get("input")),
+            )
+        )
+    if not calls and (legacy := as_dict(message.get("function_call"))).get("name"):
+        calls.append(_call(None, legacy["name"], legacy.get("arguments")))
+    reason = choice.get("finish_reason")
+    return (
+        choice,
+        _texts(message.get("content")),
+        calls,
+        "refusal" if message.get("refusal") else reason,
+    )
+
+
+def _read_responses(body: dict[str, Any]) -> _Read:
+    """Read a Responses object."""
+    texts, calls = [], []
+    reason = as_dict(body.get("incomplete_details")).get("reason") or body.get("status")
+    for item in dicts(body.get("output")):
+        if item.get("type") in ("message", None):
+            texts += _texts(item.get("content"))
+            if any(part.get("refusal") for part in dicts(item.get("content"))):
+                reason = "refusal"
+        elif item.get("type") in ("function_call", "custom_tool_call"):
+            calls.append(
+                _call(
+                    item.get("call_id"),
+                    item.get("name"),
+                    item.get("arguments", item.get("input")),
+                )
+            )
+    return body.get("output"), texts, calls, reason
+
+
+def _read_gemini(body: dict[str, Any]) -> _Read:
+    """Read a Gemini response."""
+    candidate = _first(body.get("candidates"))
+    parts = dicts(as_dict(candidate.get("content")).get("parts"))
+    used = dicts([part.get("functionCall") for part in parts])
+    calls = [_call(call.get("id"), call.get("name"), call.get("args")) for call in used]
+    reason = candidate.get("finishReason") or as_dict(body.get("promptFeedback")).get(
+        "blockReason"
+    )
+    return (
+        candidate,
+        [part.get("text") for part in parts if not part.get("thought")],
+        calls,
+        reason,
+    )
+
+
+def _read_converse(body: dict[str, Any]) -> _Read:
+    """Read a Bedrock Converse response."""
+    blocks = dicts(as_dict(as_dict(body.get("output")).get("message")).get("content"))
+    texts = []
+    for block in blocks:
+        texts += [
+            block.get("text"),
+            *_texts(as_dict(block.get("citationsContent")).get("content")),
+        ]
+    used = [
+        use
+        for use in dicts([block.get("toolUse") for block in blocks])
+        if use.get("type") != "server_tool_use"
+    ]
+    calls = [
+        _call(use.get("toolUseId"), use.get("name"), use.get("input")) for use in used
+    ]
+    return blocks, texts, calls, body.get("stopReason")
+
+
+_READERS = {
+    "messages": _read_messages,
+    "chat": _read_chat,
+    "responses": _read_responses,
+    "gemini": _read_gemini,
+    "converse": _read_converse,
+}

@@ -1,0 +1,142 @@
+"""Turn a server-sent event stream into the body that the same API returns unstreamed."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import orjson
+
+from capkit.apis.answers import is_error
+from capkit.apis.streams import chat, gemini, messages, responses
+from capkit.apis.streams.pieces import Assembled, Event, joined
+from capkit.errors import CapkitError
+
+
+class Stream(msgspec.Struct, frozen=True):
+    """An assembled stream. `content_ends` are the offsets at which events with text, thinking or tool input end."""
+
+    body: dict[str, Any]
+    error: bool
+    finished: bool
+    content_ends: list[int]
+
+
+def assemble_stream(text: str) -> dict[str, Any]:
+    """Return the body that the same API would have returned unstreamed, unknown fields kept."""
+    if not isinstance(text, str) or not (body := read_stream(text).body):
+        raise CapkitError(
+            "This is not a Messages, Chat Completions, Responses or Gemini stream. "
+            "Pass the response's text as it arrived, with its 'data:' lines."
+        )
+    return body
+
+
+def read_stream(text: str) -> Stream:
+    """Assemble a stream and say how it ended. Junk gives an empty, unfinished body."""
+    start = text.lstrip("\ufeff \t\r\n")
+    whole = _parse(start) if start.startswith(("{", "[")) else None
+    try:
+        if isinstance(whole, dict):  # the route ignored the request to stream
+            return Stream(_mended(whole), is_error(whole), True, [len(text)])
+        if isinstance(whole, list):  # Gemini without alt=sse
+            events, done = (
+                [(chunk, len(text)) for chunk in whole if isinstance(chunk, dict)],
+                False,
+            )
+        else:
+            events, done = _events(text)
+        assemble = next(
+            (found for event, _ in events if (found := _assembler(event))), None
+        )
+        body, finished, content_ends = assemble(events) if assemble else ({}, False, [])
+        body = joined(body)
+        for event, _ in events:
+            if event.get("error") or event.get("type") == "error":
+                body["error"] = body.get("error") or event.get("error") or event
+        body = _mended(body)
+    except RecursionError:
+        return Stream({}, False, False, [])
+    return Stream(
+        body,
+        is_error(body),
+        finished or (done and assemble is chat.assemble),
+        content_ends,
+    )
+
+
+def _assembler(event: dict[str, Any]) -> Callable[[list[Event]], Assembled] | None:
+    """Recognise the API from one event."""
+    kind = str(event.get("type"))
+    if kind.startswith(("message_", "content_block_")):
+        return messages.assemble
+    if kind.startswith("response."):
+        return responses.assemble
+    if "choices" in event:
+        return chat.assemble
+    if "candidates" in event or "usageMetadata" in event or "promptFeedback" in event:
+        return gemini.assemble
+    return None
+
+
+def _events(text: str) -> tuple[list[Event], bool]:
+    """Return the JSON events with their end offsets, and whether the [DONE] sentinel came."""
+    # Both replacements keep the offsets. str.splitlines would also split on U+2028 inside JSON strings.
+    lines = text.replace("\r\n", " \n").replace("\r", "\n").split("\n")
+    lines[0] = lines[0].replace("\ufeff", "", 1)
+    offset = len(text) - sum(map(len, lines)) - len(lines) + 1
+    events: list[Event] = []
+    pending: list[str] = []
+    name, done, end = "", False, 0
+    for line in [*lines, ""]:
+        offset += len(line) + 1
+        value = None
+        if line.startswith("data:"):
+            end = offset - 1 - line.endswith(" ")
+            if line[5:].strip() == "[DONE]":
+                done = True
+            elif pending or (value := _parse(line[5:])) is None:
+                pending.append(line[5:])  # one event's JSON may span several data lines
+        elif line.startswith("event:"):
+            name = line[6:].strip()
+        elif pending and not line.strip():
+            value, pending = _parse("\n".join(pending)), []
+            if name == "error" and value is None:
+                value = {"type": "error"}
+        if isinstance(value, dict):
+            if name == "error" or name.startswith(
+                ("message_", "content_block_", "response.")
+            ):
+                value.setdefault("type", name)
+            events.append((value, end))
+            name = ""
+    return events, done
+
+
+def _parse(text: str) -> Any:
+    """Parse JSON, or give None."""
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        try:  # JavaScript gateways can split an emoji's two \u escapes between events, which orjson refuses
+            return json.loads(text, parse_constant=lambda _: None)
+        except (ValueError, RecursionError):
+            return None
+
+
+def _mended(body: dict[str, Any]) -> dict[str, Any]:
+    """Join split surrogate pairs, so that the body can be stored as UTF-8; one that cannot be is empty."""
+    try:
+        orjson.dumps(body)
+    except orjson.JSONEncodeError:
+        text = (
+            json.dumps(body, ensure_ascii=False)
+            .encode("utf-16", "surrogatepass")
+            .decode("utf-16", "replace")
+        )
+        try:
+            body = orjson.loads(text)
+            orjson.dumps(body)
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+            return {}
+    return body
