@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from capkit.errors import CapkitError
+from capkit.config.section import Section
 
 EVERY_MODEL = "*"
 RATE_NAMES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
 
 
-class Traffic(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Traffic(Section, frozen=True):
     """How many calls production makes, and when. With nothing set, no monthly figure is given."""
 
     calls_per_day: float | None = None
@@ -32,12 +32,14 @@ class Traffic(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The usual lifetime of a cache entry, in place of the provider's documented one."""
     refresh: bool | None = None
     """Whether a read restarts that lifetime, in place of the provider's documented rule."""
+    writes_per_day: float | None = None
+    """A known number of writes a day for each shared prefix, in place of the modelled one."""
     min_cache_tokens: int | None = None
     """The shortest prefix that the provider caches, in place of the documented one."""
 
     def __post_init__(self) -> None:
         _check_amounts(self, ("calls_per_day", "hours_per_day", "bursts", "days_per_month", "ttl_s"), above_zero=True)
-        _check_amounts(self, ("min_cache_tokens",))
+        _check_amounts(self, ("min_cache_tokens", "writes_per_day"))
         if self.hours_per_day > 24 or self.days_per_month > 31:
             raise ValueError("hours_per_day can be at most 24, and days_per_month at most 31")
         if self.bursts > 1 and self.hours_per_day == 24:
@@ -54,7 +56,7 @@ class Traffic(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.caches.get(route, 1) if isinstance(self.caches, dict) else self.caches
 
 
-class LongContext(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class LongContext(Section, frozen=True):
     """Multiples of the rates for a request with more input than `above_tokens`."""
 
     above_tokens: int
@@ -65,7 +67,7 @@ class LongContext(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         _check_amounts(self, self.__struct_fields__, above_zero=True)
 
 
-class Price(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Price(Section, frozen=True):
     """Rates in USD per million tokens, and fees. Whatever is left out is looked up."""
 
     input: float | None = None
@@ -91,26 +93,22 @@ Prices = dict[str, Price]
 """By model; the entry under EVERY_MODEL holds what was written outside any model's table."""
 
 
-def parse_prices(table: Any, where: str) -> Prices:
+def check_prices(table: Mapping[str, Any]) -> Prices:
     """Read `[prices]` or a route's `prices`: keys for every model, tables for single models, or both."""
-    if not isinstance(table, Mapping):
-        raise CapkitError(f"{where}: prices must be a table, such as {{ input = 3.0, output = 15.0 }}.")
     tables = {name: value for name, value in table.items() if isinstance(value, Mapping) and name != "long_context"}
     if flat := {name: value for name, value in table.items() if name not in tables}:
         tables[EVERY_MODEL] = flat
-    prices = {}
-    for model, fields in tables.items():
-        try:
-            prices[model] = msgspec.convert(fields, Price)
-        except msgspec.ValidationError as error:
-            raise CapkitError(
-                f"{where}: {'' if model == EVERY_MODEL else f'prices of {model}: '}{error}. The keys are "
-                f'{", ".join(Price.__struct_fields__)}; put a model\'s name in quotes, as in [prices."gpt-5.6"].'
-            ) from None
-    return prices
+    try:
+        return {model: msgspec.convert(fields, Price) for model, fields in tables.items()}
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        raise ValueError(
+            f"{problem}{key and ' for `' + key} in prices. The keys are {', '.join(Price.__struct_fields__)}; "
+            'a model\'s name goes in quotes, as in [prices."gpt-5.6"]'
+        ) from None
 
 
-def _check_amounts(section: msgspec.Struct, names: tuple[str, ...], *, above_zero: bool = False) -> None:
+def _check_amounts(section: Section, names: tuple[str, ...], *, above_zero: bool = False) -> None:
     """Refuse a negative or endless number."""
     for name in names:
         value = getattr(section, name)

@@ -1,0 +1,103 @@
+"""How each family of models caches a prompt, and the ways in which a request asks for it."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+USUAL_TTL_S = 300
+
+
+class CacheRule(msgspec.Struct, frozen=True):
+    """What a provider documents about one family of models."""
+
+    automatic: bool | None  # whether it caches unasked; None for a model that capkit does not know
+    min_tokens: int  # a shorter prefix is silently left uncached
+    ttl_s: int = USUAL_TTL_S  # the lifetime that applies unless another is asked for
+    long_ttl_s: int | None = None  # the longer lifetime on offer
+    refresh: bool = True  # whether a read restarts the lifetime
+    documented: bool = True  # False where the lifetime or the refresh is capkit's assumption
+
+
+# The first pattern that matches the start of a model's name applies. Names have dashes for dots.
+_RULES = (
+    (r"claude-(opus-4-[56]|haiku-4-5|4-[56]-opus|4-5-haiku)", CacheRule(False, 4096, long_ttl_s=3600)),
+    (r"claude-(opus-4-7|3-5-haiku|3-haiku|haiku-3)", CacheRule(False, 2048, long_ttl_s=3600)),
+    (r"claude-(opus-5|sonnet-5-[5-9]\b|haiku-5|fable|mythos)", CacheRule(False, 512, long_ttl_s=3600)),
+    (r"claude", CacheRule(False, 1024, long_ttl_s=3600)),
+    (r"gpt-(5-[6-9]\b|[6-9])", CacheRule(True, 1024, 1800, 43_200)),
+    (r"gpt-(4o|4-1|5)|o[134]\b", CacheRule(True, 1024)),
+    (r"gemini-2-5", CacheRule(True, 2048, refresh=False, documented=False)),
+    (r"gemini-[3-9]", CacheRule(True, 4096, refresh=False, documented=False)),
+    (r"deepseek-(chat|reasoner|v[3-9])", CacheRule(True, 1024, 3600, documented=False)),
+)
+_UNKNOWN = CacheRule(None, 1024, documented=False)
+_TTLS_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43_200}
+
+# Settings that are part of the cache key, with the first segment of the prompt that a change in them loses.
+_KEY_SETTINGS = {
+    "prompt_cache_key": "tools",
+    "parallel_tool_calls": "tools",
+    "response_format": "tools",
+    "text": "tools",
+    "verbosity": "tools",
+    "cachedContent": "tools",
+    "speed": "system",
+    "tool_choice": "messages",
+    "thinking": "messages",
+    "reasoning": "messages",
+    "reasoning_effort": "messages",
+    "output_config": "messages",
+}
+
+
+def model_name(model: str) -> str:
+    """A model's name in lower case, without the vendor or region that a gateway or a cloud puts before it."""
+    return re.sub(r"^([a-z-]+\.)+(?=[a-z])", "", model.lower().rpartition("/")[2])
+
+
+@lru_cache(maxsize=1024)
+def cache_rule(model: str | None) -> CacheRule:
+    """The caching rule for a model."""
+    name = model_name(model or "").replace(".", "-")
+    return next((rule for pattern, rule in _RULES if re.match(pattern, name)), _UNKNOWN)
+
+
+def way_of_asking(request: Mapping[str, Any], marked: bool, rule: CacheRule) -> str | None:
+    """How a request asks for caching: `marker`, `stored cache`, `cache key`, `automatic`, or None if it does not."""
+    if marked:
+        return "marker"
+    if request.get("cachedContent"):
+        return "stored cache"
+    options = request.get("prompt_cache_options")
+    if rule.automatic is False or (isinstance(options, dict) and options.get("mode") == "explicit"):
+        return None  # explicit mode without a marker switches caching off
+    if options or request.get("prompt_cache_key") or request.get("prompt_cache_retention"):
+        return "cache key"
+    return "automatic" if rule.automatic else None
+
+
+def request_ttl_s(request: Mapping[str, Any]) -> int | None:
+    """The lifetime that a request asks for as a whole, rather than on a marker."""
+    options = request.get("prompt_cache_options")
+    if isinstance(options, dict) and isinstance(options.get("ttl"), str):
+        return _TTLS_S.get(options["ttl"])
+    # The provider promises only about half an hour of this retention.
+    return 1800 if request.get("prompt_cache_retention") == "24h" else None
+
+
+def key_settings(request: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
+    """The settings of a request that its cache entries depend on, as (name, first segment affected, value)."""
+    return [(name, segment, request[name]) for name, segment in _KEY_SETTINGS.items() if name in request]
+
+
+def upstream_host(body: Any, headers: Mapping[str, str]) -> str | None:
+    """A gateway's label for the upstream that served a call, where it gives one. It may hold a secret."""
+    if isinstance(body, dict) and isinstance(body.get("provider"), str):
+        return str(body["provider"])
+    for name, value in headers.items():
+        if name.endswith(("-model-id", "-last-used-option-index", "-upstream", "-upstream-host")):
+            return value
+    return None

@@ -1,0 +1,1 @@
+"""What caching costs over a day and a month of real traffic."""
