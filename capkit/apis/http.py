@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 ENDPOINTS = {"messages": "/v1/messages", "chat": "/chat/completions", "responses": "/responses"}
@@ -29,6 +30,7 @@ def replayable_headers(headers: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+@lru_cache(maxsize=1024)
 def is_useful_header(name: str) -> bool:
     """Whether a response header, named in lower case, tells of identity, retries, caching or cost."""
     return bool(_USEFUL.fullmatch(name)) and not is_credential(name) and not name.endswith("api-base")

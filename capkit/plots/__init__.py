@@ -1,0 +1,1 @@
+"""Plots. They draw what other modules estimated, and estimate nothing."""

@@ -1,0 +1,124 @@
+"""Turn a row into the body that one route is sent."""
+
+from collections import Counter
+from typing import Any
+
+from msgspec import Struct
+
+from capkit.apis.requests import (
+    Body,
+    has_signed_reasoning,
+    is_streamed,
+    model_of,
+    output_limit,
+    side_effect,
+    with_output_limit,
+    with_streaming,
+)
+from capkit.apis.tags import with_tag
+from capkit.apis.translate import Untranslatable, translate
+from capkit.config import Config, Route
+from capkit.errors import CapkitError, suggest
+from capkit.sample import Row
+
+
+class Survey(Struct):
+    """What preparing every row showed, before anything is sent."""
+
+    rows: list[Row]  # those that can be sent
+    models: dict[str, dict[str, str]]  # by route: the model as sent, and the baseline's for the same row
+    skipped: Counter[str]
+    not_carried: dict[str, Counter[str]]
+    added: Counter[str]
+
+
+def routes_of(row: Row, config: Config) -> list[str]:
+    """The routes that a row goes down."""
+    return [name for name in config.routes if not row.only_routes or name in row.only_routes]
+
+
+def body_for(row: Row, name: str, config: Config, tag: str | None = None) -> tuple[Body, list[str], bool]:
+    """The body to send, the fields that could not be carried, and whether it bears the tag."""
+    route, settings = config.routes[name], config.replay
+    body = row.requests.get(name)
+    not_carried: list[str] = []
+    if body is None:
+        body = row.request
+        if _needs_output_limit(row, config):
+            body = with_output_limit(row.api, body, settings.output_limit)
+        if route.api != row.api:
+            body, not_carried = translate(body, row.api, route.api, settings.output_limit)
+    if settings.stream is not None:
+        body = with_streaming(route.api, body, settings.stream)
+    if (model := route.model_for(model_of(body))) != model_of(body):
+        body = body | {"model": model}
+    body = _merged(body, route.body)
+    # Newer signatures are bound to the prompt before them, so a tag would void them.
+    tagged = with_tag(route.api, body, tag) if tag and not has_signed_reasoning(body) else body
+    return tagged, not_carried, tagged is not body
+
+
+def _needs_output_limit(row: Row, config: Config) -> bool:
+    """Messages demands a limit. If only that route had one, it would be blamed for the shorter answers."""
+    if row.api == "messages" or output_limit(row.request) is not None:
+        return False
+    return any(config.routes[name].api == "messages" and name not in row.requests for name in routes_of(row, config))
+
+
+def _merged(body: Body, extra: dict[str, Any]) -> Body:
+    if not extra:
+        return body
+    return body | {
+        key: _merged(body[key], value) if isinstance(value, dict) and isinstance(body.get(key), dict) else value
+        for key, value in extra.items()
+    }
+
+
+def survey(rows: list[Row], config: Config) -> Survey:
+    """Prepare every row once, to learn what will be skipped, changed and priced."""
+    found = Survey([], {name: {} for name in config.routes}, Counter(), {}, Counter())
+    _check_names(rows, config)
+    for row in rows:
+        try:
+            prepared = {name: body_for(row, name, config) for name in routes_of(row, config)}
+        except Untranslatable as reason:
+            found.skipped[f"cannot be translated ({reason}); give the row a body for that route under `requests`"] += 1
+            continue
+        effect = next(filter(None, (side_effect(body) for body, _, _ in prepared.values())), None)
+        if effect and not config.replay.allow_side_effects:
+            found.skipped[f"{effect}; `allow_side_effects = true` under [replay] sends it"] += 1
+            continue
+        found.rows.append(row)
+        original = next((model_of(body) for body, _, _ in prepared.values()), None)
+        for name, (body, not_carried, _) in prepared.items():
+            model = model_of(body) or ""
+            found.models[name].setdefault(model, original or model)
+            if not_carried:
+                found.not_carried.setdefault(name, Counter()).update(not_carried)
+        if _needs_output_limit(row, config):
+            found.added[f"an output limit of {config.replay.output_limit:,} tokens, on every route"] += 1
+        if config.replay.stream not in (None, is_streamed(row.request)):
+            found.added[f"streaming switched {'on' if config.replay.stream else 'off'}, on every route"] += 1
+    if not found.rows:
+        reasons = "; ".join(f"{count} because it {reason}" for reason, count in found.skipped.items())
+        raise CapkitError(f"No row can be sent. Skipped: {reasons or 'none, as there are no rows'}.")
+    return found
+
+
+def _check_names(rows: list[Row], config: Config) -> None:
+    for name, route in config.routes.items():
+        _check_single_model(name, route, rows)
+    if not any(route.simulated for route in config.routes.values()):
+        named = {name for row in rows for name in row.requests}
+        # A body for a route that is not configured is harmless, unless it was meant for one that is.
+        for name in named - config.routes.keys():
+            if (hint := suggest(name, config.routes.keys() - named)).startswith("Did"):
+                raise CapkitError(f"The sample has `requests` for `{name}`, which is not a route. {hint}")
+
+
+def _check_single_model(name: str, route: Route, rows: list[Row]) -> None:
+    if route.model and len(models := {model_of(row.request) for row in rows} - {None}) > 1:
+        raise CapkitError(
+            f"[routes.{name}] sets one `model`, but the sample names {len(models)}. "
+            'Map each of them instead: models = { "from" = "to" }.'
+        )

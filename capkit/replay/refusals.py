@@ -1,0 +1,94 @@
+"""Decide when to retry a call, and when a route is not worth another."""
+
+import random
+import re
+import time
+from email.utils import parsedate_to_datetime
+from http.client import responses as STATUS_PHRASES
+
+from capkit.runs.records import Call
+
+TRIAL_CALLS = 10  # a route that fails this many before its first success is refusing
+_ROUTE_WIDE_CALLS = 3  # fewer are enough when the failure is plainly not the row's doing
+_OUTAGE_CALLS = 25  # failures of that kind in a row, on a route that had been answering
+_LONGEST_WAIT_S = 120
+
+_HINTS = {
+    401: "Check the key in the variable that `key_env` names, and `key_header`.",
+    402: "Check the account's credit.",
+    403: "Check what the key may use.",
+    404: "Check `base_url`, `api` and the model's name.",
+    405: "Check `base_url` and `api`.",
+    407: "Check the proxy's login.",
+    429: "Check the account's limits, or lower `concurrency`.",
+}
+# An error message can echo a prompt or a key, so only the stock words of error messages are repeated.
+_STOCK_WORDS = frozenset(
+    """a access account an api api_error api-key are auth authentication authentication_error authorization available
+    bad balance be billing body cannot connected context credit credits db denied deployment deployments does error
+    exceeded exceeds exist expired failed field for forbidden found gateway header in incorrect insufficient
+    insufficient_quota internal invalid invalid_api_key invalid_request_error is key length limit limited long low
+    max_completion_tokens max_tokens method missing model model_not_found must name no not not_found_error of or
+    overloaded overloaded_error parameter passed permission permission_error provided provider proxy quota rate
+    rate_limit_error request required server service such support supported temperature the this timeout to token
+    tokens too top_k top_p unauthorized unavailable unknown unrecognized unsupported upstream url valid version with
+    x-api-key your""".split()  # noqa: SIM905
+)
+
+
+def retry_after_s(call: Call, tries: int) -> float | None:
+    """How long to wait before trying again, as the official SDKs would; None if trying again is pointless."""
+    status, advice = call.status or 0, call.headers.get("x-should-retry")
+    # A call that timed out or broke off midway may have been billed, and is evidence about the route.
+    unanswered = call.error in ("connection_failed", "disconnected") and call.status is None
+    passing = status in (408, 409, 429) or status >= 500 or (advice == "true" and status >= 400)
+    if not (unanswered or passing) or advice == "false":
+        return None
+    asked_s = _asked_wait_s(call.headers)
+    if asked_s is None:
+        return min(0.5 * 2 ** (tries - 1), 8) * random.uniform(0.75, 1)
+    return asked_s if asked_s <= _LONGEST_WAIT_S else None
+
+
+def _asked_wait_s(headers: dict[str, str]) -> float | None:
+    for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        value = headers.get(name, "").strip()
+        if re.fullmatch(r"\d+(\.\d*)?", value):
+            return float(value) * unit_s
+    try:
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    except (KeyError, ValueError):
+        return None
+
+
+def is_route_wide(call: Call) -> bool:
+    """Whether a failure says more about the route than about the row."""
+    return call.error == "connection_failed" or call.status in _HINTS or 300 <= (call.status or 0) < 400
+
+
+def is_refusing(failures: list[Call], has_answered: bool) -> bool:
+    """Whether a route's latest failures, with no success among them, should stop the run."""
+    if has_answered:
+        return len(failures) >= _OUTAGE_CALLS and all(map(is_route_wide, failures[-_OUTAGE_CALLS:]))
+    return len(failures) >= TRIAL_CALLS or sum(map(is_route_wide, failures)) >= _ROUTE_WIDE_CALLS
+
+
+def reason(call: Call, text: str) -> str:
+    """Why a call failed, in words that are safe to share."""
+    if call.error == "connection_failed":
+        return f"no connection: {text}."
+    if call.error == "function_raised":
+        return f"the function raised {text if text.isidentifier() else 'an error'}. Call it yourself to see why."
+    if not (call.error or "").startswith("http_"):
+        return f"{(call.error or '').replace('_', ' ')}{_stock_words(call, text)}. Check `base_url` and `api`."
+    status = call.status or 0
+    hint = "capkit follows no redirect: set `base_url` to where it leads." if status < 400 else _HINTS.get(status, "")
+    return f"HTTP {status} {STATUS_PHRASES.get(status, '')}".strip() + f"{_stock_words(call, text)}. {hint}".rstrip()
+
+
+def _stock_words(call: Call, text: str) -> str:
+    message = re.search(r'"(?:message|detail|error)"\s*:\s*"((?:[^"\\]|\\.)*)', text[:4000])
+    words = re.findall(r"[\w-]+", message[1] if message else "" if call.body else text[:200])[:30]
+    kept = " ".join(word if word.lower() in _STOCK_WORDS else "…" for word in words)
+    kept = re.sub(r"…( …)+", "…", kept)
+    return f' ("{kept}")' if kept.strip("…") else ""

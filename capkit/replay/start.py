@@ -1,0 +1,249 @@
+"""Check everything, then start a run or take up the one that a folder holds."""
+
+import math
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from capkit.apis.requests import model_of
+from capkit.apis.tags import route_tag
+from capkit.config import Config, Route
+from capkit.config.routes import DEFAULT_MAX_USD
+from capkit.errors import CapkitError
+from capkit.examples import example
+from capkit.files import StrPath
+from capkit.notebook import resume_command, tell
+from capkit.prices import Rates, freeze_prices
+from capkit.replay.budget import Budget, expected_usd, require_prices
+from capkit.replay.order import Job, link_jobs, plan_jobs
+from capkit.replay.prepare import survey
+from capkit.replay.progress import drive
+from capkit.replay.sender import Sender
+from capkit.replay.wire import endpoint_of
+from capkit.runs import Call, Plan, RouteInfo, Run, default_folder, load_plan, load_run, private_folder, recorded_run
+from capkit.runs.folder import CALLS, PLAN, Writer, fingerprint, outermost, rows_sha256, writing
+from capkit.runs.load import assemble_run, load_rows
+from capkit.runs.recorded import recorded_models
+from capkit.runs.records import Entry
+from capkit.sample import Row, Sample, read_sample
+
+_SHAPING_SETTINGS = ("stream", "output_limit", "repeat_share", "seed", "isolate_caches", "allow_side_effects")
+
+
+def replay(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> Run:
+    """Replay a sample file. With no sample, take up the run in `run_dir`, or else replay the shipped example."""
+    if len(config.routes) == 1:
+        raise CapkitError(
+            f"{config.path}: a replay compares routes, and there is only one. Add a second [routes.NAME]."
+        )
+    if not sample and run_dir and Path(str(run_dir), PLAN).exists():
+        folder = Path(str(run_dir))
+        plan = load_plan(folder)
+        rows = Sample(load_rows(folder), plan.sample_sha256, plan.sample_name, Path(plan.sample_path))
+        return send(rows, config, folder)
+    if not sample and config.routes:
+        raise CapkitError("No sample is named. Pass `-p sample FILE`; `capkit sample` makes one from your logs.")
+    baseline_api = next((route.api for route in config.routes.values()), None)
+    return send(read_sample(str(sample or example("s.jsonl")), baseline_api), config, run_dir)
+
+
+def send(
+    rows: Sample | list[Row],
+    config: Config,
+    run_dir: StrPath | None = None,
+    *,
+    kind: str = "replay",
+    runs: int = 1,
+    repeat: bool = True,
+    tag: bool = True,
+    nonce: str | None = None,
+    spent_usd: float = 0.0,
+    notes: dict[str, Any] | None = None,
+    watch: Callable[[Call], None] | None = None,
+    expect_errors: bool = False,
+) -> Run:
+    """Send each row down each route `runs` times, and return the run. Calls already in `run_dir` are not sent again.
+
+    `repeat` sends a seeded subset twice. `tag` keeps the routes' caches apart, and `nonce` fixes the tags across
+    several sends. `spent_usd` is earlier spend under the same cap. `notes` go into the plan. `watch` sees each call,
+    and stops the run by raising. With `expect_errors`, a route that fails every call does not stop it.
+    """
+    sample = rows if isinstance(rows, Sample) else Sample(rows, "", "", Path())
+    rows = sample.rows
+    source: dict[str, Any] = {
+        "kind": kind,
+        "sample_name": sample.name,
+        "sample_path": str(sample.path.resolve()) if sample.name else "",
+        "sample_sha256": sample.sha256,
+        "prices_fingerprint": fingerprint([config.prices, [route.prices for route in config.routes.values()]]),
+        "notes": notes or {},
+    }
+    if rows and all(row.responses for row in rows):
+        run = recorded_run(rows, config)
+        with _opened(replace(run.plan, **source), rows, config, run_dir, recorded_models(run.calls)) as (run, _):
+            return run
+    if not config.routes and run_dir and (finished := _finished_real_run(Path(str(run_dir)), rows)):
+        return finished
+
+    with _with_routes(config) as config:
+        found = survey(rows, config)
+        jobs = plan_jobs(found.rows, config, runs, repeat)
+        settings = {name: getattr(config.replay, name) for name in _SHAPING_SETTINGS}
+        plan = Plan(
+            nonce=nonce or secrets.token_hex(8),
+            rows_sha256=rows_sha256(rows),
+            routes={name: _route_info(route, config) for name, route in config.routes.items()},
+            settings=settings | {"runs": runs, "repeat": repeat, "tag": tag},
+            calls=len(jobs),
+            skipped=dict(found.skipped),
+            not_carried={route: dict(fields) for route, fields in found.not_carried.items()},
+            added=dict(found.added),
+            **source,
+        )
+        with _opened(plan, rows, config, run_dir, found.models) as (run, writer):
+            done = {call.key for call in run.calls}
+            if jobs := [job for job in jobs if job.key not in done]:
+                run = _sitting(run, jobs, config, writer, spent_usd, watch, expect_errors)
+            return run
+
+
+@contextmanager
+def _with_routes(config: Config) -> Iterator[Config]:
+    if config.routes:
+        yield config
+        return
+    from capkit.sandbox import stand_in  # starts servers, which real routes do without
+
+    with stand_in(config.sandbox) as routes:
+        yield replace(config, routes=routes)
+
+
+def _route_info(route: Route, config: Config) -> RouteInfo:
+    # The key's variable may change between sittings, and a stand-in's port does.
+    identity = replace(
+        route,
+        key_env=None,
+        key_header=None,
+        prices={},
+        base_url="http://sandbox" if route.simulated else route.base_url,
+    )
+    digest = fingerprint([identity, config.sandbox if route.simulated else None])
+    return RouteInfo(route.api, route.host, route.public_url, route.simulated, digest)
+
+
+def _finished_real_run(folder: Path, rows: list[Row]) -> Run | None:
+    """A finished run needs no config to be analysed again, so someone without the routes can read it."""
+    plan = load_plan(folder) if (folder / PLAN).exists() else None
+    if plan is None or any(route.simulated for route in plan.routes.values()):
+        return None
+    _refuse_changes(folder, plan, replace(plan, rows_sha256=rows_sha256(rows)))
+    run = load_run(folder, rows)
+    if run.stopped not in (None, "cap"):
+        raise CapkitError(f"{folder} holds an unfinished run. Name its config with `-p config FILE` to resume it.")
+    return run
+
+
+@contextmanager
+def _opened(
+    plan: Plan, rows: list[Row], config: Config, run_dir: StrPath | None, models: dict[str, dict[str, str]]
+) -> Iterator[tuple[Run, Writer]]:
+    """Lock the folder, and write the plan there or check it against the one that is."""
+    paid_routes = [name for name, route in plan.routes.items() if not (route.simulated or plan.recorded)]
+
+    def priced() -> Plan:
+        prices = freeze_prices(config, models)
+        require_prices(prices, paid_routes)
+        return replace(plan, prices=prices)
+
+    is_new = not (run_dir and Path(str(run_dir), PLAN).exists())
+    if is_new:
+        # A missing key or price should leave no folder behind.
+        for name in paid_routes:
+            endpoint_of(name, config.routes[name])
+        plan = priced()
+    identity = (plan.rows_sha256, plan.routes, plan.settings)
+    folder = private_folder(run_dir) if run_dir else default_folder(plan.kind, identity)
+    with writing(folder) as writer:
+        if (folder / PLAN).exists():
+            _refuse_changes(folder, load_plan(folder), plan)
+        else:
+            writer.begin(plan, rows)
+        run = load_run(folder, rows)
+        if run.prices_fingerprint != plan.prices_fingerprint:
+            writer.note(Entry(prices=priced().prices, prices_fingerprint=plan.prices_fingerprint))
+            run = assemble_run(folder, run.plan, rows, run.calls)
+        yield run, writer
+
+
+def _refuse_changes(folder: Path, stored: Plan, plan: Plan) -> None:
+    changed = [
+        f"route `{name}`" for name in stored.routes | plan.routes if stored.routes.get(name) != plan.routes.get(name)
+    ]
+    if not changed and list(stored.routes) != list(plan.routes):
+        changed.append("the order of the routes")
+    changed += [f"`{name}`" for name, value in plan.settings.items() if stored.settings.get(name, value) != value]
+    if stored.rows_sha256 != plan.rows_sha256:
+        changed.insert(0, "the sample")
+    if stored.kind != plan.kind:
+        changed = [f"the notebook (it was {stored.kind}.ipynb)"]
+    if changed:
+        raise CapkitError(
+            f"{folder} holds another run: {', '.join(changed)} changed since it began, and mixing the two would "
+            "spoil both. Undo the change, or name a new run_dir."
+        )
+
+
+def _sitting(
+    run: Run,
+    jobs: list[Job],
+    config: Config,
+    writer: Writer,
+    spent_usd: float,
+    watch: Callable[[Call], None] | None,
+    expect_errors: bool,
+) -> Run:
+    """Announce the spend, send the jobs, and return the run with their calls."""
+    endpoints = {name: endpoint_of(name, route) for name, route in config.routes.items()}
+    free = all(route.simulated for route in config.routes.values())
+    cap_usd = config.replay.max_usd
+    if cap_usd is None:
+        cap_usd = math.inf if free else DEFAULT_MAX_USD
+    spent_usd += run.spent_usd
+    resume = resume_command(run.plan.kind, outermost(writer.folder))
+
+    def rates_of(job: Job) -> Rates | None:
+        model = model_of(job.row.requests.get(job.route, job.row.request))
+        return run.prices[job.route].get(config.routes[job.route].model_for(model) or "")
+
+    low_usd, high_usd = expected_usd(jobs, link_jobs(jobs), rates_of)
+    tell(
+        f"Sending {len(jobs):,} calls{' to the sandbox (simulated: nothing is charged)' * free}. Expected spend: about "
+        f"USD {low_usd:,.2f} if shared prefixes are cached, USD {high_usd:,.2f} if not"
+        + f"; the cap is USD {cap_usd:,.2f}, of which USD {spent_usd:,.2f} is used" * (cap_usd < math.inf)
+        + f".\nIf this run is interrupted, resume it with:\n  {resume}"
+    )
+    tagging = run.plan.settings["tag"] and config.replay.isolate_caches
+    tags = {name: route_tag(run.plan.nonce, name) for name in config.routes if tagging}
+    budget = Budget(cap_usd, spent_usd, lambda usd: writer.note(Entry(usd=usd)))
+    sender = Sender(run, jobs, config, endpoints, tags, writer, budget, watch, expect_errors)
+    drive(sender, len(jobs), resume)
+
+    run = assemble_run(writer.folder, run.plan, run.rows, run.calls + sender.calls)
+    if sender.refusal:
+        route, why = sender.refusal
+        raise CapkitError(
+            f"Route `{route}` ({run.routes[route].url}) is refusing its calls, so the run stopped early: {why}\n"
+            f"Its whole answers are in {writer.folder / CALLS}. Once it answers again, resume with:\n  {resume}"
+        )
+    if run.stopped == "cap":
+        advice = f"Raise `max_usd` under [replay] and resume with:\n  {resume}"
+        if not run.calls and not spent_usd:
+            raise CapkitError(f"The first call's worst case is above the cap of USD {cap_usd:,.2f}. {advice}")
+        tell(f"Stopped by the cap of USD {cap_usd:,.2f} after {len(run.calls):,} of {run.plan.calls:,} calls. {advice}")
+    else:
+        tell(f"Done: {len(sender.calls):,} calls, {sum(bool(call.error) for call in sender.calls):,} failed.")
+    return run

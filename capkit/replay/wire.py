@@ -1,0 +1,269 @@
+"""Make one attempt at one call, over HTTP or through the user's function, and keep what came back."""
+
+import asyncio
+import codecs
+import inspect
+import os
+import ssl
+import time
+from base64 import b64encode
+from collections.abc import AsyncIterable, Callable, Iterable
+from concurrent.futures import Executor
+from itertools import accumulate
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import orjson
+from msgspec import Struct
+
+from capkit.apis.http import default_headers, is_credential, is_useful_header, key_header
+from capkit.config import Replay, Route, load_function
+from capkit.config.routes import FromEnv
+from capkit.errors import CapkitError
+from capkit.runs.records import Exchange
+
+MAX_RESPONSE_BYTES = 64 * 2**20
+_KEPT_OF_OVERSIZED_BYTES = 2**16
+_SHORTEST_SECRET = 8  # blanking a shorter one would damage answers that happen to contain it
+
+
+class Endpoint(Struct, frozen=True):
+    """A route with its secrets filled in. It is never stored or shown."""
+
+    url: str
+    defaults: dict[str, str]
+    headers: dict[str, str]  # these win over a row's own
+    secrets: tuple[str, ...]
+    proxy: str | None
+    function: Callable[..., Any] | None
+
+    def __repr__(self) -> str:
+        return "<Endpoint>"
+
+
+def endpoint_of(name: str, route: Route) -> Endpoint:
+    """Resolve a route's variables, proxy and function, so that a missing one stops the run before it starts."""
+    headers: dict[str, str] = {}
+    secrets = []
+    if route.key_env:
+        secrets.append(_variable(route.key_env, name))
+        headers |= key_header(route.api, secrets[0], route.key_header)
+    for header, value in route.headers.items():
+        text = _variable(value.env, name) if isinstance(value, FromEnv) else str(value)
+        if not (text.isascii() and text.isprintable()):
+            raise CapkitError(f"[routes.{name}]: the header `{header}` may hold only ASCII, on one line.")
+        headers[header.lower()] = text.lower() if isinstance(value, bool) else text
+        if isinstance(value, FromEnv) or is_credential(header):
+            secrets += [text, text.rpartition(" ")[2]]
+    url = urlsplit(route.url)
+    if url.username is not None:
+        login = f"{unquote(url.username)}:{unquote(url.password or '')}"
+        headers.setdefault("authorization", f"Basic {b64encode(login.encode()).decode()}")
+        secrets += [b64encode(login.encode()).decode(), unquote(url.password or url.username)]
+    secrets += [value for key, value in parse_qsl(url.query) if "version" not in key]
+    proxies = {} if route.simulated or route.call or proxy_bypass(route.host) else getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if proxy and proxy.startswith("socks"):
+        raise CapkitError(f"Route `{name}` would use a SOCKS proxy. Set an HTTP one, or add its host to NO_PROXY.")
+    return Endpoint(
+        url=url._replace(netloc=url.netloc.rpartition("@")[2]).geturl(),
+        defaults=default_headers(route.api),
+        headers=headers,
+        secrets=tuple(secret for secret in secrets if len(secret) >= _SHORTEST_SECRET),
+        proxy=f"http://{proxy}" if proxy and "://" not in proxy else proxy,
+        function=load_function(route.call) if route.call else None,
+    )
+
+
+def _variable(variable: str, route: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    # Someone may have pasted a key where its variable's name belongs.
+    shown = f"`{variable}`" if variable.isupper() or len(variable) < 20 else "that it names"
+    if not value:
+        raise CapkitError(f"Route `{route}` needs the environment variable {shown}, which is not set. Export it first.")
+    if not (value.isascii() and value.isprintable()):
+        raise CapkitError(
+            f"Route `{route}`: the variable {shown} holds a line break or a stray character. Set it again."
+        )
+    return value
+
+
+def open_session(endpoints: Iterable[Endpoint], settings: Replay) -> aiohttp.ClientSession:
+    """A client that trusts the usual CA variables, keeps no cookies and reads no .netrc."""
+    context: ssl.SSLContext | bool = True
+    if any(endpoint.url.startswith("https") for endpoint in endpoints):
+        context = ssl.create_default_context()  # reads SSL_CERT_FILE and SSL_CERT_DIR itself
+        for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+            try:
+                if bundle := os.environ.get(variable):
+                    context.load_verify_locations(**{"capath" if os.path.isdir(bundle) else "cafile": bundle})
+            except OSError:
+                raise CapkitError(f"{variable} does not name a file of certificates. Mend or unset it.") from None
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, ssl=context),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=min(30, settings.timeout_s)),
+        max_field_size=2**16,
+    )
+
+
+class _Reply:
+    """The pieces of a response, and when each arrived."""
+
+    def __init__(self) -> None:
+        self.chunks: list[bytes] = []
+        self.times_s: list[float] = []
+        self.size_bytes = 0
+        self.start = time.perf_counter()
+
+    def add(self, chunk: bytes) -> None:
+        self.times_s.append(time.perf_counter() - self.start)
+        self.chunks.append(chunk)
+        self.size_bytes += len(chunk)
+        if self.size_bytes > MAX_RESPONSE_BYTES:
+            raise OverflowError
+
+
+async def attempt(
+    exchange: Exchange,
+    endpoint: Endpoint,
+    headers: dict[str, str],
+    data: bytes,
+    session: aiohttp.ClientSession,
+    threads: Executor,
+    settings: Replay,
+) -> None:
+    """Send `data` once, and fill in `exchange`."""
+    headers = endpoint.defaults | headers | endpoint.headers
+    exchange.status, exchange.failure, exchange.headers, exchange.started_s = None, None, {}, time.time()
+    reply = _Reply()
+    try:
+        async with asyncio.timeout(settings.timeout_s):
+            if endpoint.function:
+                await _call(exchange, endpoint.function, headers, data, reply, threads)
+            else:
+                await _post(exchange, endpoint, headers, data, reply, session, settings.stall_s)
+    except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError) as error:
+        exchange.failure = "connection_failed"
+        reply.chunks = [_connection_problem(error).encode()]
+    except TimeoutError:
+        exchange.failure = "timeout"
+    except OverflowError:
+        exchange.failure = "too_large"
+        reply.chunks = [b"".join(reply.chunks)[:_KEPT_OF_OVERSIZED_BYTES]]
+    except (aiohttp.ClientError, OSError):
+        exchange.failure = "disconnected"
+    exchange.total_s = round(time.perf_counter() - reply.start, 6)
+    _keep(exchange, reply, endpoint.secrets)
+
+
+async def _post(
+    exchange: Exchange,
+    endpoint: Endpoint,
+    headers: dict[str, str],
+    data: bytes,
+    reply: _Reply,
+    session: aiohttp.ClientSession,
+    stall_s: float,
+) -> None:
+    # An unstreamed answer is silent until it is complete, so only a stream can stall.
+    timeout = aiohttp.ClientTimeout(
+        sock_connect=session.timeout.sock_connect, sock_read=stall_s * exchange.stream or None
+    )
+    # Redirects are never followed: the key would go with them.
+    async with session.post(
+        endpoint.url, data=data, headers=headers, proxy=endpoint.proxy, allow_redirects=False, timeout=timeout
+    ) as response:
+        exchange.status = response.status
+        try:
+            while chunk := await response.content.readany():
+                reply.add(chunk)
+        finally:
+            exchange.headers = {
+                name.lower(): value.encode(errors="replace").decode()
+                for name, value in response.headers.items()
+                if is_useful_header(name.lower())
+            }
+
+
+def _connection_problem(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return "its certificate is not trusted; name your CA's file in SSL_CERT_FILE"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "the TLS handshake failed; check whether it speaks http or https"
+    if isinstance(error, aiohttp.ClientProxyConnectionError | aiohttp.ClientHttpProxyError):
+        return "the proxy did not connect; check HTTPS_PROXY, HTTP_PROXY and NO_PROXY"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "its host name is unknown; check base_url"
+    return "the connection was refused or timed out; check base_url and that the server is running"
+
+
+async def _call(
+    exchange: Exchange,
+    function: Callable[..., Any],
+    headers: dict[str, str],
+    data: bytes,
+    reply: _Reply,
+    threads: Executor,
+) -> None:
+    """Call the user's function, which returns a body, or stream text, or yields a stream's events."""
+    extra = {"headers": headers} if "headers" in inspect.signature(function).parameters else {}
+    in_thread = asyncio.get_running_loop().run_in_executor
+    try:
+        result = await in_thread(threads, lambda: function(orjson.loads(data), **extra))
+        if inspect.isawaitable(result):
+            result = await result
+        if isinstance(result, dict | str | bytes) or hasattr(result, "model_dump"):
+            reply.add(_as_bytes(result))
+        elif isinstance(result, AsyncIterable):
+            async for event in result:
+                reply.add(_as_event(event))
+        else:
+            events = iter(result)
+            while (event := await in_thread(threads, next, events, None)) is not None:
+                reply.add(_as_event(event))
+        exchange.status = 200
+    except Exception as error:
+        if reply.size_bytes > MAX_RESPONSE_BYTES:
+            raise
+        # The message is dropped: it may hold a key that capkit does not know and so cannot blank.
+        reply.chunks = reply.chunks or [type(error).__name__.encode()]
+        response = getattr(error, "response", None)
+        aws = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
+        status = (
+            getattr(error, "status_code", None) or getattr(response, "status_code", None) or aws.get("HTTPStatusCode")
+        )
+        if isinstance(status, int) and status >= 400:
+            exchange.status = status
+            given = getattr(response, "headers", None) or aws.get("HTTPHeaders", {})
+            exchange.headers = {name.lower(): value for name, value in given.items() if is_useful_header(name.lower())}
+        else:
+            exchange.failure = "function_raised"
+
+
+def _as_bytes(value: Any) -> bytes:
+    if hasattr(value, "model_dump"):  # an SDK's object: keep only what the server sent
+        value = value.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    return value if isinstance(value, bytes) else value.encode() if isinstance(value, str) else orjson.dumps(value)
+
+
+def _as_event(event: Any) -> bytes:
+    return _as_bytes(event) if isinstance(event, str | bytes) else b"data: " + _as_bytes(event) + b"\n\n"
+
+
+def _keep(exchange: Exchange, reply: _Reply, secrets: tuple[str, ...]) -> None:
+    """Decode the reply, with any echo of a secret blanked at its own length so that offsets hold."""
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    pieces = [decode(chunk) for chunk in reply.chunks]
+    text = "".join(pieces) + decode(b"", True)
+    if "\ufffd" in text and text.encode() != b"".join(reply.chunks) and exchange.status == 200:
+        exchange.failure = exchange.failure or "invalid_utf8"
+    for secret in secrets:
+        text = text.replace(secret, "*" * len(secret))
+        exchange.headers = {name: value.replace(secret, "***") for name, value in exchange.headers.items()}
+    exchange.text = text
+    timed = len(pieces) == len(reply.times_s) and (exchange.stream or len(pieces) > 1)
+    exchange.chunk_ends = list(accumulate(map(len, pieces))) if timed else []
+    exchange.chunk_times_s = [round(time_s, 5) for time_s in reply.times_s] if timed else []

@@ -1,0 +1,88 @@
+"""Turn an executed notebook into one HTML file that opens offline, hides the code and prints well."""
+
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from nbconvert.filters import markdown2html_mistune
+
+from capkit.errors import CapkitError
+from capkit.files import StrPath, read_json, write_text
+from capkit.show.page import STYLE
+
+# Nothing in a report may run or fetch anything, whatever a cell displayed.
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>
+body {{ max-width: 1040px; margin: 0 auto; padding: 8px 24px 48px; color: #1a202c; background: #fff; }}
+h1 {{ font-size: 17px; color: #667085; margin: .8em 0 .4em; }}
+h2 {{ font-size: 19px; margin: 1.5em 0 .3em; padding-top: .7em; border-top: 1px solid #d5d9e0; }}
+h2, h3 {{ break-after: avoid; }}
+img {{ max-width: min(100%, 860px); break-inside: avoid; }}
+pre {{ white-space: pre-wrap; }}
+.anchor-link {{ display: none; }}
+@page {{ margin: 14mm; }}
+@media print {{ body {{ padding: 0; print-color-adjust: exact; }} }}
+{style}</style>
+</head>
+<body class="capkit">
+{body}
+</body>
+</html>
+"""
+
+
+def write_report(notebook: StrPath, output: StrPath | None = None) -> Path:
+    """Write the report of an executed notebook, beside it unless `output` says otherwise."""
+    target = Path(output or Path(notebook).with_suffix(".html"))
+    stored = read_json(notebook)
+    cells = stored.get("cells") if isinstance(stored, dict) else None
+    if not isinstance(cells, list) or target.resolve() == Path(notebook).resolve():
+        raise CapkitError(f"{notebook}: name the notebook that papermill wrote, such as out.ipynb, and an HTML output.")
+    if not any(cell.get("outputs") for cell in cells):
+        raise CapkitError(
+            f"{notebook} has not been run. Run `papermill {notebook} out.ipynb`, then report on out.ipynb."
+        )
+    headings = ("".join(cell["source"]).partition("\n")[0] for cell in cells if cell["cell_type"] == "markdown")
+    title = next((line.lstrip("# ") for line in headings if line.startswith("# ")), "capkit report")
+    body = _unfinished(cells) or "\n".join(map(_cell, cells))
+    write_text(target, _PAGE.format(policy=_POLICY, title=escape(title), style=STYLE, body=body))
+    return target
+
+
+def _unfinished(cells: list[dict[str, Any]]) -> str | None:
+    """Half a report could pass for a whole one, so a notebook that failed gets only the reason."""
+    errors = [output for cell in cells for output in cell.get("outputs", []) if output["output_type"] == "error"]
+    waiting = any(cell["metadata"].get("papermill", {}).get("status") in ("pending", "running") for cell in cells)
+    if not errors and not waiting:
+        return None
+    why = errors[0]["evalue" if errors[0]["ename"] == "CapkitError" else "ename"] if errors else "It was interrupted."
+    return f'<p class="headline">The notebook did not finish, so there is no result.</p><p class="failed">{escape(why)}</p>'
+
+
+def _cell(cell: dict[str, Any]) -> str:
+    if "no-report" in cell["metadata"].get("tags", []):
+        return ""
+    if cell["cell_type"] == "markdown":
+        return markdown2html_mistune("".join(cell["source"]))
+    # Printed lines are progress, and outputs with capkit's metadata are styles or raw payloads.
+    outputs = [output for output in cell.get("outputs", []) if "data" in output and "capkit" not in output["metadata"]]
+    return "\n".join(_output(output["data"]) for output in outputs)
+
+
+def _output(data: dict[str, Any]) -> str:
+    text = escape("".join(data.get("text/plain", "")))
+    if "image/png" in data:
+        return f'<p><img alt="{text}" src="data:image/png;base64,{escape("".join(data["image/png"]).strip())}"></p>'
+    if "text/html" in data:
+        return "".join(data["text/html"])
+    if "text/markdown" in data:
+        return markdown2html_mistune("".join(data["text/markdown"]))
+    return f"<pre>{text}</pre>"

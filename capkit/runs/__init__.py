@@ -1,0 +1,18 @@
+"""The run folder: a plan written before the first call, and append-only raw evidence."""
+
+from capkit.runs.folder import default_folder, private_folder
+from capkit.runs.load import Run, load_plan, load_run
+from capkit.runs.recorded import recorded_run
+from capkit.runs.records import Call, Plan, RouteInfo
+
+__all__ = [
+    "Call",
+    "Plan",
+    "RouteInfo",
+    "Run",
+    "default_folder",
+    "load_plan",
+    "load_run",
+    "private_folder",
+    "recorded_run",
+]

@@ -1,0 +1,189 @@
+"""Make, lock and append to a run folder."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import datetime
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import orjson
+from filelock import FileLock, Timeout
+from xxhash import xxh3_128_intdigest
+
+from capkit.apis.requests import Body
+from capkit.errors import CapkitError
+from capkit.files import StrPath, replacing, write_json, write_text
+from capkit.runs.records import Entry, Exchange, Plan, Spans
+from capkit.sample import Row
+
+PLAN, ROWS, CALLS, JOURNAL, BODIES = "plan.json", "rows.jsonl", "calls.jsonl", "journal.jsonl", "bodies.bin"
+_CHUNK_BYTES = 2048
+_OWNER_ONLY = 0o600
+
+_defaults: dict[tuple[str, str, Path], Path] = {}
+
+
+def default_folder(kind: str, key: Any) -> Path:
+    """A new private folder under runs/. One process gets the same one for the same work, so it never pays twice."""
+    name = f"{kind}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    return private_folder(_defaults.setdefault((kind, repr(key), Path.cwd()), Path("runs", name)))
+
+
+def outermost(folder: Path) -> Path:
+    """The default folder that holds `folder`, or else `folder` itself."""
+    return next((made for made in _defaults.values() if folder.is_relative_to(made)), folder)
+
+
+def private_folder(path: StrPath) -> Path:
+    """Make a folder that only its owner can read and that git ignores."""
+    folder = Path(str(path))
+    ignore = folder / ".gitignore"
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        # Taking over a project or a home folder would hide it from git and from other users.
+        ours = ignore.exists() and ignore.read_bytes() == b"*\n"
+        if not ours and not (folder / PLAN).exists() and any(_is_foreign(item) for item in folder.iterdir()):
+            raise CapkitError(f"{folder} holds files that are not a run's. Name a new or empty folder as run_dir.")
+        folder.chmod(0o700)
+        if not ours:
+            write_text(ignore, "*\n", _OWNER_ONLY)
+    except OSError as error:
+        raise CapkitError(f"{folder}: cannot be used as run_dir ({error.strerror}). Name another folder.") from None
+    return folder
+
+
+def _is_foreign(item: Path) -> bool:
+    """papermill may already have saved its output here, and a file manager its own notes."""
+    harmless = item.name.startswith(("summary.json", ".DS_Store", ".ipynb_checkpoints", "..gitignore."))
+    return not (harmless or item.suffix in (".ipynb", ".html"))
+
+
+def serialise(body: Body) -> list[bytes]:
+    """A body's JSON, in one piece per top-level field so that each field's shared start lines up."""
+    pieces = []
+    for key, value in body.items():
+        pieces += [(b"," if pieces else b"{") + orjson.dumps(key) + b":", orjson.dumps(value)]
+    return [*pieces, b"}"] if pieces else [b"{}"]
+
+
+def fingerprint(value: Any) -> str:
+    """A short hash of settings."""
+    return sha256(msgspec.json.encode(value)).hexdigest()[:16]
+
+
+def rows_sha256(rows: list[Row]) -> str:
+    """A hash of what the rows say, however their file was laid out."""
+    digest, encode = sha256(), msgspec.json.Encoder().encode
+    for row in rows:
+        digest.update(xxh3_128_intdigest(encode(row)).to_bytes(16))
+    return digest.hexdigest()
+
+
+class Appender:
+    """Appends to one file. What `append` returned from survives a killed process."""
+
+    def __init__(self, path: Path, lines: bool = True) -> None:
+        self.file = open(path, "a+b", buffering=0, opener=partial(os.open, mode=_OWNER_ONLY))  # noqa: SIM115
+        self.size = self.file.seek(0, os.SEEK_END)
+        if lines and self.size:
+            self.file.seek(-1, os.SEEK_END)
+            if self.file.read(1) != b"\n":
+                self.append(b"\n")  # close a torn line, which readers skip
+
+    def append(self, data: bytes) -> int:
+        """Write all of `data` and return its offset."""
+        offset, rest = self.size, memoryview(data)
+        while rest:
+            written = self.file.write(rest)
+            self.size += written
+            rest = rest[written:]
+        return offset
+
+
+class Writer:
+    """The append-only files of a locked run folder."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self.folder = folder
+        self._calls, self._journal = Appender(folder / CALLS), Appender(folder / JOURNAL)
+        self._bodies = Appender(folder / BODIES, lines=False)
+        for appender in (self._calls, self._journal, self._bodies):
+            stack.enter_context(appender.file)
+        self._stored: dict[int, Spans] = {}
+        self._encode = msgspec.json.Encoder().encode
+
+    def begin(self, plan: Plan, rows: list[Row]) -> None:
+        """Store the rows, then the plan, whose presence says that the folder holds a run."""
+        with replacing(self.folder / ROWS, _OWNER_ONLY) as file:
+            for row in rows:
+                fields = msgspec.structs.asdict(row)
+                fields["request"] = self.store(serialise(row.request))
+                fields["requests"] = {route: self.store(serialise(body)) for route, body in row.requests.items()}
+                file.write(self._encode(fields) + b"\n")
+        write_json(self.folder / PLAN, msgspec.to_builtins(plan), _OWNER_ONLY)
+
+    def store(self, pieces: list[bytes]) -> Spans:
+        """Store a body. Chunks that are already in bodies.bin are only pointed to."""
+        spans: Spans = []
+        fresh = bytearray()
+
+        def place(data: bytes | memoryview) -> Spans:
+            digest = xxh3_128_intdigest(data)
+            if digest not in self._stored:
+                if len(data) <= _CHUNK_BYTES:
+                    self._stored[digest] = [(self._bodies.size + len(fresh), len(data))]
+                    fresh.extend(data)
+                else:
+                    view = memoryview(data)
+                    chunks = (view[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
+                    self._stored[digest] = _merged([place(chunk)[0] for chunk in chunks])
+            return self._stored[digest]
+
+        small = b""
+        for piece in pieces:
+            if len(piece) < _CHUNK_BYTES:
+                small += piece
+            else:
+                spans += place(small) + place(piece)
+                small = b""
+        spans += place(small)
+        self._bodies.append(bytes(fresh))
+        return _merged(spans)
+
+    def record(self, exchange: Exchange) -> int:
+        """Append a call and return its offset."""
+        return self._calls.append(self._encode(exchange) + b"\n")
+
+    def note(self, entry: Entry) -> None:
+        """Append to the journal."""
+        self._journal.append(self._encode(entry) + b"\n")
+
+
+def _merged(spans: Spans) -> Spans:
+    merged: Spans = []
+    for offset, length in spans:
+        if merged and sum(merged[-1]) == offset:
+            merged[-1] = (merged[-1][0], merged[-1][1] + length)
+        else:
+            merged.append((offset, length))
+    return merged
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Writer]:
+    """Hold a run folder against other processes while appending to it."""
+    try:
+        with FileLock(folder / ".lock", timeout=0, mode=_OWNER_ONLY), ExitStack() as stack:
+            yield Writer(folder, stack)
+    except Timeout:
+        raise CapkitError(f"{folder} is in use by another process. Wait for it, or name another run_dir.") from None
+    except OSError as error:
+        raise CapkitError(
+            f"{folder}: cannot be written ({error.strerror}). Recorded calls are safe: free some space, "
+            f"then run again with `-p run_dir {outermost(folder)}`."
+        ) from None

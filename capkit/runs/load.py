@@ -1,0 +1,201 @@
+"""Read a run folder."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import msgspec
+import orjson
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capkit.apis.answers import read_answer
+from capkit.apis.requests import Body, is_streamed, model_of
+from capkit.errors import CapkitError
+from capkit.files import StrPath, check_format, read_json
+from capkit.runs.folder import BODIES, CALLS, JOURNAL, PLAN, ROWS
+from capkit.runs.records import Call, CallKey, Entry, Exchange, Plan, PriceBook, RouteInfo, Spans, read_call
+from capkit.sample import Row, with_shared_parts
+
+Record = TypeVar("Record")
+
+
+class Run(Struct, frozen=True, dict=True):
+    """A plan and the calls made so far, in the order of the rows."""
+
+    path: Path | None
+    plan: Plan
+    rows: list[Row]
+    calls: list[Call]
+    prices: PriceBook = {}
+    prices_fingerprint: str = ""
+    spent_usd: float = 0.0  # an upper bound: a call whose cost is unknown counts at its worst case
+    sittings: int = 0
+    stopped: str | None = None  # why calls are missing: "cap", "refused" or "interrupted"
+
+    def __repr__(self) -> str:
+        return f"<Run of {len(self.rows)} rows and {len(self.calls)} calls in {self.path}>"
+
+    @property
+    def routes(self) -> dict[str, RouteInfo]:
+        """The routes, baseline first."""
+        return self.plan.routes
+
+    @property
+    def baseline(self) -> str:
+        """The route that the others are compared with."""
+        return next(iter(self.plan.routes))
+
+    @property
+    def simulated(self) -> bool:
+        """Whether the sandbox answered in place of any route."""
+        return any(route.simulated for route in self.plan.routes.values())
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        """Rows that were not sent, by reason."""
+        return self.plan.skipped
+
+    @property
+    def not_carried(self) -> dict[str, dict[str, int]]:
+        """Rows in which capkit's translation dropped a field, by route and field."""
+        return self.plan.not_carried
+
+    @cached_property
+    def _succeeded(self) -> dict[CallKey, Call]:
+        return {call.key: call for call in self.calls if not call.error}
+
+    def pairs(self, route: str) -> list[tuple[Call, Call]]:
+        """The baseline's and the route's call for the same row and repeat, where both succeeded."""
+        done, baseline = self._succeeded, self.baseline
+        calls = (call for call in done.values() if call.route == route)
+        return [(base, call) for call in calls if (base := done.get((call.row.id, baseline, call.repeat)))]
+
+    def repeats(self, route: str) -> list[tuple[Call, Call]]:
+        """The first call and each later one of the same row on one route, where both succeeded."""
+        done = self._succeeded
+        calls = (call for call in done.values() if call.route == route and call.repeat)
+        return [(first, call) for call in calls if (first := done.get((call.row.id, route, 0)))]
+
+    def sent(self, call: Call) -> Body:
+        """The body as it was sent. Private."""
+        if self.path is None or call.offset is None:
+            return call.row.requests.get(call.route, call.row.request)
+        with open(self.path / BODIES, "rb") as bodies:
+            return _read_body(bodies, _exchange_at(self.path, call.offset).sent)
+
+    def raw(self, call: Call) -> str:
+        """The response's text as it arrived. Private."""
+        if self.path is None or call.offset is None:
+            return _response_text(call.row.responses.get(call.route, call.body))
+        return _exchange_at(self.path, call.offset).text
+
+
+def load_plan(path: StrPath) -> Plan:
+    """Read only the plan of a run folder."""
+    file = Path(path, PLAN)
+    if not file.exists():
+        raise CapkitError(f"{path} holds no run: it has no {PLAN}. Name a folder that a notebook made, under runs/.")
+    stored = read_json(file)
+    check_format(stored, file)
+    try:
+        return msgspec.convert(stored, Plan)
+    except msgspec.ValidationError as error:
+        raise CapkitError(f"{file} is damaged ({error}). Restore it, or start a new run.") from None
+
+
+def load_run(path: StrPath, rows: list[Row] | None = None) -> Run:
+    """Read a run folder. Pass its `rows` if they are already at hand."""
+    folder, plan = Path(path), load_plan(path)
+    rows = load_rows(folder) if rows is None else rows
+    calls = recorded_calls(rows) if plan.recorded else []
+    by_id = {row.id: row for row in rows}
+    for offset, exchange in _records(folder / CALLS, Exchange):
+        calls.append(read_call(exchange, by_id[exchange.row], plan.routes[exchange.route].api, offset))
+    return assemble_run(folder, plan, rows, calls)
+
+
+def assemble_run(folder: Path, plan: Plan, rows: list[Row], calls: list[Call]) -> Run:
+    """Join calls with what the journal says of them."""
+    prices, prices_fingerprint = plan.prices, plan.prices_fingerprint
+    spent_usd, sittings, stopped = 0.0, 0, None
+    void: set[tuple[CallKey, int]] = set()
+    for _, entry in _records(folder / JOURNAL, Entry):
+        spent_usd += entry.usd
+        if entry.began:
+            sittings, stopped = sittings + 1, None
+        stopped = entry.stopped or stopped
+        void.update((key, sittings - 1) for key in entry.void)
+        if entry.prices is not None:
+            prices, prices_fingerprint = entry.prices, entry.prices_fingerprint
+    kept = {call.key: call for call in calls if (call.key, call.sitting) not in void}
+    position = {row.id: index for index, row in enumerate(rows)}
+    route_position = {route: index for index, route in enumerate(plan.routes)}
+    calls = [kept[key] for key in sorted(kept, key=lambda key: (position[key[0]], key[2], route_position[key[1]]))]
+    stopped = (stopped or "interrupted") if len(calls) < plan.calls else None
+    return Run(folder, plan, rows, calls, prices, prices_fingerprint, max(spent_usd, 0.0), sittings, stopped)
+
+
+def load_rows(folder: Path) -> list[Row]:
+    """The rows that a run was planned for."""
+    rows = []
+    pool: dict[int, Any] = {}
+    try:
+        with open(folder / BODIES, "rb") as bodies, open(folder / ROWS, "rb") as lines:
+            for line in lines:
+                fields = orjson.loads(line)
+                fields["request"] = _read_body(bodies, fields["request"])
+                fields["requests"] = {route: _read_body(bodies, spans) for route, spans in fields["requests"].items()}
+                rows.append(with_shared_parts(msgspec.convert(fields, Row), pool))
+    except (FileNotFoundError, orjson.JSONDecodeError):
+        raise CapkitError(f"{folder}: {ROWS} or {BODIES} is missing or cut short. Copy the whole folder.") from None
+    return rows
+
+
+def recorded_calls(rows: list[Row]) -> list[Call]:
+    """The calls that rows with `responses` stand for."""
+    calls = []
+    for row in rows:
+        for route, response in row.responses.items():
+            text = _response_text(response)
+            request = row.requests.get(route, row.request)
+            stream = not text.lstrip().startswith("{") and (isinstance(response, str) or is_streamed(request))
+            call = read_call(Exchange(row.id, route, model=model_of(request), stream=stream, text=text), row)
+            # Gemini names its model in the URL, which a row does not keep.
+            calls.append(call if call.model else replace(call, model=read_answer(call.body or {}).model))
+    return calls
+
+
+def _response_text(response: Any) -> str:
+    return response if isinstance(response, str) else orjson.dumps(response).decode()
+
+
+def _read_body(bodies: IO[bytes], spans: Spans) -> Body:
+    pieces = []
+    for offset, length in spans:
+        bodies.seek(offset)
+        pieces.append(bodies.read(length))
+    return orjson.loads(b"".join(pieces))
+
+
+def _exchange_at(folder: Path, offset: int) -> Exchange:
+    with open(folder / CALLS, "rb") as file:
+        file.seek(offset)
+        return msgspec.json.decode(file.readline(), type=Exchange)
+
+
+def _records(path: Path, kind: type[Record]) -> Iterator[tuple[int, Record]]:
+    """Yield (offset, record), skipping lines that a crash or a full disk tore."""
+    if not path.exists():
+        return
+    decode, offset = msgspec.json.Decoder(kind).decode, 0
+    with open(path, "rb") as file:
+        for line in file:
+            try:
+                record = decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                pass
+            else:
+                yield offset, record
+            offset += len(line)

@@ -1,0 +1,176 @@
+"""What a run folder stores, and the call that analysis reads from it."""
+
+from bisect import bisect_left
+from importlib.metadata import version
+from typing import Any
+
+import orjson
+from msgspec import Struct, field
+
+from capkit.apis.answers import is_error, response_api
+from capkit.apis.requests import Body
+from capkit.apis.streams import read_stream
+from capkit.apis.usage import Usage, read_usage
+from capkit.files import FORMAT, now_text, too_deep
+from capkit.prices import Rates
+from capkit.sample import Row
+
+Spans = list[tuple[int, int]]  # (offset, length) pieces of bodies.bin
+CallKey = tuple[str, str, int]  # row id, route, repeat
+PriceBook = dict[str, dict[str, Rates | None]]  # by route, then by model as sent
+
+
+class RouteInfo(Struct, frozen=True):
+    """What may be shared about a route."""
+
+    api: str
+    host: str
+    url: str
+    simulated: bool = False
+    fingerprint: str = ""  # of everything that decides what is sent where
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """plan.json: what the run set out to do."""
+
+    format: int = FORMAT
+    kind: str
+    created: str = field(default_factory=now_text)
+    version: str = field(default_factory=lambda: version("capkit"))
+    nonce: str = ""  # the route tags derive from it
+    sample_name: str = ""
+    sample_path: str = ""
+    sample_sha256: str = ""
+    rows_sha256: str
+    routes: dict[str, RouteInfo]
+    settings: dict[str, Any] = {}
+    calls: int
+    recorded: bool = False  # the sample brought its own responses
+    prices: PriceBook = {}
+    prices_fingerprint: str = ""  # of the config's prices
+    skipped: dict[str, int] = {}  # rows, by reason
+    not_carried: dict[str, dict[str, int]] = {}  # rows, by route and by field that capkit dropped
+    added: dict[str, int] = {}  # rows, by what capkit changed in them
+    notes: dict[str, Any] = {}
+
+
+class Exchange(Struct, omit_defaults=True):
+    """One line of calls.jsonl: a call's last attempt, as it arrived."""
+
+    row: str
+    route: str
+    repeat: int = 0
+    sitting: int = 0
+    model: str | None = None
+    stream: bool = False
+    tagged: bool = False
+    sent: Spans = []
+    attempts: list[int | str] = []  # each attempt's status, or how it failed
+    status: int | None = None
+    failure: str | None = None  # what went wrong below HTTP
+    headers: dict[str, str] = {}
+    started_s: float | None = None
+    total_s: float | None = None
+    chunk_ends: list[int] = []  # where in `text` each piece of a stream ended,
+    chunk_times_s: list[float] = []  # and when it arrived
+    text: str = ""
+
+
+class Entry(Struct, omit_defaults=True):
+    """One line of journal.jsonl."""
+
+    usd: float = 0.0  # a call's worst case before it is sent, and the correction once its cost is known
+    began: str | None = None  # a sitting: the first, or a resume
+    stopped: str | None = None
+    void: list[CallKey] = []  # calls that a broken route turned away, to be sent again
+    prices: PriceBook | None = None  # after the config's prices changed
+    prices_fingerprint: str = ""
+
+
+class Call(Struct, frozen=True, kw_only=True, gc=False):
+    """One request on one route, and what came back."""
+
+    row: Row
+    route: str
+    repeat: int = 0
+    api: str
+    stream: bool = False
+    model: str | None = None  # as sent
+    status: int | None = 200
+    error: str | None = None  # a short kind that is safe to share; None if the call succeeded
+    attempts: int = 1
+    headers: dict[str, str] = {}
+    body: Body | None = None  # parsed, or assembled from the stream
+    usage: Usage = field(default_factory=Usage)
+    started_s: float | None = None  # epoch seconds
+    ttft_s: float | None = None  # to the first content; an unstreamed answer brings it all at total_s
+    total_s: float | None = None
+    content_events: int = 0
+    last_content_s: float | None = None
+    tagged: bool = False
+    sitting: int = 0  # 0, then one more for each resume
+    offset: int | None = None  # of its line in calls.jsonl
+
+    @property
+    def key(self) -> CallKey:
+        """What tells this call from the run's others."""
+        return self.row.id, self.route, self.repeat
+
+
+def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int | None = None) -> Call:
+    """Interpret an exchange. With no `api`, the response's own shape names it."""
+    body, error, content_ends = _read_body(exchange.text)
+    status = exchange.status
+    if exchange.failure and not (exchange.failure == "disconnected" and error in (None, "stream_truncated")):
+        error = exchange.failure
+    elif status is not None and not 200 <= status < 300:
+        error = f"http_{status}"
+    times_s = (
+        [exchange.total_s] if content_ends is None else _arrivals_s(exchange, content_ends[:1] + content_ends[-1:])
+    )
+    return Call(
+        row=row,
+        route=exchange.route,
+        repeat=exchange.repeat,
+        api=api or response_api(body) or row.api,
+        stream=exchange.stream,
+        model=exchange.model,
+        status=status,
+        error=error,
+        attempts=len(exchange.attempts) or 1,
+        headers=exchange.headers,
+        body=body,
+        usage=read_usage(body),
+        started_s=exchange.started_s,
+        ttft_s=times_s[0] if times_s and not error else None,
+        total_s=exchange.total_s,
+        content_events=1 if content_ends is None else len(content_ends),
+        last_content_s=times_s[-1] if times_s and not error else None,
+        tagged=exchange.tagged,
+        sitting=exchange.sitting,
+        offset=offset,
+    )
+
+
+def _read_body(text: str) -> tuple[Body | None, str | None, list[int] | None]:
+    """The body, what is wrong with it, and where a stream's content events end."""
+    try:
+        body = orjson.loads(text.removeprefix("\ufeff"))
+    except orjson.JSONDecodeError:
+        body = None
+    content_ends = None
+    if not isinstance(body, dict):
+        stream = read_stream(text)
+        body, content_ends = stream.body, stream.content_ends
+        if not body:
+            return None, "invalid_json", None
+        if stream.error or not stream.finished:
+            return body, "stream_error" if stream.error else "stream_truncated", content_ends
+    if too_deep(body):
+        return None, "too_deep", None
+    return body, "error_in_body" if is_error(body) else None if response_api(body) else "not_an_answer", content_ends
+
+
+def _arrivals_s(exchange: Exchange, ends: list[int]) -> list[float | None]:
+    times_s = exchange.chunk_times_s
+    return [times_s[min(bisect_left(exchange.chunk_ends, end), len(times_s) - 1)] for end in ends] if times_s else []

@@ -1,0 +1,63 @@
+"""The shareable files of a run: summary.json and exported tables."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from statistics import median
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from capkit.files import FORMAT, StrPath, write_json, write_text
+from capkit.findings import Finding, rank
+from capkit.runs import Call, Run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def write_summary(
+    run_dir: StrPath | None,
+    simulated: bool,
+    routes: Mapping[str, Mapping[str, Any]],
+    findings: Iterable[Finding],
+    **more: Any,
+) -> Path:
+    """Write summary.json. Pass only counts, money, times and capkit's own words."""
+    path = Path(run_dir or ".", "summary.json")
+    summary = {"format": FORMAT, "simulated": simulated, "routes": routes, "findings": rank(findings), **more}
+    write_json(path, msgspec.to_builtins(summary, enc_hook=lambda number: number.item(), str_keys=True))
+    return path
+
+
+def call_stats(calls: list[Call]) -> dict[str, Any]:
+    """Calls, errors, the share of input read from the cache, and the median time to first token."""
+    done = [call for call in calls if not call.error]
+    counted = [call.usage for call in done if call.usage.cached_share is not None]
+    input_tokens = sum(usage.input_tokens or 0 for usage in counted)
+    # An unstreamed call's first token comes with its last, so it counts only where nothing was streamed.
+    timed = [call for call in done if call.stream] or done
+    ttfts_s = [call.ttft_s for call in timed if call.ttft_s is not None]
+    return {
+        "calls": len(calls),
+        "errors": len(calls) - len(done),
+        "cached_share": sum(usage.cache_read_tokens or 0 for usage in counted) / input_tokens if input_tokens else None,
+        "ttft_p50_s": median(ttfts_s) if ttfts_s else None,
+    }
+
+
+def route_stats(run: Run) -> dict[str, dict[str, Any]]:
+    """`call_stats` for each route."""
+    by_route = defaultdict(list)
+    for call in run.calls:
+        by_route[call.route].append(call)
+    return {route: call_stats(by_route[route]) for route in run.routes}
+
+
+def write_csv(frame: "pd.DataFrame", path: StrPath) -> None:
+    """Export a table in which no text turns into a spreadsheet formula."""
+
+    def as_text(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+    write_text(path, "\ufeff" + frame.map(as_text).rename(columns=as_text).to_csv(index=False, lineterminator="\r\n"))
