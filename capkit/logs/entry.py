@@ -1,0 +1,65 @@
+"""A log entry with its fields found but not yet interpreted, and the reasons for which one cannot be replayed."""
+
+from typing import Any
+
+import orjson
+from msgspec import Struct
+
+from capkit.files import MAX_NESTING
+
+NO_REQUEST = "the log holds no request body"
+RESULT_ONLY = "a batch result whose request was not given"
+CUT = "the logger cut or masked part of the prompt"
+CUT_BY_LITELLM = "LiteLLM cut long strings (raise MAX_STRING_LENGTH_PROMPT_IN_DB)"
+IMAGE_CUT = "LiteLLM cut an inline image or file (set MAX_BASE64_LENGTH_FOR_LOGGING=0)"
+SYSTEM_UNLOGGED = "LiteLLM's payload omits a Messages `system` given as blocks (use its spend logs)"
+REWRITTEN = "LiteLLM's payload holds the request half translated (use its spend logs)"
+ELSEWHERE = "the body is stored elsewhere (download Bedrock's data/ folders; export Helicone with --include-body)"
+TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
+
+_SCARS = {
+    b"(litellm_truncated": CUT_BY_LITELLM,
+    b"[base64_data truncated": IMAGE_CUT,
+    b'"redacted-by-litellm"': CUT,
+    b"...truncated by litellm": CUT,
+    b"<helicone-asset-id": CUT,
+}
+
+
+class Entry(Struct, gc=False):
+    """Each field is as the log gave it, so it may be of any type."""
+
+    id: Any = None
+    api: Any = None
+    url: Any = None
+    request: Any = None
+    headers: Any = None
+    response: Any = None  # a body, its JSON text, stream text or a list of events
+    counters: Any = None  # holds the usage where the response does not
+    model: Any = None
+    host: Any = None
+    time: Any = None
+    workload: Any = None
+    conversation: Any = None
+    step: Any = None
+    status: Any = None
+    error: Any = None
+    ttft_s: Any = None
+    ttft_ms: Any = None
+    cost_usd: Any = None
+    retries: Any = None
+    fallback: Any = None
+    response_cached: Any = None
+    simulated: Any = None
+    weight: Any = None
+    problem: str | None = None
+    unique_id: bool = False  # the logger never gives two calls the same id and time
+
+
+def damage(request: Any) -> str | None:
+    """Why a request is no longer whole, if a logger left its mark in it."""
+    try:
+        data = orjson.dumps(request)
+    except orjson.JSONEncodeError:
+        return TOO_DEEP
+    return next((problem for scar, problem in _SCARS.items() if scar in data), None)

@@ -1,0 +1,156 @@
+"""Helicone exports, Bedrock invocation logs, HAR entries and batch results."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+from capkit.apis.requests import Body, api_of_url, is_request, objects
+from capkit.apis.values import as_dict, parsed
+from capkit.files import read_json
+from capkit.logs.entry import ELSEWHERE, RESULT_ONLY, Entry, damage
+
+_NO_CACHE_REFERENCE = "00000000-0000-0000-0000-000000000000"
+_BEDROCK_ACTIONS = {
+    "Converse": "converse",
+    "ConverseStream": "converse-stream",
+    "InvokeModel": "invoke",
+    "InvokeModelWithResponseStream": "invoke-with-response-stream",
+}
+
+
+def read_helicone(value: Body) -> Entry | None:
+    """Read a row of Helicone's request query or export tool."""
+    url = value.get("target_url") or value.get("request_path")
+    request = parsed(value.get("request_body"))
+    whole = is_request(request)
+    if not whole and not api_of_url(str(url)):
+        return None
+    given = as_dict(parsed(value.get("request_properties") or value.get("properties")))
+    properties = {name.lower(): item for name, item in given.items()}
+    return Entry(
+        id=value.get("request_id"),
+        url=url,
+        request=request if whole else None,
+        response=value.get("response_body"),
+        # Helicone's own prompt count leaves the cached tokens out. It writes zero for a count that it never saw.
+        counters=_counters(
+            value.get("prompt_tokens"),
+            value.get("completion_tokens"),
+            value.get("prompt_cache_read_tokens") or None,
+            value.get("prompt_cache_write_tokens") or None,
+            value.get("total_tokens"),
+        ),
+        model=value.get("request_model") or value.get("response_model") or value.get("model"),
+        time=value.get("request_created_at"),
+        workload=properties.get("workload"),
+        step=properties.get("step"),
+        conversation=properties.get("helicone-session-id"),
+        status=value.get("response_status"),
+        ttft_ms=value.get("time_to_first_token") or None,
+        cost_usd=value.get("costUSD", value.get("cost")),
+        response_cached=value.get("cache_reference_id") not in (None, "", _NO_CACHE_REFERENCE),
+        problem=damage(request) if whole else ELSEWHERE,
+        unique_id=True,
+    )
+
+
+def _counters(uncached: Any, output: Any, read: Any, written: Any, total: Any = None) -> Body:
+    counts = {"inputTokens": uncached, "outputTokens": output, "totalTokens": total}
+    counts |= {"cacheReadInputTokens": read, "cacheWriteInputTokens": written}
+    # ClickHouse writes 64-bit numbers as text.
+    return {name: parsed(count) for name, count in counts.items() if count is not None}
+
+
+def read_bedrock(value: Body, path: Path) -> Entry | None:
+    """Read a model invocation log. A body over 100 KB is looked for in the `data` folder beside the log."""
+    action = _BEDROCK_ACTIONS.get(str(value.get("operation")))
+    model = str(value.get("modelId")).rpartition("/")[2]  # an ARN would put the account's number in reports
+    if action is None or "embed" in model:
+        return None
+    sent, received = as_dict(value.get("input")), as_dict(value.get("output"))
+    request = parsed(sent.get("inputBodyJson")) or _offloaded(sent.get("inputBodyS3Path"), path)
+    whole = is_request(request)
+    api = "converse" if action.startswith("converse") else None
+    labels = as_dict(value.get("requestMetadata"))
+    return Entry(
+        id=value.get("requestId"),
+        api=api or ("messages" if whole and "anthropic_version" in request else None),
+        url=f"https://bedrock-runtime.{value.get('region', 'region')}.amazonaws.com/model/{model}/{action}",
+        request=request if whole else None,
+        response=received.get("outputBodyJson"),
+        counters=_counters(
+            sent.get("inputTokenCount"),
+            received.get("outputTokenCount"),
+            sent.get("cacheReadInputTokenCount"),
+            sent.get("cacheWriteInputTokenCount"),
+        ),
+        model=model,
+        time=value.get("timestamp"),
+        workload=labels.get("workload"),
+        step=labels.get("step"),
+        conversation=labels.get("conversation") or labels.get("session_id"),
+        error=value.get("errorCode"),
+        problem=ELSEWHERE if not request and sent.get("inputBodyS3Path") else None,
+        unique_id=True,
+    )
+
+
+def _offloaded(s3_path: Any, log: Path) -> Any:
+    if not isinstance(s3_path, str):
+        return None
+    body = log.parent / "data" / s3_path.rpartition("/")[2]
+    return read_json(body) if is_offloaded_body(body) and body.is_file() else None
+
+
+def is_offloaded_body(path: Path) -> bool:
+    """Whether a file is a body that Bedrock stored apart from its log."""
+    return path.parent.name == "data" and path.name.endswith(("_input.json.gz", "_output.json.gz"))
+
+
+def read_har(value: Body) -> Entry | None:
+    """Read one entry of a HAR file. None for traffic that is not a call to a model."""
+    sent, received = as_dict(value.get("request")), as_dict(value.get("response"))
+    request = parsed(as_dict(sent.get("postData")).get("text"))
+    whole = is_request(request)
+    if sent.get("method") != "POST" or not (whole or (request is None and api_of_url(str(sent.get("url"))))):
+        return None
+    content = as_dict(received.get("content"))
+    text = content.get("text")
+    if content.get("encoding") == "base64" and isinstance(text, str):
+        try:
+            text = base64.b64decode(text).decode(errors="replace")
+        except ValueError:
+            text = None
+    headers: dict[str, list[Any]] = {}
+    for header in objects(sent.get("headers")):
+        headers.setdefault(str(header.get("name")).lower(), []).append(header.get("value"))
+    return Entry(
+        url=sent.get("url"),
+        request=request if whole else None,
+        headers=headers,
+        response=text,
+        time=value.get("startedDateTime"),
+        status=received.get("status"),
+    )
+
+
+def is_batch_result(value: Any) -> bool:
+    """Whether an entry is a line of an OpenAI or Anthropic batch's output."""
+    return (
+        isinstance(value, dict)
+        and "custom_id" in value
+        and ("result" in value or "response" in value)
+        and value.keys().isdisjoint(("body", "params", "request"))
+    )
+
+
+def read_batch_result(value: Body) -> Entry:
+    """Read a line of a batch's output."""
+    result, response = as_dict(value.get("result")), as_dict(value.get("response"))
+    return Entry(
+        id=value["custom_id"],
+        response=result.get("message") or response.get("body"),
+        status=response.get("status_code"),
+        error=value.get("error") or result.get("type", "succeeded") != "succeeded",
+        problem=RESULT_ONLY,
+    )

@@ -1,0 +1,131 @@
+"""LiteLLM's two records of a call: the StandardLoggingPayload that callbacks get, and the SpendLogs row."""
+
+from typing import Any
+
+from capkit.apis.requests import Body, api_of_url, is_request, objects
+from capkit.apis.values import as_dict, parsed
+from capkit.files import parse_time
+from capkit.logs.entry import REWRITTEN, SYSTEM_UNLOGGED, Entry, damage
+
+_PASS_THROUGH = "pass_through_endpoint"
+_APIS = {
+    **dict.fromkeys(("completion", "acompletion"), "chat"),
+    **dict.fromkeys(("responses", "aresponses"), "responses"),
+    **dict.fromkeys(("anthropic_messages", "aanthropic_messages"), "messages"),
+    _PASS_THROUGH: None,
+    "": None,  # a call that failed before it was routed
+}
+_MASK = "REDACTED_BY_LITELM"  # sic
+_PROXY_FIELDS = frozenset(
+    {"proxy_server_request", "secret_fields", "provider_specific_header", "guardrails", "tags", "cache", "caching"}
+    | {"fallbacks", "num_retries", "max_retries", "api_version", "headers"}
+)
+
+
+def read_litellm(value: Body) -> Entry | None:
+    """Read either record. None for embeddings, images and other calls that are not a conversation."""
+    call_type = str(value.get("call_type") or "")
+    if call_type not in _APIS:
+        return None
+    metadata = as_dict(parsed(value.get("metadata")))
+    api, model = _APIS[call_type], _provider_model(value)
+    if "model_parameters" in value:
+        request, problem = _rebuilt_request(api, value)
+        client = as_dict(metadata.get("requester_metadata"))
+    else:
+        request, problem = as_dict(parsed(value.get("proxy_server_request"))), None
+        request = as_dict(request.get("body")) or request
+        client = as_dict(request.get("litellm_metadata") or request.get("metadata"))
+        request = _without_additions(request)
+    whole = is_request(request)
+    if whole and model:
+        request["model"] = model  # the client named an alias, which only this proxy knows
+    failed = value.get("status") == "failure"
+    usage = metadata.get("usage_object")
+    return Entry(
+        id=value.get("request_id") or value.get("id"),
+        api=api,
+        host=value.get("api_base"),
+        request=request if whole else None,
+        headers=client.get("headers"),
+        response=value.get("response"),
+        counters=usage or as_dict(metadata.get("additional_usage_values")) | value,
+        model=model,
+        time=value.get("startTime"),
+        workload=_label("workload", value, client, metadata),
+        step=_label("step", value, client, metadata),
+        conversation=value.get("session_id") or client.get("session_id"),
+        status=as_dict(metadata.get("error_information") or value.get("error_information")).get("error_code"),
+        error=failed,
+        ttft_s=_ttft_s(value) if value.get("stream") or request.get("stream") else None,
+        cost_usd=value.get("response_cost", value.get("spend")),
+        retries=metadata.get("attempted_retries"),
+        fallback=metadata.get("attempted_fallbacks"),
+        response_cached=value.get("cache_hit"),
+        problem=(damage(request) or problem) if whole else None,
+        unique_id=True,
+    )
+
+
+def _provider_model(value: Body) -> str | None:
+    """The model as its provider names it."""
+    model = value.get("model")
+    return model.removeprefix(f"{value.get('custom_llm_provider')}/") if isinstance(model, str) else None
+
+
+def _rebuilt_request(api: str | None, payload: Body) -> tuple[Body, str | None]:
+    """Put a payload's messages and parameters together again, and say if that cannot give what the client sent."""
+    messages, parameters = payload.get("messages"), as_dict(payload["model_parameters"])
+    first = as_dict(messages[0]) if isinstance(messages, list) and messages else {}
+    if api is None:  # the whole body, as the text of one message
+        return as_dict(parsed(first.get("content"))), None
+    request = {"model": payload.get("model"), "input" if api == "responses" else "messages": messages}
+    request |= {key: item for key, item in parameters.items() if item is not None and key not in _PROXY_FIELDS}
+    if api == "chat":
+        translated = any("input_schema" in tool for tool in objects(request.get("tools")))
+        return request, REWRITTEN if translated else None
+    if api == "responses":
+        translated = "choices" in as_dict(payload.get("response")) and not _upstream_is(api, payload)
+        return request, REWRITTEN if translated else None
+    if not _upstream_is(api, payload) and "claude" not in str(payload.get("model")):
+        return request, REWRITTEN
+    if first.get("role") == "system" and isinstance(messages, list):
+        return request | {"system": first.get("content"), "messages": messages[1:]}, None
+    # Only a plain string is logged, so there is no telling a request with system blocks from one with none.
+    return request, None if "system" in request else SYSTEM_UNLOGGED
+
+
+def _upstream_is(api: str, payload: Body) -> bool:
+    return api_of_url(str(payload.get("api_base"))) == api
+
+
+def _without_additions(stored: Body) -> Body:
+    """A stored request as the client sent it. The proxy adds its own fields and masks those named like keys."""
+    request = {
+        key: item
+        for key, item in stored.items()
+        if key not in _PROXY_FIELDS and not key.startswith(("litellm_", "_litellm_")) and item != _MASK
+    }
+    if "litellm_metadata" not in stored and "user_api_key_hash" in as_dict(stored.get("metadata")):
+        del request["metadata"]
+    if stored.get("_litellm_strip_stream_usage"):
+        request.pop("stream_options", None)
+    return request
+
+
+def _label(name: str, value: Body, client: Body, metadata: Body) -> Any:
+    """A name that the client gave in its metadata or as a `name:value` tag. Other tags often name customers."""
+    if given := client.get(name) or as_dict(metadata.get("spend_logs_metadata")).get(name):
+        return given
+    tags = parsed(value.get("request_tags"))
+    for tag in tags if isinstance(tags, list) else ():
+        if isinstance(tag, str) and tag.startswith(f"{name}:"):
+            return tag.partition(":")[2]
+    return None
+
+
+def _ttft_s(value: Body) -> float | None:
+    try:
+        return parse_time(value.get("completionStartTime")) - parse_time(value.get("startTime"))
+    except ValueError:
+        return None

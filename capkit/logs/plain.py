@@ -1,0 +1,93 @@
+"""An application's own log of calls, in the spellings that people use. Batch requests and samples are such logs."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from capkit.apis.answers import response_api
+from capkit.apis.requests import Body, is_request
+from capkit.apis.values import as_dict, parsed
+from capkit.logs.entry import Entry
+
+# Compared in lower case without punctuation. The earlier spelling wins.
+_SPELLINGS = {
+    "id": "id customid requestid callid",
+    "api": "api",
+    "url": "url targeturl requesturl endpoint urlpath path",
+    "request": "request requestbody requestjson req body params payload kwargs",
+    "headers": "headers requestheaders",
+    "response": "response responsebody responsejson responsesse responsetext responseevents resp res result completion",
+    "responses": "responses",
+    "model": "model modelid modelname",
+    "host": "host baseurl apibase",
+    "time": "timestamp timestamps timestampms starttime startedat time ts datetime createdat created asctime date",
+    "workload": "workload workflow usecase",
+    "conversation": "conversation conversationid sessionid session threadid",
+    "step": "step stepname",
+    "status": "statuscode httpstatus responsestatus status",
+    "error": "error",
+    "ttft_s": "ttfts",
+    "ttft_ms": "ttftms",
+    "cost_usd": "costusd cost",
+    "retries": "retries retrycount",
+    "fallback": "fallback fallbackused",
+    "response_cached": "responsecached",
+    "simulated": "simulated",
+    "weight": "weight",
+}
+# What else a logger adds when it writes its fields beside those of the request.
+_NOTES = re.compile(
+    r"usage.*|level(name)?|logger|event|message|msg|provider|choices|output|traceid|spanid|userid|ttft"
+    r"|(latency|duration|elapsed).*|(prompt|completion|input|output|total|cache.*)tokens"
+)
+_SIGNS_OF_A_LOG = frozenset({"time", "response", "responses", "workload", "step", "status"})
+
+
+@lru_cache(maxsize=1024)
+def _layout(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], frozenset[str], bool]:
+    """Which key holds each field, which keys are no part of a request, and whether any holds token counts."""
+    plain = {re.sub(r"[\W_]", "", key.lower()): key for key in keys}
+    found = {name: [plain[word] for word in words.split() if word in plain] for name, words in _SPELLINGS.items()}
+    fields = [(name, spelt[0]) for name, spelt in found.items() if spelt]
+    counts = [word for word in plain if word.startswith("usage") or word.endswith("tokens")]
+    if any(found[name] for name in _SIGNS_OF_A_LOG):
+        notes = {key for name, spelt in found.items() if name != "model" for key in spelt}
+        notes |= {key for word, key in plain.items() if _NOTES.fullmatch(word)}
+    else:
+        notes = {"id", *found["api"], *found["headers"]}
+    return fields, frozenset(notes.intersection(keys)), any(not word.startswith("max") for word in counts)
+
+
+def read_plain(value: Body) -> Entry | None:
+    """Find the fields of a call. None if the entry is about something else."""
+    spellings, notes, has_counts = _layout(tuple(value))
+    fields = {name: value[key] for name, key in spellings}
+    if responses := fields.pop("responses", None):
+        fields.setdefault("response", next(iter(responses.values()), None) if isinstance(responses, dict) else None)
+    entry = Entry(**fields, counters=value)
+    if entry.request is not None:
+        entry.request = parsed(entry.request)
+        if "body" in (sent := as_dict(entry.request)):
+            entry.request, entry.headers = parsed(sent["body"]), sent.get("headers") or entry.headers
+            entry.url = sent.get("url") or sent.get("path") or entry.url
+    if "body" in (received := as_dict(entry.response)):
+        entry.response = received["body"]
+        entry.status = received.get("status_code") or received.get("status") or entry.status
+    if is_request(entry.request):
+        return entry
+    entry.request = None
+    if entry.response is None and response_api(value):
+        entry.response = value
+        if "messages" not in value:
+            return entry
+    if is_request(value) and ("model" in value or not isinstance(value.get("input"), str)):
+        entry.request = {key: item for key, item in value.items() if key not in notes} if notes else value
+        if "conversation" in value and "messages" not in value:  # a field of the Responses API itself
+            entry.request["conversation"] = value["conversation"]
+        return entry
+    return entry if has_counts or _is_answer(entry.response) else None
+
+
+def _is_answer(response: Any) -> bool:
+    body = parsed(response)
+    return bool(response_api(body)) or "usage" in as_dict(body) or (isinstance(body, str) and "data:" in body[:500])
