@@ -1,9 +1,67 @@
-"""The [sandbox] section."""
+"""The [sandbox] section, and the names of the stand-in gateway's switches."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from capkit.config.section import Section
+from capkit.errors import suggest
+
+Api = Literal["messages", "chat", "responses"]
+
+# Each kind of fault, and the switch for a harmless behaviour that resembles it. None where the look-alike is
+# something that the client or the model does.
+LOOK_ALIKES: dict[str, str | None] = {
+    "marker-stripped": None,
+    "marker-partial": None,
+    "marker-moved": "marker-added",
+    "ttl-downgraded": "default-ttl-spelt-out",
+    "affinity-lost": "own-account",
+    "prefix-volatile": "metadata-added",
+    "prefix-reordered": "envelope-reordered",
+    "system-hoisted": "system-converted",
+    "cache-usage-hidden": "cache-usage-renamed",
+    "usage-double-counted": "usage-exclusive",
+    "usage-undercounted": "usage-exclusive",
+    "stream-usage-lost": "stream-usage-late",
+    "cost-mispriced": "cost-reported",
+    "signature-dropped": "signature-wrapped",
+    "reasoning-not-replayed": None,
+    "reasoning-setting-lost": None,
+    "schema-altered": "schema-tidied",
+    "strict-dropped": "defaults-omitted",
+    "param-dropped": "defaults-omitted",
+    "default-injected": None,
+    "beta-dropped": "beta-in-body",
+    "content-dropped": None,
+    "prompt-injected": "template-tokens",
+    "citations-dropped": "citations-annotated",
+    "stop-reason-collapsed": "stop-reason-renamed",
+    "tool-calls-merged": "tool-ids-rewritten",
+    "stream-failure-masked": "sentinel-omitted",
+    "stream-buffered": "latency-added",
+    "model-substituted": "model-resolved",
+    "response-cached": None,
+}
+SWITCHES = (*LOOK_ALIKES, "unknown-fields-dropped", "thinking-retyped", *filter(None, LOOK_ALIKES.values()))
+DEMO_FAULTS = ("marker-stripped", "signature-dropped", "stop-reason-collapsed")
+
+
+def check_faults(names: Iterable[str]) -> None:
+    """Refuse a name that switches nothing."""
+    for name in names:
+        if name not in SWITCHES:
+            raise ValueError(f"unknown fault `{name}`. {suggest(name, set(SWITCHES))}")
 
 
 class Sandbox(Section, frozen=True):
     """The stand-in that answers when no routes are configured."""
 
-    faults: tuple[str, ...] | None = None
+    faults: tuple[str, ...] = DEMO_FAULTS
+    api: Api = "messages"  # the gateway's
+    direct_api: Api = "messages"
+    pace: Annotated[float, Meta(ge=0, le=1000)] = 1.0  # scales every simulated delay
+
+    def __post_init__(self) -> None:
+        check_faults(self.faults)

@@ -1,0 +1,74 @@
+"""Stand-ins on loopback: a simulated provider, and a gateway with switchable faults in front of it."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import NamedTuple
+
+from capkit.config.routes import Route
+from capkit.config.sandbox import Api, Sandbox, check_faults
+from capkit.errors import CapkitError
+from capkit.sandbox.gateway import gateway
+from capkit.sandbox.provider import Exchange, Provider
+from capkit.sandbox.serving import in_background, listening
+
+__all__ = ["Exchange", "Gateway", "Provider", "serve_gateway", "serve_provider", "simulated_route", "stand_in"]
+
+LOOPBACK = "127.0.0.1"
+
+
+class Gateway(NamedTuple):
+    """A running gateway."""
+
+    url: str
+
+
+@contextmanager
+def serve_provider(
+    port: int = 0,
+    host: str = LOOPBACK,
+    record: bool | Callable[[Exchange], None] = False,
+    clock: Callable[[], float] = time.monotonic,
+    pace: float = 1.0,
+) -> Iterator[Provider]:
+    """Serve the provider. A function given as `record` gets each exchange before its answer is sent."""
+    provider = Provider(record, clock, pace)
+    with in_background(listening(provider.handle, host, port)) as provider.url:
+        yield provider
+
+
+@contextmanager
+def serve_gateway(upstream_url: str, faults: Iterable[str] = (), port: int = 0) -> Iterator[Gateway]:
+    """Serve the gateway in front of the Messages API at `upstream_url`, with those switches on."""
+    on = frozenset(faults)
+    try:
+        check_faults(on)
+    except ValueError as error:
+        raise CapkitError(f"The sandbox was given an {error}") from None
+    with in_background(gateway(upstream_url, on, LOOPBACK, port)) as url:
+        yield Gateway(url)
+
+
+def simulated_route(root_url: str, api: Api) -> Route:
+    """The route to a stand-in's root URL."""
+    return Route(api=api, base_url=root_url if api == "messages" else f"{root_url}/v1", simulated=True)
+
+
+@contextmanager
+def stand_in(settings: Sandbox) -> Iterator[dict[str, Route]]:
+    """The routes `direct` and `gateway`. Both reach one provider, and so share its cache as real routes do."""
+    provider = Provider(False, time.monotonic, settings.pace)
+
+    @asynccontextmanager
+    async def both() -> AsyncIterator[str]:  # on one thread: a third would only compete for the interpreter
+        async with (
+            listening(provider.handle, LOOPBACK, 0) as provider.url,
+            gateway(provider.url, frozenset(settings.faults), LOOPBACK, 0) as url,
+        ):
+            yield url
+
+    with in_background(both()) as url:
+        yield {
+            "direct": simulated_route(provider.url, settings.direct_api),
+            "gateway": simulated_route(url, settings.api),
+        }

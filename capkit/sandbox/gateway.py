@@ -1,0 +1,165 @@
+"""The stand-in gateway: three APIs in front of a Messages upstream, losing nothing until a fault is switched on."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+
+import aiohttp
+import orjson
+import xxhash
+from aiohttp import web
+
+from capkit.apis.http import is_credential
+from capkit.sandbox.answer_faults import AnswerEditor
+from capkit.sandbox.errors import MALFORMED, Json, Refused, error_body
+from capkit.sandbox.events import encode
+from capkit.sandbox.intake import as_messages
+from capkit.sandbox.request_faults import EDITS
+from capkit.sandbox.serving import api_of_path, hang_up, listening, open_stream
+from capkit.sandbox.surfaces import body_for, stream_for
+
+HOSTS = 16
+ADDED_LATENCY_S = 0.02
+_MAX_STORED = 10_000
+_HOP_HEADERS = {"host", "connection", "content-length", "content-encoding", "transfer-encoding", "accept-encoding"}
+_HOP_HEADERS |= {"date", "server", "content-type", "keep-alive", "expect"}
+
+
+@asynccontextmanager
+async def gateway(upstream_url: str, on: frozenset[str], host: str, port: int) -> AsyncIterator[str]:
+    """Serve a gateway on the running loop and give its root URL."""
+    connector = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+        relay = _Relay(session, f"{upstream_url.rstrip('/')}/v1/messages", on)
+        async with listening(relay.handle, host, port) as url:
+            yield url
+
+
+class _Relay:
+    """One gateway's switches, connections and stored answers."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, on: frozenset[str]) -> None:
+        self.session, self.url, self.on = session, url, on
+        self.edits = [edit for name, edit in EDITS.items() if name in on]
+        self.stored: dict[int, list[bytes]] = {}
+
+    async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        """Relay one HTTP request."""
+        api = api_of_path(http.path)
+        try:
+            if api is None:
+                raise Refused("Not found", 404)
+            return await self._relay(http, api)
+        except Refused as refusal:
+            return web.json_response(refusal.body(api or "messages"), status=refusal.status)
+
+    async def _relay(self, http: web.BaseRequest, api: str) -> web.StreamResponse:
+        raw = await http.read()
+        try:
+            body = orjson.loads(raw)
+            request = as_messages(api, body)
+            editor = AnswerEditor(self.on, api, request["model"])
+            key = _prompt_key(request) if "response-cached" in self.on else 0
+            for edit in self.edits:
+                edit(request)
+            headers, labels = self._headers(http, request)
+        except MALFORMED:
+            raise Refused(f"The body is not a valid {api} request.") from None
+        if "latency-added" in self.on:
+            await asyncio.sleep(ADDED_LATENCY_S)
+        if key in self.stored:
+            return await self._answer(http, body, editor, labels, _replayed(self.stored[key]))
+        data = orjson.dumps(request) if self.on or api != "messages" else raw
+        try:
+            async with self.session.post(self.url, data=data, headers=headers, allow_redirects=False) as upstream:
+                labels = _end_to_end(upstream.headers.items()) | labels
+                if upstream.status != 200:
+                    error = error_body(api, orjson.loads(await upstream.read())["error"])
+                    return web.json_response(error, status=upstream.status, headers=labels)
+                return await self._answer(http, body, editor, labels, self._payloads(upstream, key))
+        except (aiohttp.ClientError, *MALFORMED):
+            raise Refused("The upstream did not give a whole answer.", 502) from None
+
+    def _headers(self, http: web.BaseRequest, request: Json) -> tuple[dict[str, str], dict[str, str]]:
+        """The headers for the upstream, and the gateway's own for the client."""
+        sent = _end_to_end(http.headers.items()) | {"content-type": "application/json", "via": "1.1 sandbox"}
+        sent.setdefault("anthropic-version", "2023-06-01")
+        betas = sent.pop("anthropic-beta", "") if self.on & {"beta-dropped", "beta-in-body"} else ""
+        if betas and "beta-dropped" not in self.on:
+            request["anthropic_beta"] = [beta.strip() for beta in betas.split(",")]
+        # The provider keeps a cache for each key, as separate hosts would.
+        host = random.randrange(HOSTS) if "affinity-lost" in self.on else 0
+        if self.on & {"affinity-lost", "own-account"}:
+            sent["x-api-key"] = f"host-{host}"
+        labels = {"x-litellm-model-name": f"anthropic/{request['model']}", "x-litellm-model-id": f"host-{host}"}
+        return sent, labels
+
+    async def _payloads(self, upstream: aiohttp.ClientResponse, key: int) -> AsyncIterator[list[bytes]]:
+        """The JSON texts of an answer, as they arrive: one for a body, or those of each read of a stream."""
+        seen: list[bytes] = []
+        if upstream.content_type != "text/event-stream":
+            seen.append(await upstream.read())
+            yield seen
+        else:
+            rest = b""
+            async for chunk in upstream.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                batch = [line[5:] for line in lines if line.startswith(b"data:")]
+                seen += batch
+                yield batch
+        if key and len(self.stored) < _MAX_STORED:
+            self.stored[key] = seen
+
+    async def _answer(
+        self,
+        http: web.BaseRequest,
+        body: Json,
+        editor: AnswerEditor,
+        headers: dict[str, str],
+        payloads: AsyncIterator[list[bytes]],
+    ) -> web.StreamResponse:
+        if not body.get("stream"):
+            (text,) = [text async for batch in payloads for text in batch]
+            answer = editor.outgoing(body_for(editor.api, editor.whole(orjson.loads(text)), body, native=False))
+            return web.Response(body=orjson.dumps(answer), headers=headers, content_type="application/json")
+        feed = stream_for(editor.api, body, native=False)
+
+        def render(events: Iterable[Json]) -> bytes:
+            return encode(editor.outgoing(each) for event in events for each in feed(event))
+
+        response = await open_stream(http, headers, "text/event-stream")
+        held, broken = bytearray(), False
+        try:
+            async for batch in payloads:
+                held += render(each for text in batch for each in editor.event(orjson.loads(text)))
+                if held and "stream-buffered" not in self.on:
+                    await response.write(bytes(held))
+                    held.clear()
+        except (aiohttp.ClientError, *MALFORMED):
+            broken = True
+        if "stream-failure-masked" in self.on:
+            held += render(editor.normal_ending())
+        await response.write(bytes(held))
+        if broken and "stream-failure-masked" not in self.on:
+            await hang_up(http)
+        return response
+
+
+def _end_to_end(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The headers that a proxy passes on: neither those of one connection nor credentials."""
+    kept: dict[str, str] = {}
+    for name, value in ((name.lower(), value) for name, value in headers):
+        if name not in _HOP_HEADERS and not is_credential(name):
+            kept[name] = f"{kept[name]},{value}" if name in kept else value
+    return kept
+
+
+def _prompt_key(request: Json) -> int:
+    """What a careless response cache keys on: the prompt, and none of the settings."""
+    fields = [request.get(name) for name in ("model", "tools", "system", "messages")]
+    return xxhash.xxh3_64_intdigest(orjson.dumps([*fields, bool(request.get("stream"))]))
+
+
+async def _replayed(payloads: list[bytes]) -> AsyncIterator[list[bytes]]:
+    yield payloads

@@ -1,0 +1,204 @@
+"""The simulated provider: Messages, Chat and Responses over HTTP, with a record of each exchange if wanted."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Callable
+from random import Random
+
+import msgspec
+import orjson
+from aiohttp import web
+
+from capkit.apis.http import is_credential
+from capkit.sandbox import model
+from capkit.sandbox.caching import PromptCache, Visit, caches_automatically
+from capkit.sandbox.errors import MALFORMED, Json, Refused
+from capkit.sandbox.events import encode, events_of
+from capkit.sandbox.intake import as_understood
+from capkit.sandbox.prompt import read_parts
+from capkit.sandbox.serving import api_of_path, hang_up, open_stream
+from capkit.sandbox.surfaces import body_for, stream_for
+
+FIRST_TOKEN_S = 0.001
+UNCACHED_TOKEN_S = 0.5e-6
+PIECE_S = 0.003
+_FAILURES = {"429": (429, "Rate limit exceeded"), "529": (529, "Overloaded")}
+_MIDWAY_ERROR = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
+_MAYBE_SECRET = re.compile("key|token", re.IGNORECASE)
+MASK = "***"
+
+
+class Exchange(msgspec.Struct, frozen=True):
+    """One request as it arrived, credentials masked, and the answer as it left. `stamp` is in every good answer."""
+
+    path: str
+    headers: list[tuple[str, str]]
+    raw: bytes
+    api: str | None
+    status: int
+    response_headers: dict[str, str]
+    response: str
+    stamp: str
+
+
+class _Answer(msgspec.Struct, frozen=True):
+    """What to send: each piece after its pause, and then an orderly end or a dropped connection."""
+
+    pieces: list[tuple[float, bytes]]
+    status: int = 200
+    stream: bool = False
+    cut: bool = False
+    first_token_s: float = 0.0
+    visit: Visit | None = None
+
+
+class Provider:
+    """The state of one simulated provider. Only it can say `mark`; `exchanges` fills when `record` is True."""
+
+    def __init__(self, record: bool | Callable[[Exchange], None], clock: Callable[[], float], pace: float) -> None:
+        self.url = ""
+        self.exchanges: list[Exchange] = []
+        self._record = self.exchanges.append if record is True else record or None
+        self._clock, self._pace = clock, pace
+        self._cache = PromptCache()
+        self._rng = Random()
+        self._asked: Counter[float] = Counter()
+        self.mark = f"mark{self._rng.getrandbits(64):016x}"
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Answer one HTTP request."""
+        started_s, raw, api = self._clock(), await request.read(), api_of_path(request.path)
+        stamp = f"{'rcpt' if self._record else '01Sb'}{self._rng.getrandbits(64):016x}"
+        headers = {"request-id" if api == "messages" else "x-request-id": f"req_{stamp}"}
+        try:
+            answer = self._answer(request, api, raw, stamp, started_s)
+        except (Refused, *MALFORMED) as error:
+            refusal = error if isinstance(error, Refused) else Refused(f"The body is not a valid {api} request.")
+            answer = _Answer([(0, orjson.dumps(refusal.body(api or "messages")))], refusal.status)
+            headers |= {"retry-after": "1"} if refusal.status in (429, 529) else {}
+        if self._record:
+            sent = b"".join(piece for _, piece in answer.pieces).decode(errors="replace")
+            path = request.path + (f"?{MASK}" if request.query_string else "")
+            self._record(Exchange(path, _masked(request), raw, api, answer.status, headers, sent, stamp))
+        await self._pause(answer.first_token_s)
+        if answer.visit:
+            self._cache.store(answer.visit, started_s)  # only now, so that concurrent cold requests all write
+        if not (answer.stream or answer.cut):
+            pause_s, body = answer.pieces[0]
+            await self._pause(pause_s)
+            return web.Response(body=body, status=answer.status, headers=headers, content_type="application/json")
+        return await self._trickle(request, answer, headers)
+
+    async def _trickle(self, request: web.BaseRequest, answer: _Answer, headers: dict[str, str]) -> web.StreamResponse:
+        response = await open_stream(request, headers, "text/event-stream" if answer.stream else "application/json")
+        for pause_s, piece in answer.pieces:
+            await self._pause(pause_s)
+            await response.write(piece)
+        if answer.cut:
+            await hang_up(request)
+        return response
+
+    async def _pause(self, seconds: float) -> None:
+        if seconds * self._pace:
+            await asyncio.sleep(seconds * self._pace)
+
+    def _answer(self, http: web.BaseRequest, api: str | None, raw: bytes, stamp: str, now_s: float) -> _Answer:
+        if api is None or http.method != "POST":
+            raise Refused("Not found. POST to /v1/messages, /v1/chat/completions or /v1/responses.", 404)
+        body = orjson.loads(raw)
+        request = as_understood(api, body)
+        parts = read_parts(request)
+        betas = ",".join([*http.headers.getall("anthropic-beta", []), *body.get("anthropic_beta", [])])
+        scripts = model.read_scripts(parts)
+        task = model.Task(
+            request,
+            parts,
+            re.findall(r"[\w-]+", betas),
+            scripts,
+            stamp,
+            self.mark,
+            http.headers.get("via", ""),
+            self._asked,
+        )
+        model.check(task)
+        if failure := next((_FAILURES[word] for word in scripts if word in _FAILURES), None):
+            raise Refused(failure[1], failure[0])
+        if "stream-error" in scripts and not body.get("stream"):
+            raise Refused("Internal server error", 500)
+        account = http.headers.get("x-api-key") or http.headers.get("authorization", "").removeprefix("Bearer ")
+        visit = self._cache.visit(api, request, parts, account, now_s)
+        message = _message(task, model.reply_to(task, self._rng), visit, api, stamped=bool(self._record))
+        uncached = sum(part.tokens for part in parts) - visit.read_tokens
+        pieces = _stream(api, message, body, scripts) if body.get("stream") else _whole(api, message, body, scripts)
+        wait_s = FIRST_TOKEN_S + uncached * UNCACHED_TOKEN_S
+        return _Answer(pieces, 200, bool(body.get("stream")), "cut" in scripts, wait_s, visit)
+
+
+def _masked(request: web.BaseRequest) -> list[tuple[str, str]]:
+    return [
+        (name, MASK if is_credential(name) or _MAYBE_SECRET.search(name) else value)
+        for name, value in request.headers.items()
+    ]
+
+
+def _message(task: model.Task, reply: model.Reply, visit: Visit, api: str, stamped: bool) -> Json:
+    """The Messages body for a reply."""
+    content, written = reply.content, visit.short_write_tokens + visit.long_write_tokens
+    if stamped and not any(block["type"] == "tool_use" for block in content):  # a call's id holds the stamp
+        if not (texts := [block for block in content if block["type"] == "text"]):
+            content.append({"type": "text", "text": ""})
+        (texts or content)[-1]["text"] += f" {task.stamp}"
+    usage: Json = {
+        "input_tokens": sum(part.tokens for part in task.parts) + model.FRAMING_TOKENS - visit.read_tokens - written,
+        "cache_creation_input_tokens": written,
+        "cache_read_input_tokens": visit.read_tokens,
+        "cache_creation": {
+            "ephemeral_5m_input_tokens": visit.short_write_tokens,
+            "ephemeral_1h_input_tokens": visit.long_write_tokens,
+        },
+        "output_tokens": reply.output_tokens,
+        "output_tokens_details": {"thinking_tokens": reply.thinking_tokens},
+        "service_tier": "standard",
+        "inference_geo": "global",
+    }
+    if api != "messages" and caches_automatically(task.request["model"], api):
+        del usage["cache_creation_input_tokens"]  # these models do not report writes
+    if any(block["type"] == "web_search_tool_result" for block in content):
+        usage["server_tool_use"] = {"web_search_requests": 1, "web_fetch_requests": 0}
+    message = {
+        "model": task.request["model"],
+        "id": f"msg_{task.stamp}",
+        "type": "message",
+        "role": "assistant",
+        "content": content,
+        "stop_reason": reply.stop_reason,
+        "stop_sequence": reply.stop_sequence,
+        "stop_details": None,
+        "usage": usage,
+    }
+    if task.request.get("context_management"):
+        message["context_management"] = {"applied_edits": []}
+    if "unknown-field" in task.scripts:
+        message["future_field"] = {"note": "a field from a later version of the API"}
+    return message
+
+
+def _whole(api: str, message: Json, body: Json, scripts: list[str]) -> list[tuple[float, bytes]]:
+    text = orjson.dumps(body_for(api, message, body, native=True))
+    pieces = min(message["usage"]["output_tokens"] / 10, 80)
+    return [(pieces * PIECE_S, text[: len(text) // 2] if "cut" in scripts else text)]
+
+
+def _stream(api: str, message: Json, body: Json, scripts: list[str]) -> list[tuple[float, bytes]]:
+    """The stream's bytes, with a pause before each piece of content but the first."""
+    events = list(events_of(message))
+    deltas = [index for index, event in enumerate(events) if event["type"] == "content_block_delta"]
+    if "cut" in scripts or "stream-error" in scripts:
+        deltas = deltas[: (len(deltas) + 1) // 2]
+        events = events[: max(deltas, default=0) + 1] + [_MIDWAY_ERROR] * ("stream-error" in scripts)
+    feed, starts = stream_for(api, body, native=True), [0, *deltas[1:]]
+    return [
+        (PIECE_S if start else 0, encode(each for event in events[start:end] for each in feed(event)))
+        for start, end in zip(starts, [*starts[1:], len(events)], strict=True)
+    ]
