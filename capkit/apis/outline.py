@@ -74,14 +74,18 @@ def turn_keys(body: Body) -> tuple[int, int | None]:
     turns = _turns(body)
     if not turns:
         return hash(str(body.get("input"))[-200:]), None
-    own = hash((len(turns), _gist(turns[-1])))
     # The earlier request ended just before the model's latest answer.
     end = len(turns)
     while end and not _by_model(turns[end - 1]):
         end -= 1
     while end and _by_model(turns[end - 1]):
         end -= 1
-    return own, hash((end, _gist(turns[end - 1]))) if end else None
+    return _history_key(turns, len(turns)), _history_key(turns, end) if end else None
+
+
+def _history_key(turns: list[Any], length: int) -> int:
+    # The turn in the middle tells apart conversations that both end in "yes".
+    return hash((length, _gist(turns[length - 1]), _gist(turns[length // 2]) if length > 2 else None))
 
 
 def _by_model(turn: Any) -> bool:

@@ -41,7 +41,7 @@ def read_litellm(value: Body) -> Entry | None:
     if whole and model:
         request["model"] = model  # the client named an alias, which only this proxy knows
     failed = value.get("status") == "failure"
-    usage = metadata.get("usage_object")
+    usage = metadata.get("usage_object") or as_dict(metadata.get("additional_usage_values")) | value
     return Entry(
         id=value.get("request_id") or value.get("id"),
         api=api,
@@ -49,7 +49,7 @@ def read_litellm(value: Body) -> Entry | None:
         request=request if whole else None,
         headers=client.get("headers"),
         response=value.get("response"),
-        counters=usage or as_dict(metadata.get("additional_usage_values")) | value,
+        counters=None if failed else usage,  # a failure is logged with zeros
         model=model,
         time=value.get("startTime"),
         workload=_label("workload", value, client, metadata),

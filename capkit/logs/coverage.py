@@ -1,0 +1,123 @@
+"""What a sample covers, what was left out and what was replaced."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from capkit.apis.requests import LIVE_APIS
+from capkit.files import FORMAT
+
+_SHAPES_SHOWN, _IDS_SHOWN = 20, 10
+
+
+class Tally(Struct):
+    """How often something happened, and where first."""
+
+    first: str
+    count: int = 0
+
+
+class Shape(Struct, frozen=True):
+    """One stratum, with its true share of the calls in the log."""
+
+    workload: str
+    api: str
+    model: str | None
+    features: list[str]
+    calls: int
+    share: float
+    rows: int
+
+
+class Coverage(Struct):
+    """The record of one `capkit sample`, filled in as it goes."""
+
+    seed: int
+    calls: float = 0  # that reached a model and succeeded
+    arrivals: int = 0
+    strata: list[Shape] = []
+    unreplayable: dict[str, Tally] = {}  # among `calls`, by reason
+    skipped: dict[str, Tally] = {}  # entries that are not among `calls`
+    replaced: dict[str, int] | None = None  # distinct values by kind; None if redaction was off
+    redacted_rows: int = 0
+    signed_rows_edited: list[str] = []
+
+    def skip(self, reason: str, where: str) -> None:
+        """Count an entry that is not a billed call."""
+        self.skipped.setdefault(reason, Tally(where)).count += 1
+
+    def unusable(self) -> dict[str, Tally]:
+        """Every reason for which an entry could not become a row."""
+        return self.unreplayable | self.skipped
+
+    def stored(self) -> dict[str, Any]:
+        """The content of the coverage file."""
+        return {"format": FORMAT, **msgspec.to_builtins(self), "calls": round(self.calls)}
+
+
+def describe(coverage: Coverage, output: Path) -> Iterator[str]:
+    """The lines that `capkit sample` prints."""
+    strata = coverage.strata
+    sampled = [shape for shape in strata if shape.rows]
+    covered = sum(shape.calls for shape in sampled)
+    yield f"Wrote {sum(shape.rows for shape in strata):,} rows to {output}."
+    yield (
+        f"They stand for {covered:,} of the log's {coverage.calls:,.0f} calls ({_percent(covered / coverage.calls)}), "
+        f"in {len(sampled):,} of {len(strata):,} replayable shapes."
+    )
+    if len(sampled) < len(strata):
+        yield f"To cover every shape, pass --size {len(strata)} or more."
+    yield ""
+    yield from _table(strata)
+    for title, tallies in (("Cannot be replayed", coverage.unreplayable), ("Not counted as calls", coverage.skipped)):
+        if tallies:
+            yield f"\n{title}:"
+        for reason, tally in tallies.items():
+            yield f"  {tally.count:>7,}  {reason}; first at {tally.first}"
+    if coverage.unreplayable:
+        yield "\nThe sample says nothing about the calls that cannot be replayed, and these are often the largest."
+    if offline := sum(shape.rows for shape in strata if shape.api not in LIVE_APIS):
+        yield f"\n{offline:,} rows are Gemini or Converse requests, which need routes with `call` in capkit.toml."
+    yield ""
+    yield from _redaction(coverage)
+    yield ""
+    if coverage.arrivals:
+        yield f"{coverage.arrivals:,} arrival times for the monthly cost: {output.with_suffix('.arrivals.csv')}"
+    else:
+        yield "The log does not give the time of every call. For a monthly cost, set [traffic] in capkit.toml."
+    yield f"All of this, in full: {output.with_suffix('.coverage.json')}"
+
+
+def _percent(share: float) -> str:
+    """Never rounds some to none, or most to all."""
+    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
+
+
+def _table(strata: list[Shape]) -> Iterator[str]:
+    lines = [("workload", "api", "model", "features", "calls", "share", "rows")]
+    for shape in strata[:_SHAPES_SHOWN]:
+        model = "".join(filter(str.isprintable, shape.model or "-"))[:50]
+        words = (shape.workload, shape.api, model, " ".join(shape.features) or "-")
+        lines.append((*words, f"{shape.calls:,}", _percent(shape.share), f"{shape.rows:,}"))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        yield "  " + "  ".join(map(format, line, map("{}{}".format, "<<<<>>>", widths)))
+    if len(strata) > _SHAPES_SHOWN:
+        yield f"  and {len(strata) - _SHAPES_SHOWN:,} rarer shapes"
+
+
+def _redaction(coverage: Coverage) -> Iterator[str]:
+    if coverage.replaced is None:
+        yield "Not redacted: the sample holds the prompts exactly as logged."
+        return
+    found = ", ".join(f"{kind} {count:,}" for kind, count in coverage.replaced.items())
+    yield f"Redacted {coverage.redacted_rows:,} rows. Distinct values replaced: {found or 'none found'}."
+    yield "Names and street addresses in free text are not found, nor anything inside images and files."
+    yield "Read the sample before you share it; add your own patterns with --redact."
+    if ids := coverage.signed_rows_edited:
+        more = f" and {len(ids) - _IDS_SHOWN:,} more" if len(ids) > _IDS_SHOWN else ""
+        yield f"\n{len(ids):,} rows carry signed reasoning that the edit may void, so a provider may refuse them:"
+        yield f"  {', '.join(ids[:_IDS_SHOWN])}{more}"

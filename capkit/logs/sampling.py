@@ -1,0 +1,162 @@
+"""From logs to a sample, its arrival times and a record of what it covers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any, NamedTuple
+
+import orjson
+
+from capkit.apis.outline import prefix_key
+from capkit.apis.requests import features, has_signed_reasoning
+from capkit.errors import CapkitError
+from capkit.files import StrPath, replacing, too_deep, write_json
+from capkit.logs import Logged, log_files, read_logs
+from capkit.logs.coverage import Coverage, Shape, Tally
+from capkit.logs.draw import Conversations, Draw, Drawn, Stratum
+from capkit.logs.entry import RESULT_ONLY, TOO_DEEP, damage
+from capkit.logs.names import digest
+from capkit.logs.redact import Redactor
+
+FAILED = "the call failed, so it is no part of the bill"
+STORED_ANSWER = "a response cache answered, so no model was called"
+
+_PRIVATE = 0o600
+_TIMED_SHARE = 0.95  # with more calls missing, the arrivals would understate the traffic
+
+
+class _Held(NamedTuple):
+    """A candidate row. Its body waits on disk, so that large prompts cost no memory."""
+
+    id: str
+    timestamp_s: float | None
+    conversation: int
+    offset: int
+    size_bytes: int
+
+
+def sample_logs(
+    logs: StrPath | Iterable[StrPath],
+    output: StrPath,
+    *,
+    size: int = 500,
+    seed: int = 0,
+    redact: bool = True,
+    patterns: Sequence[re.Pattern[str]] = (),
+    workload_field: str | None = None,
+) -> Coverage:
+    """Write a sample to `output`, with `.arrivals.csv` and `.coverage.json` beside it."""
+    files, sample_path = log_files(logs), Path(output)
+    arrivals_path, coverage_path = sample_path.with_suffix(".arrivals.csv"), sample_path.with_suffix(".coverage.json")
+    for target in (sample_path, arrivals_path, coverage_path):
+        if target.exists() and any(file.exists() and target.samefile(file) for file in files):
+            raise CapkitError(f"{target}: this is one of the logs, and would be overwritten. Name another output.")
+    coverage, draw = Coverage(seed=seed), Draw(size)
+    calls = read_logs(files, answers=False, workload_field=workload_field, on_skip=coverage.skip)
+    with replacing(arrivals_path, _PRIVATE) as arrivals, TemporaryFile(buffering=0) as bodies:
+        timed = _scan(calls, patterns, draw, Conversations(seed), coverage, arrivals, bodies)
+        if not (chosen := draw.chosen()):
+            reasons = "; ".join(f"{tally.count:,}: {reason}" for reason, tally in coverage.unusable().items())
+            raise CapkitError(f"{files[0]}: no call can be replayed, so no sample was written ({reasons}).")
+        rows = Counter(drawn.stratum for drawn in chosen)
+        weights = {stratum: draw.calls[stratum] / count for stratum, count in rows.items()}
+        redactor = Redactor(patterns) if redact else None
+        with replacing(sample_path, _PRIVATE) as sample:
+            for row in _rows(chosen, weights, bodies):
+                if redactor:
+                    _redact(row, redactor, coverage)
+                sample.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
+    if timed >= _TIMED_SHARE * coverage.calls:
+        coverage.arrivals = timed
+    else:
+        arrivals_path.unlink()
+    coverage.replaced = dict(redactor.replaced) if redactor else None
+    coverage.strata = [
+        Shape(*stratum[:3], sorted(stratum.features), round(count), count / coverage.calls, rows[stratum])
+        for stratum, count in sorted(draw.calls.items(), key=lambda item: -item[1])
+    ]
+    write_json(coverage_path, coverage.stored(), _PRIVATE)
+    return coverage
+
+
+def _scan(
+    calls: Iterable[Logged],
+    patterns: Sequence[re.Pattern[str]],
+    draw: Draw,
+    conversations: Conversations,
+    coverage: Coverage,
+    arrivals: IO[bytes],
+    bodies: IO[bytes],
+) -> int:
+    """Offer every call to the draw and write down when it arrived. Returns the number of arrivals."""
+    arrivals.write(b"timestamp,workload,prefix,conversation\n")
+    timed = 0
+    for position, call in enumerate(calls):
+        if call.failed or call.response_cached or call.problem == RESULT_ONLY:
+            coverage.skip(FAILED if call.failed else STORED_ANSWER if call.response_cached else RESULT_ONLY, call.where)
+            continue
+        workload, request, problem, prefix = call.workload, call.request, call.problem, ""
+        if patterns and any(pattern.search(workload) for pattern in patterns):
+            workload = digest("workload", workload)
+        conversation = conversations.follow(workload, call.conversation, request)
+        if request is not None and problem is None:
+            stratum = Stratum(workload, call.api or "", call.model, features(request))
+            try:
+                prefix = prefix_key(call.model, request)
+                # Checking every call would double the time; a log in a known format has been checked already.
+                if draw.wants(stratum, conversation.priority) and not (problem := _unfit(request)):
+                    draw.add(Drawn(conversation.priority, position, stratum, _hold(call, conversation.number, bodies)))
+            except orjson.JSONEncodeError:
+                problem = TOO_DEEP
+            if problem is None:
+                draw.calls[stratum] += call.weight
+        if problem is not None:
+            coverage.unreplayable.setdefault(problem, Tally(call.where)).count += 1
+        coverage.calls += call.weight
+        if call.timestamp_s is not None:
+            arrivals.write(f"{call.timestamp_s:.3f},{workload},{prefix},{conversation.number}\n".encode())
+            timed += 1
+    return timed
+
+
+def _unfit(request: dict[str, Any]) -> str | None:
+    return TOO_DEEP if too_deep({"request": request}) else damage(request)
+
+
+def _hold(call: Logged, conversation: int, bodies: IO[bytes]) -> _Held:
+    data = orjson.dumps((call.headers, call.request))
+    held = _Held(call.id, call.timestamp_s, conversation, bodies.tell(), len(data))
+    bodies.write(data)
+    return held
+
+
+def _rows(chosen: list[Drawn], weights: dict[Stratum, float], bodies: IO[bytes]) -> Iterator[dict[str, Any]]:
+    """The sample's rows, in the order in which the calls were made."""
+    if all(drawn.item.timestamp_s is not None for drawn in chosen):
+        chosen = sorted(chosen, key=lambda drawn: drawn.item.timestamp_s)
+    turns = Counter(drawn.item.conversation for drawn in chosen)
+    uses = Counter(drawn.item.id for drawn in chosen)
+    for _, position, stratum, held in chosen:
+        bodies.seek(held.offset)
+        headers, request = orjson.loads(bodies.read(held.size_bytes))
+        row = {
+            "id": held.id if uses[held.id] == 1 else f"{held.id}.{position + 1}",
+            "api": stratum.api,
+            "workload": stratum.workload,
+            "conversation": f"conversation-{held.conversation}" if turns[held.conversation] > 1 else None,
+            "timestamp": held.timestamp_s,
+            "weight": weights[stratum],
+            "headers": {name: text for name, text in headers.items() if text.isascii() and text.isprintable()} or None,
+            "request": request,
+        }
+        yield {key: value for key, value in row.items() if value is not None}
+
+
+def _redact(row: dict[str, Any], redactor: Redactor, coverage: Coverage) -> None:
+    logged, row["request"] = row["request"], redactor.request(row["request"])
+    if row["request"] != logged:
+        coverage.redacted_rows += 1
+        if has_signed_reasoning(logged):
+            coverage.signed_rows_edited.append(row["id"])
