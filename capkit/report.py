@@ -64,7 +64,7 @@ def _unfinished(cells: list[dict[str, Any]]) -> str | None:
     if not errors and not waiting:
         return None
     why = errors[0]["evalue" if errors[0]["ename"] == "CapkitError" else "ename"] if errors else "It was interrupted."
-    return f'<p class="headline">The notebook did not finish, so there is no result.</p><p class="failed">{escape(why)}</p>'
+    return f'<p class="headline">No result: the notebook did not finish.</p><p class="failed">{escape(why)}</p>'
 
 
 def _cell(cell: dict[str, Any]) -> str:

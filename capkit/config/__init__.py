@@ -41,6 +41,9 @@ class Config(Section, frozen=True):
     path: Path | None = None  # where it was read from
 
 
+_SET_BY_CAPKIT = {Config: "path", Route: "simulated"}
+
+
 def load_config(path: StrPath | None = None) -> Config:
     """Read a config. With no path, read capkit.toml in the working directory if there is one."""
     if not path:
@@ -56,6 +59,8 @@ def load_config(path: StrPath | None = None) -> Config:
 
     def convert(value: Any, kind: Any, section: str) -> Any:
         try:
+            if kind in _SET_BY_CAPKIT and isinstance(value, dict) and _SET_BY_CAPKIT[kind] in value:
+                raise msgspec.ValidationError(f"unknown field `{_SET_BY_CAPKIT[kind]}`")
             return msgspec.convert(value, kind)
         except msgspec.ValidationError as error:
             raise CapkitError(_explain(str(error), kind, section, path, text)) from None
@@ -96,7 +101,7 @@ def _known_keys(kind: Any, inner: list[str]) -> list[str]:
         struct = next((t for t in getattr(info, "types", [info]) if isinstance(t, StructType)), None)
         fields = {f.encode_name: f.type for f in struct.fields} if struct else {}
         info = fields.get(name or "")
-    return list(fields)
+    return [name for name in fields if name not in _SET_BY_CAPKIT.values()]
 
 
 def _line_of(keys: list[str], text: str) -> int:

@@ -61,14 +61,19 @@ def _asked_wait_s(headers: dict[str, str]) -> float | None:
         return None
 
 
+def has_answered(call: Call) -> bool:
+    """Whether a model was reached. A route that cuts its streams short is faulty, which is a finding, not a refusal."""
+    return not call.error or (call.error in ("stream_truncated", "stream_error") and call.content_events > 0)
+
+
 def is_route_wide(call: Call) -> bool:
     """Whether a failure says more about the route than about the row."""
     return call.error == "connection_failed" or call.status in _HINTS or 300 <= (call.status or 0) < 400
 
 
-def is_refusing(failures: list[Call], has_answered: bool) -> bool:
+def is_refusing(failures: list[Call], was_answering: bool) -> bool:
     """Whether a route's latest failures, with no success among them, should stop the run."""
-    if has_answered:
+    if was_answering:
         return len(failures) >= _OUTAGE_CALLS and all(map(is_route_wide, failures[-_OUTAGE_CALLS:]))
     return len(failures) >= TRIAL_CALLS or sum(map(is_route_wide, failures)) >= _ROUTE_WIDE_CALLS
 

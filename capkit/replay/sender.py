@@ -15,7 +15,7 @@ from capkit.config import Config
 from capkit.replay.budget import Budget, charge_usd, worst_usd
 from capkit.replay.order import Job
 from capkit.replay.prepare import body_for
-from capkit.replay.refusals import TRIAL_CALLS, is_refusing, reason, retry_after_s
+from capkit.replay.refusals import TRIAL_CALLS, has_answered, is_refusing, reason, retry_after_s
 from capkit.replay.wire import Endpoint, attempt, open_session
 from capkit.runs.folder import Writer, serialise
 from capkit.runs.load import Run
@@ -50,7 +50,7 @@ class Sender:
         self._wake, self._halt = asyncio.Event(), asyncio.Event()
         self._expect_errors = expect_errors
         # Until every route has answered once, the others do not run ahead and spend.
-        answered = {call.route for call in run.calls if not call.error}
+        answered = {call.route for call in run.calls if has_answered(call)}
         self._on_trial = set() if expect_errors else {job.route for job in jobs} - answered
         self._started: Counter[str] = Counter()
         self._held: list[Job] = []
@@ -96,11 +96,13 @@ class Sender:
 
     async def _next_job(self) -> Job | None:
         while not self.stopped:
-            if self._held and not (self._on_trial and self._active):
+            # Held jobs also go when nothing else can, since a route on trial may be waiting for no call at all.
+            if self._held and not (self._on_trial and (self._active or self._ready)):
                 self._started.clear()
-                while self._held:
-                    heappush(self._ready, self._held.pop())
-            while self._ready:
+                self._ready += self._held
+                self._held.clear()
+                heapify(self._ready)
+            if self._ready:
                 job = heappop(self._ready)
                 if self._on_trial and self._started[job.route] >= max(TRIAL_CALLS, self._config.replay.concurrency):
                     self._held.append(job)
@@ -108,11 +110,10 @@ class Sender:
                 self._started[job.route] += 1
                 self._active += 1
                 return job
-            if not self._active and not self._held:
+            if not self._active:
                 break
-            if self._active:
-                self._wake.clear()
-                await self._wake.wait()
+            self._wake.clear()
+            await self._wake.wait()
         return None
 
     async def _send(self, job: Job, session: aiohttp.ClientSession, threads: ThreadPoolExecutor) -> Call | None:
@@ -163,7 +164,7 @@ class Sender:
     def _finish(self, job: Job, call: Call) -> None:
         self.calls.append(call)
         failures = self._failures[job.route]
-        if call.error:
+        if not has_answered(call):
             failures.append(call)
             if not self._expect_errors and is_refusing(failures, job.route not in self._on_trial):
                 self._refuse(job.route)

@@ -12,7 +12,6 @@ from typing import Any
 
 import msgspec
 import orjson
-from filelock import FileLock, Timeout
 from xxhash import xxh3_128_intdigest
 
 from capkit.apis.requests import Body
@@ -65,7 +64,7 @@ def _is_foreign(item: Path) -> bool:
 
 def serialise(body: Body) -> list[bytes]:
     """A body's JSON, in one piece per top-level field so that each field's shared start lines up."""
-    pieces = []
+    pieces: list[bytes] = []
     for key, value in body.items():
         pieces += [(b"," if pieces else b"{") + orjson.dumps(key) + b":", orjson.dumps(value)]
     return [*pieces, b"}"] if pieces else [b"{}"]
@@ -177,6 +176,8 @@ def _merged(spans: Spans) -> Spans:
 @contextmanager
 def writing(folder: Path) -> Iterator[Writer]:
     """Hold a run folder against other processes while appending to it."""
+    from filelock import FileLock, Timeout  # slow to import, and reading a run needs no lock
+
     try:
         with FileLock(folder / ".lock", timeout=0, mode=_OWNER_ONLY), ExitStack() as stack:
             yield Writer(folder, stack)

@@ -13,6 +13,7 @@ from IPython.display import display
 
 from capkit import notebook
 from capkit.findings import Finding, rank
+from capkit.text import usd
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,15 +51,6 @@ def say(*paragraphs: str | None) -> None:
     """Display computed sentences."""
     if any(paragraphs):
         html("".join(f"<p>{_text(paragraph)}</p>" for paragraph in paragraphs if paragraph))
-
-
-def usd(amount: float | None) -> str:
-    """Money, to the precision that its size calls for."""
-    if amount is None or amount != amount:
-        return "unknown"
-    size = abs(amount)
-    number = f"{size:,.{0 if size >= 100 or size < 0.00005 else 2 if size >= 0.5 else 4}f}"
-    return f"USD {'-' if amount < 0 and number != '0' else ''}{number}"
 
 
 def answer(
@@ -147,7 +139,8 @@ def _cell(value: Any, form: Format | None) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, Integral | float):
-        return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
+        number = float(value)
+        return f"{number:,.0f}" if abs(number) >= 100 or number.is_integer() else f"{number:.3g}"
     return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 

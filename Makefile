@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/.installed
+# Kernels and commands that the tests start must come from this environment too.
+export PATH := $(BIN):$(PATH)
+
+.PHONY: help demo test lint lab test-real test-install bench screenshot pins
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	"$(BIN)/python" -m compileall -q capkit
+	touch $@
+
+demo: $(READY) ## Replay and evaluate the examples on the sandbox, and write their reports
+	rm -rf runs/demo
+	mkdir -p runs/demo
+	"$(BIN)/papermill" notebooks/replay.ipynb runs/demo/replay.ipynb --no-progress-bar --log-level WARNING \
+		-p sample data/s.jsonl -p config data/capkit.example.toml -p run_dir runs/demo/replay
+	"$(BIN)/papermill" notebooks/eval.ipynb runs/demo/eval.ipynb --no-progress-bar --log-level WARNING \
+		-p tasks data/tasks.jsonl -p config data/capkit.example.toml -p run_dir runs/demo/eval \
+		-p replay_run runs/demo/replay
+	@echo "Open these reports:"
+	@"$(BIN)/capkit" report runs/demo/replay.ipynb
+	@"$(BIN)/capkit" report runs/demo/eval.ipynb
+
+test: $(READY) ## Run the tests, offline
+	"$(BIN)/pytest" -q -n auto --dist worksteal
+
+lint: $(READY) ## Check style and types
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+lab: $(READY) ## Open the notebooks in JupyterLab
+	"$(BIN)/jupyter" lab notebooks
+
+test-real: $(READY) ## Test against LiteLLM, Portkey and llama.cpp (needs npm and micromamba)
+	"$(BIN)/python" tests/real/install.py
+	"$(BIN)/pytest" -q tests/real
+
+test-install: $(READY) ## Test clean installs, the manual's commands and a browser (needs micromamba and Chromium)
+	"$(BIN)/pytest" -q tests/install
+
+bench: $(READY) ## Measure speed side by side with the alternatives; ONLY=replay picks one part
+	"$(BIN)/python" tests/bench/run.py $(ONLY)
+
+screenshot: demo ## Remake the README's picture (needs Chromium)
+	"$(BIN)/python" tests/install/browser.py runs/demo/replay.html docs/report.png
+
+pins: ## Pin the newest versions that pyproject.toml allows
+	rm -rf .venv
+	$(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet --editable '.[dev]'
+	"$(BIN)/python" -m pip freeze --exclude-editable > constraints.txt

@@ -1,0 +1,132 @@
+"""The cap, and whatever else keeps a replay from costing more than it should."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+from msgspec.structs import replace
+from scripted import config_for, message, request_body, rows, serve
+
+from capkit import CapkitError, load_config, send
+from capkit.sample import Row
+
+
+def billed_usd(server):
+    """What the `dear` server charges at list prices: 3.75 a million written and 15 a million out."""
+    return sum(len(seen.raw) // 4 * 3.75e-6 + seen.body.get("max_tokens", 64_000) * 15e-6 for seen in server.seen)
+
+
+async def dear(request, seen):
+    await asyncio.sleep(0.005)
+    output = seen.body.get("max_tokens", 64_000)
+    usage = {"input_tokens": 0, "cache_creation_input_tokens": len(seen.raw) // 4, "output_tokens": output}
+    return web.json_response(message(**usage))
+
+
+def test_the_cap_holds_across_resumes_and_a_higher_one_finishes_the_run(capsys):
+    sample = rows(40, max_tokens=4000)
+    with serve(dear) as server:
+        for _ in range(2):
+            run = send(sample, config_for(server, max_usd=1, concurrency=32), "run")
+            assert 0.8 < billed_usd(server) <= 1
+            assert (run.stopped, run.spent_usd) == ("cap", pytest.approx(billed_usd(server)))
+        assert run.pairs("gateway")
+        told = capsys.readouterr().err
+        assert told.index("Expected spend") < told.index("Stopped by the cap")
+        run = send(sample, config_for(server, max_usd=10), "run")
+    assert (run.stopped, len(server.seen)) == (None, run.plan.calls)
+
+
+def test_a_request_with_no_output_limit_reserves_the_models_maximum():
+    bodies = [{"model": "claude-sonnet-4-6", "messages": [{"role": "user", "content": f"q{n}"}]} for n in range(30)]
+    with serve(dear) as server:
+        config = config_for(server, {"api": "chat"}, max_usd=5, concurrency=32)
+        config = replace(config, routes={name: replace(route, api="chat") for name, route in config.routes.items()})
+        run = send([Row(str(n), "chat", body) for n, body in enumerate(bodies)], config)
+    assert run.stopped == "cap"
+    assert 0 < billed_usd(server) <= 5
+
+
+def test_server_tool_fees_are_reserved():
+    search = [{"type": "web_search_20250305", "name": "web_search", "max_uses": 5000}]
+    with serve() as server, pytest.raises(CapkitError, match="worst case is above the cap"):
+        send(rows(1, tools=search), config_for(server))
+    assert not server.seen
+
+
+def test_a_call_with_no_usage_counts_at_its_worst_case():
+    async def silent(request, seen):
+        return web.json_response({key: value for key, value in message().items() if key != "usage"})
+
+    with serve(silent) as server:
+        run = send(rows(30, max_tokens=4000), config_for(server, max_usd=1))
+    assert run.stopped == "cap"
+    assert billed_usd(server) <= 1
+
+
+def test_an_unknown_price_is_asked_for_and_zero_is_one(tmp_path):
+    sample = rows(2, model="my-local-model")
+    with serve() as server:
+        with pytest.raises(CapkitError, match=r'\[prices."my-local-model"\]'):
+            send(sample, config_for(server))
+        assert not server.seen
+        (tmp_path / "capkit.toml").write_text("[prices]\ninput = 0\noutput = 0\n", encoding="utf-8")
+        run = send(sample, replace(config_for(server, max_usd=0), prices=load_config().prices))
+    assert (run.stopped, run.spent_usd) == (None, 0)
+
+
+def test_new_prices_in_the_config_reprice_a_finished_run_without_a_call(tmp_path):
+    (tmp_path / "capkit.toml").write_text("[prices]\ninput = 7\noutput = 9\n", encoding="utf-8")
+    with serve() as server:
+        before = send(rows(2), config_for(server), "run")
+        after = send(rows(2), replace(config_for(server), prices=load_config().prices), "run")
+    assert [run.prices["direct"]["claude-sonnet-4-6"].input for run in (before, after)] == [3, 7]
+    assert len(server.seen) == before.plan.calls
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"mcp_servers": [{"type": "url", "url": "https://tools.example", "name": "t"}]},
+        {"tools": [{"type": "mcp", "server_url": "https://tools.example"}]},
+        {"conversation": "conv_1"},
+    ],
+)
+def test_rows_that_could_act_are_skipped_unless_allowed(fields):
+    look_alike = [{"name": "mcp__files__read", "input_schema": {"type": "object"}}]
+    sample = [*rows(1, tools=look_alike), Row("acts", "messages", request_body("q", **fields))]
+    with serve() as server:
+        run = send(sample, config_for(server))
+        assert ({call.row.id for call in run.calls}, sum(run.skipped.values())) == ({"r0"}, 1)
+        run = send(sample, config_for(server, allow_side_effects=True, max_usd=100))
+        assert ({call.row.id for call in run.calls}, run.skipped) == ({"r0", "acts"}, {})
+
+
+def test_a_refusing_route_stops_the_run_early_and_resumes_once_mended():
+    async def refuse(request, seen):
+        if seen.route == "direct":
+            return web.json_response(message())
+        await asyncio.sleep(0.05)
+        return web.json_response({"error": {"message": "invalid x-api-key for Ada Lovelace"}}, status=401)
+
+    with serve(refuse) as server:
+        with pytest.raises(CapkitError) as refusal:
+            send(rows(200), config_for(server), "run")
+        assert f"{server.url}/gateway/v1/messages" in str(refusal.value)
+        assert 'HTTP 401 Unauthorized ("invalid x-api-key for …")' in str(refusal.value)
+        assert len(server.seen) <= 20
+        server.answer = dear
+        run = send(rows(200), config_for(server), "run")
+    assert (len(run.calls), sum(bool(call.error) for call in run.calls)) == (run.plan.calls, 0)
+    assert sum(seen.route == "direct" for seen in server.seen) == run.plan.calls / 2
+
+
+def test_one_refused_workload_does_not_stop_the_run():
+    async def picky(request, seen):
+        refused = seen.route == "gateway" and "top_k" in seen.body
+        return web.Response(status=400) if refused else web.json_response(message())
+
+    sample = [Row(f"r{n}", "messages", request_body("q", top_k=n), "odd") for n in range(30)]
+    with serve(picky) as server:
+        run = send([*sample, Row("last", "messages", request_body("q"), "plain")], config_for(server), repeat=False)
+    assert (run.stopped, sum(bool(call.error) for call in run.calls)) == (None, 30)
