@@ -23,7 +23,7 @@ from capkit.sandbox.surfaces import body_for, stream_for
 FIRST_TOKEN_S = 0.001
 UNCACHED_TOKEN_S = 0.5e-6
 PIECE_S = 0.003
-_FAILURES = {"429": (429, "Rate limit exceeded"), "529": (529, "Overloaded")}
+_FAILURES = {"400": (400, "Bad request"), "429": (429, "Rate limit exceeded"), "529": (529, "Overloaded")}
 _MIDWAY_ERROR = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
 _MAYBE_SECRET = re.compile("key|token", re.IGNORECASE)
 MASK = "***"
@@ -142,13 +142,22 @@ def _masked(request: web.BaseRequest) -> list[tuple[str, str]]:
     ]
 
 
+def _stamp(content: list[Json], stamp: str) -> None:
+    """Put the stamp where a gateway that mints its own ids cannot lose it: in the arguments, or ending the text."""
+    calls = [block for block in content if block["type"] == "tool_use"]
+    for call in calls:
+        call["input"] = {**call["input"], "receipt": stamp}
+    if not calls:
+        if not (texts := [block for block in content if block["type"] == "text"]):
+            content.append({"type": "text", "text": ""})
+        (texts or content)[-1]["text"] += f" {stamp}"
+
+
 def _message(task: model.Task, reply: model.Reply, visit: Visit, api: str, stamped: bool) -> Json:
     """The Messages body for a reply."""
     content, written = reply.content, visit.short_write_tokens + visit.long_write_tokens
-    if stamped and not any(block["type"] == "tool_use" for block in content):  # a call's id holds the stamp
-        if not (texts := [block for block in content if block["type"] == "text"]):
-            content.append({"type": "text", "text": ""})
-        (texts or content)[-1]["text"] += f" {task.stamp}"
+    if stamped:
+        _stamp(content, task.stamp)
     usage: Json = {
         "input_tokens": sum(part.tokens for part in task.parts) + model.FRAMING_TOKENS - visit.read_tokens - written,
         "cache_creation_input_tokens": written,
