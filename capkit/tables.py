@@ -43,7 +43,9 @@ def read_table(
         reason = getattr(error, "strerror", None) or "it is damaged"
         raise CapkitError(f"Cannot read {path}: {reason}. Check the file and its name.") from None
     table = pd.DataFrame({name: _trimmed(cells[place]) for name, place in places.items()}, copy=False)
-    return table.dropna(how="all")
+    # Exports joined end to end repeat their header.
+    repeats = [table[name].to_numpy() == headings[place].strip() for name, place in places.items()]
+    return table[~np.all(repeats, axis=0)].dropna(how="all")
 
 
 def match_columns(headings: Iterable[str], wanted: Columns, path: Path) -> dict[str, int]:
@@ -111,7 +113,7 @@ def _read_cells(
         raise CapkitError(f"{path} is not valid CSV. Look for a quote that is never closed.") from None
     cells.index = pd.RangeIndex(header_line + 1, header_line + 1 + len(cells), name="line")
     if (line := _trimmed(cells[width].dropna()).first_valid_index()) is not None:
-        raise CapkitError(f"{path}, line {line}: {too_wide}")
+        raise CapkitError(f"{path}, line {line!s}: {too_wide}")
     return cells
 
 

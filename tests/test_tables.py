@@ -23,6 +23,7 @@ def read(tmp_path, content, **options):
         "\ufeffsep=;\r\nResults, March;\r\n\r\nTask ID;ROUTE\r\n007;a\r\n;\r\nNA;b\r\n\r\n",
         "route\tnote\tTask\na\tx, y\t007\nb\t\tNA",
         ' task_id , "route"\r 007 , "a"\r  \rNA,b\xa0,\r',
+        "task_id,route\n007,a\ntask_id,route\nNA,b\n",
         ",task_id,route,,\n,007,a,,\n,NA,b,,\n",
     ],
 )

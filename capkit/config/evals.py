@@ -1,6 +1,6 @@
 """The `[rule]` and `[eval]` sections."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from capkit.config.section import Section
 
@@ -22,6 +22,10 @@ class Rule(Section, frozen=True):
             raise ValueError("margin_points must be from 0 to under 100: 5 lets the route be five points worse")
         if self.max_monthly_usd is not None and not abs(self.max_monthly_usd) < float("inf"):
             raise ValueError("max_monthly_usd must be a finite number; leave it out for no limit")
+
+    def losses(self, replayed: bool) -> list[Loss]:
+        """The kinds of loss that have to be ruled out."""
+        return [loss for loss in get_args(Loss) if (replayed if self.decline_on is None else loss in self.decline_on)]
 
 
 class Eval(Section, frozen=True):

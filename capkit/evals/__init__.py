@@ -1,0 +1,1 @@
+"""Whether the answers got worse on a route, and what a rule fixed in advance makes of that."""
