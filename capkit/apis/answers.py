@@ -1,10 +1,12 @@
 """Read what a response says, in any of the five APIs. Nothing here raises on an odd body."""
 
+import re
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from capkit.apis.values import as_dict, as_text, dicts, parsed
+from capkit.apis.values import as_dict, as_text, dicts, parsed, words
 
 ENDINGS = {
     spelling: ending
@@ -21,26 +23,15 @@ ENDINGS = {
     }.items()
     for spelling in spellings.split()
 }
-SIGNATURE_KEYS = frozenset(
-    (
-        "signature",
-        "thought_signature",
-        "thoughtSignature",
-        "thought_signatures",
-        "redactedContent",
-        "reasoning_opaque",
-    )
-)
+SAY_TOOL_CALL = ("messages", "chat", "converse")  # the APIs that have a stop reason for a tool call
+SIGNATURE_KEY = re.compile(r"[sS]ignatures?$|^redactedContent$|^reasoning_opaque$")
+JSON_STARTS = ('{"', "[{", '["', "{\n", "[\n", '{ "')
 SEALED_TYPES = (
     "redacted_thinking",
     "reasoning.encrypted",
 )  # blocks whose `data` is the signature
-CITATION_KEYS = frozenset(
-    ("citations", "annotations", "groundingChunks", "citationSources")
-)
-SIGNED_ID = (
-    "__thought__"  # LiteLLM appends Gemini's signature to the tool-call id after this
-)
+_CITATION_KEYS = frozenset(("citation", "citations", "annotations", "groundingChunks", "citationSources"))
+SIGNED_ID = "__thought__"  # LiteLLM appends Gemini's signature to the tool-call id after this
 _REASONING_KEYS = frozenset(
     (
         "thinking",
@@ -53,8 +44,11 @@ _REASONING_KEYS = frozenset(
     )
 )
 _REASONING_TYPES = ("thinking", "reasoning", *SEALED_TYPES)
-_SKIPPED = frozenset(
-    ("input", "args", "arguments", "function", "logprobs", "tools", "json", "response")
+_SKIPPED = frozenset(("input", "args", "arguments", "function", "logprobs", "tools", "json", "response"))
+_PROSE = ("text", "content", "summary", "output")
+# Members of the body that are read on their own, or that only repeat the request.
+_NOT_EXTRA = words(
+    "id type role object created model content choices output candidates usage usageMetadata reasoning text"
 )
 _MAX_DEPTH = 12
 
@@ -98,11 +92,7 @@ def response_api(body: Any) -> str | None:
         return "responses"
     if "stopReason" in body or "message" in as_dict(body.get("output")):
         return "converse"
-    if (
-        body.get("type") == "message"
-        or isinstance(body.get("content"), list)
-        or "stop_reason" in body
-    ):
+    if body.get("type") == "message" or isinstance(body.get("content"), list) or "stop_reason" in body:
         return "messages"
     return None
 
@@ -111,11 +101,7 @@ def is_error(body: Any) -> bool:
     """Say whether a body reports a failure, as some do under HTTP 200."""
     if not isinstance(body, dict):
         return False
-    if (
-        body.get("error")
-        or body.get("type") == "error"
-        or body.get("status") == "failed"
-    ):
+    if body.get("error") or body.get("type") == "error" or body.get("status") == "failed":
         return True
     if body.get("object") == "error" or as_dict(body.get("x_groq")).get("error"):
         return True
@@ -126,6 +112,11 @@ def is_error(body: Any) -> bool:
     )
 
 
+def answer_id(body: Any) -> str | None:
+    """Return the id that a response gives itself."""
+    return as_text(body.get("id") or body.get("responseId")) if isinstance(body, dict) else None
+
+
 def read_answer(body: Any) -> Answer:
     """Read a response body; one in no known shape gives an empty Answer."""
     api = response_api(body)
@@ -133,7 +124,7 @@ def read_answer(body: Any) -> Answer:
         return Answer()
     region, texts, calls, reason = _READERS[api](body)
     found: dict[str, Any] = {"signatures": {}}
-    _search([region, body.get("provider_specific_fields")], found, 0)
+    _search([region, {key: body[key] for key in body if key not in _NOT_EXTRA}], found, 0)
     for call in calls:
         if call.id and (signature := call.id.partition(SIGNED_ID)[2]):
             found["signatures"][signature] = None
@@ -141,18 +132,26 @@ def read_answer(body: Any) -> Answer:
     ending = ENDINGS.get(reason.lower(), "other") if reason else None
     return Answer(
         api=api,
-        id=as_text(body.get("id") or body.get("responseId")),
+        id=answer_id(body),
         model=as_text(body.get("model") or body.get("modelVersion")),
         text="".join([text for text in texts if isinstance(text, str)]),
         tool_calls=tuple(calls),
         stop_reason=reason,
-        ending="tool_call"
-        if ending == "finished" and calls
-        else ending,  # Gemini and Responses have no such reason
+        ending="tool_call" if ending == "finished" and calls else ending,  # Gemini and Responses have no such reason
         signatures=tuple(found["signatures"]),
         has_reasoning="reasoning" in found or bool(found["signatures"]),
-        has_citations="citations" in found or bool(body.get("citations")),
+        has_citations="citations" in found,
     )
+
+
+@lru_cache(maxsize=1024)
+def _meaning(key: str) -> str | None:
+    """Say what a key holds: a signature, reasoning, citations, or the user's data, which is skipped."""
+    if key in _SKIPPED:
+        return "skipped"
+    if SIGNATURE_KEY.search(str(key)):
+        return "signatures"
+    return "reasoning" if key in _REASONING_KEYS else "citations" if key in _CITATION_KEYS else None
 
 
 def _search(node: Any, found: dict[str, Any], depth: int) -> None:
@@ -167,27 +166,19 @@ def _search(node: Any, found: dict[str, Any], depth: int) -> None:
         if kind in _REASONING_TYPES:
             found["reasoning"] = True
         for key, value in node.items():
-            if not value or key in _SKIPPED:
+            if not value or (meaning := _meaning(key)) == "skipped":
                 continue
-            if key == "encrypted_content" and kind == "reasoning":
-                value = parsed(value)  # LiteLLM keeps Claude's blocks here, as JSON
-                if isinstance(value, str):
-                    found["signatures"][value] = None
-            elif key in SIGNATURE_KEYS or (key == "data" and kind in SEALED_TYPES):
-                for signature in value if type(value) is list else [value]:
-                    if as_text(signature):
-                        found["signatures"][signature] = None
-            elif key in _REASONING_KEYS:
-                found["reasoning"] = True
-            elif key in CITATION_KEYS:
-                found["citations"] = True
+            if type(value) is str and value.startswith(JSON_STARTS) and key not in _PROSE and meaning != "reasoning":
+                value = parsed(value)  # LiteLLM keeps Claude's blocks in encrypted_content, as JSON
+            if meaning == "signatures" or (key in ("data", "encrypted_content") and kind in _REASONING_TYPES):
+                found["signatures"].update(dict.fromkeys(filter(as_text, value if type(value) is list else [value])))
+            elif meaning:
+                found[meaning] = True
             if type(value) is not str:
                 _search(value, found, depth + 1)
 
 
-_Read = tuple[
-    Any, list[Any], list[ToolCall], Any
-]  # where the answer is, its texts, its calls, its stop reason
+_Read = tuple[Any, list[Any], list[ToolCall], Any]  # where the answer is, its texts, its calls, its stop reason
 
 
 def _call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
@@ -208,21 +199,13 @@ def _texts(content: Any) -> list[Any]:
     """Return the texts of content that is a string or a list of parts."""
     if isinstance(content, str):
         return [content]
-    return [
-        part.get("text")
-        for part in dicts(content)
-        if part.get("type") in ("text", "output_text", None)
-    ]
+    return [part.get("text") for part in dicts(content) if part.get("type") in ("text", "output_text", None)]
 
 
 def _read_messages(body: dict[str, Any]) -> _Read:
     """Read an Anthropic message."""
     content = body.get("content")
-    calls = [
-        _call(b.get("id"), b.get("name"), b.get("input"))
-        for b in dicts(content)
-        if b.get("type") == "tool_use"
-    ]
+    calls = [_call(b.get("id"), b.get("name"), b.get("input")) for b in dicts(content) if b.get("type") == "tool_use"]
     return content, _texts(content), calls, body.get("stop_reason")
 
 
@@ -277,9 +260,7 @@ def _read_gemini(body: dict[str, Any]) -> _Read:
     parts = dicts(as_dict(candidate.get("content")).get("parts"))
     used = dicts([part.get("functionCall") for part in parts])
     calls = [_call(call.get("id"), call.get("name"), call.get("args")) for call in used]
-    reason = candidate.get("finishReason") or as_dict(body.get("promptFeedback")).get(
-        "blockReason"
-    )
+    reason = candidate.get("finishReason") or as_dict(body.get("promptFeedback")).get("blockReason")
     return (
         candidate,
         [part.get("text") for part in parts if not part.get("thought")],
@@ -297,14 +278,8 @@ def _read_converse(body: dict[str, Any]) -> _Read:
             block.get("text"),
             *_texts(as_dict(block.get("citationsContent")).get("content")),
         ]
-    used = [
-        use
-        for use in dicts([block.get("toolUse") for block in blocks])
-        if use.get("type") != "server_tool_use"
-    ]
-    calls = [
-        _call(use.get("toolUseId"), use.get("name"), use.get("input")) for use in used
-    ]
+    used = [use for use in dicts([block.get("toolUse") for block in blocks]) if use.get("type") != "server_tool_use"]
+    calls = [_call(use.get("toolUseId"), use.get("name"), use.get("input")) for use in used]
     return blocks, texts, calls, body.get("stopReason")
 
 
@@ -315,3 +290,8 @@ _READERS = {
     "gemini": _read_gemini,
     "converse": _read_converse,
 }
+
+
+def must_think(request: dict[str, Any]) -> bool:
+    """Say whether a request gives the model a thinking budget, with which every new turn begins by thinking."""
+    return as_dict(request.get("thinking")).get("type") == "enabled"

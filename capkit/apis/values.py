@@ -12,11 +12,7 @@ def as_dict(value: Any) -> dict[str, Any]:
 
 def dicts(value: Any) -> list[dict[str, Any]]:
     """Return the objects in `value` if it is a list, otherwise none."""
-    return (
-        [item for item in value if isinstance(item, dict)]
-        if isinstance(value, list)
-        else []
-    )
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def as_text(value: Any) -> str | None:
@@ -32,3 +28,8 @@ def parsed(value: Any) -> Any:
         return orjson.loads(value)
     except orjson.JSONDecodeError:
         return value
+
+
+def words(text: str) -> frozenset[str]:
+    """Return the names in a space-separated list."""
+    return frozenset(text.split())

@@ -46,9 +46,7 @@ def read_stream(text: str) -> Stream:
             )
         else:
             events, done = _events(text)
-        assemble = next(
-            (found for event, _ in events if (found := _assembler(event))), None
-        )
+        assemble = next((found for event, _ in events if (found := _assembler(event))), None)
         body, finished, content_ends = assemble(events) if assemble else ({}, False, [])
         body = joined(body)
         for event, _ in events:
@@ -104,9 +102,7 @@ def _events(text: str) -> tuple[list[Event], bool]:
             if name == "error" and value is None:
                 value = {"type": "error"}
         if isinstance(value, dict):
-            if name == "error" or name.startswith(
-                ("message_", "content_block_", "response.")
-            ):
+            if name == "error" or name.startswith(("message_", "content_block_", "response.")):
                 value.setdefault("type", name)
             events.append((value, end))
             name = ""
@@ -129,11 +125,7 @@ def _mended(body: dict[str, Any]) -> dict[str, Any]:
     try:
         orjson.dumps(body)
     except orjson.JSONEncodeError:
-        text = (
-            json.dumps(body, ensure_ascii=False)
-            .encode("utf-16", "surrogatepass")
-            .decode("utf-16", "replace")
-        )
+        text = json.dumps(body, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         try:
             body = orjson.loads(text)
             orjson.dumps(body)

@@ -66,9 +66,7 @@ def assemble(events: list[Event]) -> Assembled:
             _merge(choice["message"], delta, top=True)
             if "logprobs" in update:
                 _merge(choice, {"logprobs": update["logprobs"]})
-            for key, value in as_dict(
-                update.get("message")
-            ).items():  # some servers repeat the whole message
+            for key, value in as_dict(update.get("message")).items():  # some servers repeat the whole message
                 if not choice["message"].get(key):
                     choice["message"][key] = value
             carried = carried or any(map(delta.get, _CONTENT))
@@ -108,9 +106,7 @@ def _merge(target: dict[str, Any], delta: dict[str, Any], top: bool = False) -> 
         elif isinstance(value, list):
             if isinstance(held, Pieces) and any(held):
                 target[key] = [{"type": "text", "text": held}]
-            (_add_calls if key == "tool_calls" else _extend)(
-                list_at(target, key), value
-            )
+            (_add_calls if key == "tool_calls" else _extend)(list_at(target, key), value)
         elif value is not None or key not in target:
             target[key] = value
 
@@ -121,16 +117,8 @@ def _extend(items: list[Any], updates: list[Any]) -> None:
         if not isinstance(update, dict):
             items.append(update)
             continue
-        recent = (
-            items[-64:]
-            if "index" in update
-            else items[-1:]
-            if update.get("type") in _RUNS
-            else []
-        )
-        item = next(
-            (item for item in reversed(recent) if _continues(item, update)), None
-        )
+        recent = items[-64:] if "index" in update else items[-1:] if update.get("type") in _RUNS else []
+        item = next((item for item in reversed(recent) if _continues(item, update)), None)
         if item is None:
             items.append(item := {})
         _merge(item, update)
@@ -140,10 +128,7 @@ def _continues(item: Any, update: dict[str, Any]) -> bool:
     """Say whether `update` is more of `item`. Some gateways give all their reasoning items the index 0."""
     if not isinstance(item, dict) or item.get("index") != update.get("index"):
         return False
-    if any(
-        item.get(key) and update.get(key) and item[key] != update[key]
-        for key in ("type", "id")
-    ):
+    if any(item.get(key) and update.get(key) and item[key] != update[key] for key in ("type", "id")):
         return False
     sealed = item.get("signature") or item.get("data")
     return not (sealed and any(map(update.get, ("text", "thinking", "data"))))
@@ -155,9 +140,7 @@ def _add_calls(calls: list[Any], updates: list[Any]) -> None:
         key = "index" if update.get("index") is not None else "id"
         recent = dicts(calls[-256:])
         same = (
-            call
-            for call in reversed(recent)
-            if (not update.get(key) and key == "id") or call.get(key) == update[key]
+            call for call in reversed(recent) if (not update.get(key) and key == "id") or call.get(key) == update[key]
         )
         call = next(same, None)
         if call is None:
@@ -166,13 +149,7 @@ def _add_calls(calls: list[Any], updates: list[Any]) -> None:
             as_dict(call.get("function")).get("name"),
             as_dict(update.get("function")).get("name"),
         )
-        another = (
-            bool(call.get("id") and update.get("id")) and call["id"] != update["id"]
-        )
+        another = bool(call.get("id") and update.get("id")) and call["id"] != update["id"]
         _merge(call, update)
-        if (
-            isinstance(before, str)
-            and isinstance(name, str)
-            and (another or name != before)
-        ):
+        if isinstance(before, str) and isinstance(name, str) and (another or name != before):
             call["function"]["name"] = before + name

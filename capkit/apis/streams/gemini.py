@@ -36,9 +36,7 @@ def assemble(events: list[Event]) -> Assembled:
         }
     if candidates:
         body["candidates"] = [candidates[index] for index in sorted(candidates)]
-    ended = bool(candidates) and all(
-        candidate.get("finishReason") for candidate in candidates.values()
-    )
+    ended = bool(candidates) and all(candidate.get("finishReason") for candidate in candidates.values())
     return (
         body,
         ended or bool(as_dict(body.get("promptFeedback")).get("blockReason")),

@@ -28,9 +28,7 @@ def assemble(events: list[Event]) -> Assembled:
         elif kind == "content_block_start":
             block = as_dict(event.get("content_block"))
             # A start that reuses an index goes on filling the first block, as it does in the official client.
-            overwrite(
-                blocks.setdefault(index_of(event, "index", len(blocks)), {}), block
-            )
+            overwrite(blocks.setdefault(index_of(event, "index", len(blocks)), {}), block)
             if block.get("text") or block.get("thinking") or block.get("input"):
                 content_ends.append(end)
         elif kind == "message_start":
@@ -38,9 +36,7 @@ def assemble(events: list[Event]) -> Assembled:
             blocks.update(enumerate(dicts(body.get("content"))))
         elif kind in ("message_delta", "message_stop"):
             overwrite(body, as_dict(event.get("delta")))
-            overwrite(
-                body, event, skip=("type", "delta")
-            )  # usage is cumulative, so it is never added up
+            overwrite(body, event, skip=("type", "delta"))  # usage is cumulative, so it is never added up
             stopped = stopped or kind == "message_stop"
     for block in blocks.values():
         if arguments := joined(block.pop("partial_json", "")):

@@ -3,9 +3,7 @@
 from typing import Any
 
 Event = tuple[dict[str, Any], int]  # the event's JSON, and the offset at which it ends
-Assembled = tuple[
-    dict[str, Any], bool, list[int]
-]  # the body, whether it has its ending, and the content offsets
+Assembled = tuple[dict[str, Any], bool, list[int]]  # the body, whether it has its ending, and the content offsets
 
 
 class Pieces(list[str]):
@@ -18,9 +16,7 @@ def append_text(target: dict[str, Any], key: str, text: str) -> None:
     if isinstance(held, Pieces):
         held.append(text)
     else:
-        target[key] = (
-            Pieces((held, text)) if isinstance(held, str) and held else Pieces((text,))
-        )
+        target[key] = Pieces((held, text)) if isinstance(held, str) and held else Pieces((text,))
 
 
 def joined(value: Any) -> Any:
@@ -33,9 +29,7 @@ def joined(value: Any) -> Any:
     return "".join(value) if kind is Pieces else value
 
 
-def overwrite(
-    target: dict[str, Any], update: dict[str, Any], skip: tuple[str, ...] = ()
-) -> None:
+def overwrite(target: dict[str, Any], update: dict[str, Any], skip: tuple[str, ...] = ()) -> None:
     """Apply a cumulative update: later values replace earlier ones, but a null or an empty string erases nothing."""
     for key, value in update.items():
         if key in skip:

@@ -33,9 +33,7 @@ def assemble(events: list[Event]) -> Assembled:
     content_ends, finished = [], False
     for event, end in events:
         kind = str(event.get("type"))
-        index = index_of(
-            event, "output_index", len(items) - (kind != "response.output_item.added")
-        )
+        index = index_of(event, "output_index", len(items) - (kind != "response.output_item.added"))
         if kind.endswith(".delta"):
             if isinstance(event.get("delta"), str) and event["delta"]:
                 content_ends.append(end)
@@ -46,21 +44,13 @@ def assemble(events: list[Event]) -> Assembled:
             body = event["response"]
             if kind in _ENDINGS:
                 finished = True
-                overwrite(
-                    body, event, skip=("type", "response", "sequence_number", *body)
-                )
+                overwrite(body, event, skip=("type", "response", "sequence_number", *body))
     seen = [items[index] for index in sorted(items)]
     if not (finished and body.get("output")):
         body["output"] = seen
-    encrypted = {
-        str(item["id"]): item.get("encrypted_content")
-        for item in seen
-        if item.get("id")
-    }
+    encrypted = {str(item["id"]): item.get("encrypted_content") for item in seen if item.get("id")}
     for item in dicts(body["output"]):
-        if not item.get("encrypted_content") and (
-            content := encrypted.get(str(item.get("id")))
-        ):
+        if not item.get("encrypted_content") and (content := encrypted.get(str(item.get("id")))):
             item["encrypted_content"] = content
     return body, finished, content_ends
 
@@ -75,3 +65,9 @@ def _add_delta(item: dict[str, Any], name: str, event: dict[str, Any]) -> None:
     if not dicts(parts[-1:]) or index_of(event, f"{key}_index", 0) >= len(parts):
         parts.append({"type": "summary_text" if key == "summary" else name})
     append_text(parts[-1], "refusal" if name == "refusal" else "text", event["delta"])
+
+
+def only_in_ending(text: str, value: str) -> bool:
+    """Say whether a stream gives `value` only after its items are done, too late for a client that collects them."""
+    last_item = text.rfind("response.output_item.done")
+    return last_item >= 0 and text.find(value) > text.find("response.completed", last_item) >= 0

@@ -1,0 +1,51 @@
+"""What gateways say about a call in their own headers. Header names are in lower case."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+from capkit.apis.caching import model_name
+
+_MODEL_HEADERS = ("x-litellm-model-name", "openai-model", "x-model", "x-served-model", "helicone-model")
+_FALLBACK_HEADERS = ("x-litellm-attempted-fallbacks", "helicone-fallback-index", "cf-aig-step")
+_CACHE_STATUS = re.compile(r"(^|-)cache(-status)?$")
+_FAMILIES = re.compile(
+    r"\b(claude|sonnet|opus|haiku|(chat)?gpt|o\d|gemini|gemma|(meta-)?llama|(mi|mini|magi|code|dev|pix)[sx]?tral"
+    r"|deepseek|qwen|qwq|grok|kimi|glm|command|nova|phi|sonar|minimax|smol)"
+)
+_NAME_PART = re.compile(r"[a-z]{1,9}\d{0,2}|[a-z]?\d{1,8}[a-z]{0,2}")
+
+
+def served_model(headers: Mapping[str, str]) -> str | None:
+    """Return the model that a gateway says it called, which its body may hide behind an alias."""
+    return next((headers[name] for name in _MODEL_HEADERS if headers.get(name)), None) if headers else None
+
+
+def fell_back(headers: Mapping[str, str]) -> bool:
+    """Say whether a gateway admits that its first choice of model did not answer."""
+    return any(headers.get(name, "0").strip() not in ("", "0") for name in _FALLBACK_HEADERS) if headers else False
+
+
+def is_stored_answer(headers: Mapping[str, str]) -> bool:
+    """Say whether a gateway says that the answer came from its response cache."""
+    for name, value in headers.items():
+        if "cache" not in name or "prompt" in name:
+            continue
+        if name == "x-litellm-cache-key" or (_CACHE_STATUS.search(name) and re.search(r"(?i)\bhit\b", value)):
+            return bool(value)
+    return False
+
+
+def signature_setting(headers: Mapping[str, str]) -> str | None:
+    """Return the setting that makes this gateway hand signatures back, where one is known."""
+    if any(name.startswith("x-portkey-") for name in headers):
+        return "Send the header `x-portkey-strict-open-ai-compliance: false`."
+    return None
+
+
+@lru_cache(maxsize=256)
+def known_model(name: str) -> str | None:
+    """Return a name without its vendor if it reads as a model of a known family. Only such names are shareable."""
+    short = model_name(name)
+    parts = re.split(r"[-._:@]", short)
+    return short if _FAMILIES.match(short) and len(parts) <= 10 and all(map(_NAME_PART.fullmatch, parts)) else None

@@ -1,0 +1,84 @@
+"""Turn the path report, and what the calls themselves show, into findings."""
+
+from collections import defaultdict
+
+import pandas as pd
+from msgspec.structs import replace
+
+from capkit.apis.correspondences import asked_for_by
+from capkit.checks.delivery import buffered_findings, error_findings, truncated_findings
+from capkit.checks.evidence import Compared, compare
+from capkit.checks.fields import field_findings
+from capkit.checks.models import model_findings
+from capkit.checks.stored import response_cache_findings
+from capkit.checks.turns import ending_findings, signature_findings, tool_call_findings
+from capkit.findings import MAX_EXAMPLES, Finding, rank
+from capkit.runs import Run
+
+__all__ = ["response_cache_findings", "response_findings"]
+
+_CHECKS = (signature_findings, ending_findings, tool_call_findings, field_findings, model_findings, buffered_findings)
+
+
+def response_findings(run: Run, diffs: pd.DataFrame) -> list[Finding]:
+    """Return every finding about the routes' answers, response caches included, ranked. `diffs` is `diff_run(run)`."""
+    findings = response_cache_findings(run)
+    for route in list(run.routes)[1:]:
+        found = [
+            _excused(finding, compared, run.not_carried.get(route, {}))
+            for compared in compare(run, route, diffs)
+            for check in _CHECKS
+            for finding in check(compared)
+        ]
+        findings += _both_modes_as_one(found) + truncated_findings(run, route) + error_findings(run, route)
+    return rank(findings)
+
+
+def _excused(finding: Finding, compared: Compared, not_carried: dict[str, int]) -> Finding:
+    """Take the blame for what is missing because capkit's own translation never asked for it."""
+    if not not_carried or finding.code not in (
+        "signature_lost",
+        "field_lost",
+        "stop_reason_collapsed",
+        "value_changed",
+    ):
+        return finding
+    line = next((line for line in compared.lines if line.path == finding.path and line.verdict != "noise"), None)
+    part = "reasoning" if finding.code == "signature_lost" else line.part or line.role if line else ""
+    part = "reasoning" if part == "reasoning_tokens" else part
+    # A field of an earlier turn does not decide what the new answer holds.
+    fields = [field for field in not_carried if asked_for_by(field, part, finding.path or "")]
+    fields = [field for field in fields if part == "citation" or not field.startswith(("messages", "input"))]
+    if not fields or sum(not_carried[field] for field in fields) < (finding.count or 0) / 2:
+        return finding
+    cause = f"capkit could not carry `{fields[0]}` to this route's API"
+    return replace(
+        finding,
+        severity="info" if sum(not_carried[field] for field in fields) >= (finding.count or 0) else "review",
+        message=f"{cause}, so this may not be the gateway's doing. {finding.message}",
+        remedy="To test it, give the rows a body for this route under `requests`.",
+    )
+
+
+def _both_modes_as_one(findings: list[Finding]) -> list[Finding]:
+    """Add up a finding that reads the same for streamed and unstreamed calls."""
+    alike: dict[tuple[str | None, ...], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        alike[finding.code, finding.severity, finding.path, finding.message].append(finding)
+    joined = []
+    for same in alike.values():
+        if sorted(bool(finding.stream) for finding in same) != [False, True]:
+            joined += same
+            continue
+        one, other = same
+        joined.append(
+            replace(
+                one,
+                stream=None,
+                count=(one.count or 0) + (other.count or 0),
+                of=(one.of or 0) + (other.of or 0),
+                examples=(*one.examples, *other.examples)[:MAX_EXAMPLES],
+                workloads=tuple(sorted({*one.workloads, *other.workloads})),
+            )
+        )
+    return joined

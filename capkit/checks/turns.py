@@ -1,0 +1,181 @@
+"""Can an application carry on from this answer? Signatures, endings and tool calls."""
+
+import json
+import re
+from collections.abc import Iterator
+
+import orjson
+
+from capkit.apis.answers import ENDINGS, ToolCall, must_think
+from capkit.apis.gateways import signature_setting
+from capkit.apis.requests import features, output_limit
+from capkit.apis.streams.responses import only_in_ending
+from capkit.checks.evidence import Compared, Pair, request_of
+from capkit.checks.models import is_other_model
+from capkit.diff.chance import NEVER_DELIVERED, is_sure
+from capkit.diff.matching import SIGNATURE_ROLES
+from capkit.findings import Finding, Severity
+from capkit.runs import Call
+
+OWN_API = "Use the gateway's endpoint for the provider's own API, or its pass-through."
+_NO_WAY_BACK = "the model's reasoning cannot be handed back, so the next turn of a tool loop fails or runs without it."
+_ENDINGS = {
+    "length": "An answer cut off at the output limit",
+    "refusal": "A refusal",
+    "paused": "A paused turn, which must be sent back to continue,",
+    "context_window": "An answer cut off by a full context window",
+    "stop_sequence": "An answer ended by a stop sequence",
+    "tool_call": "A turn that waits for a tool result",
+}
+
+
+def signature_findings(compared: Compared) -> Iterator[Finding]:
+    """Report reasoning that comes back unsigned, with a false signature, or not at all."""
+    signed = [pair for pair in compared.pairs if pair.before.signatures and _comparable(pair)]
+    if not signed:
+        return
+    lines = [line for line in compared.lines if line.role in SIGNATURE_ROLES]
+    lost = [line for line in lines if line.verdict == "lost"]
+    remedy = signature_setting(signed[0].call.headers) or OWN_API
+    where = {"path": (lost or lines)[0].path if lines else None, "remedy": remedy}
+    short = [pair for pair in signed if len(pair.after.signatures) < len(pair.before.signatures) and _gone(pair)]
+    unsigned = [pair for pair in short if not pair.after.signatures]
+    proven = bool(short) and (any(line.sure for line in lost) or _must_be_stripped(compared, unsigned, len(signed)))
+    if proven or (short and lost):
+        message = f"Signatures are missing: {_NO_WAY_BACK}"
+        if not proven:
+            message = f"Too few calls to rule out chance, but signatures are missing. If that is steady, {_NO_WAY_BACK}"
+        yield compared.from_pairs("signature_lost", _severity(proven), message, unsigned or short, len(signed), **where)
+    elif damaged := _damaged([pair for pair in signed if pair.after.signatures]):
+        message = f"Signatures come back cut short or replaced by a constant: {_NO_WAY_BACK}"
+        yield compared.from_pairs("signature_lost", "loss", message, damaged, len(signed), **where)
+    elif moved := [line for line in lines if line.verdict == "moved" and line.same_api and line.count == line.of]:
+        message = f"Signatures come back at `{moved[0].to_path}`. A client that rebuilds the turn will leave them out."
+        yield compared.from_line("signature_moved", "review", message, moved[0], "Send the whole answer back.")
+    elif compared.stream and (late := _signed_late(compared, signed)):
+        message = "Signatures arrive only in the stream's last event, so a client that collects items has none."
+        remedy = "Take the reasoning items from the completed response."
+        yield compared.from_pairs("signature_moved", "review", message, late, len(late), remedy=remedy)
+
+
+def _severity(proven: bool) -> Severity:
+    """Call it a loss only when chance is ruled out."""
+    return "loss" if proven else "review"
+
+
+def _comparable(pair: Pair) -> bool:
+    """Say whether both sides asked the same model for reasoning; a row may bring a body for each route."""
+    ours, theirs = request_of(pair.base), request_of(pair.call)
+    if ours is not theirs and "thinking" in features(ours) - features(theirs) and not pair.after.has_reasoning:
+        return False
+    return not is_other_model(pair.base.model, pair.call.model)
+
+
+def _gone(pair: Pair) -> bool:
+    """Say whether a signature is nowhere in the routed body, under whatever name."""
+    if pair.after.ending == "length" and not pair.after.text and pair.before.ending != "length":
+        return False  # cut off while thinking, before a signature is issued
+    text = orjson.dumps(pair.call.body).decode()
+    return not all(signature in text for signature in pair.before.signatures)
+
+
+def _must_be_stripped(compared: Compared, unsigned: list[Pair], signed: int) -> bool:
+    """Say whether the model must have signed: it reasoned or was made to, and directly it always signs when it does."""
+    gained = sum(bool(pair.after.signatures) and not pair.before.signatures for pair in compared.pairs)
+    if is_sure(len(unsigned), gained, signed):
+        return True
+    optional = any(
+        pair.after.signatures and not pair.before.signatures and _reasoned(pair.before.has_reasoning, pair.base)
+        for pair in compared.pairs
+    )
+    reasoned = any(_reasoned(pair.after.has_reasoning, pair.call) for pair in unsigned)
+    forced = not gained and any(must_think(request_of(pair.call)) for pair in unsigned)
+    return not optional and (reasoned or forced)
+
+
+def _reasoned(has_reasoning: bool, call: Call) -> bool:
+    """Say whether an answer shows or counts any reasoning."""
+    return has_reasoning or bool(call.usage.reasoning_tokens)
+
+
+def _damaged(pairs: list[Pair]) -> list[Pair]:
+    """Find signatures that the provider cannot have issued. Real ones differ, in bytes and in length."""
+    ours, theirs = [pair.before.signatures[0] for pair in pairs], [pair.after.signatures[0] for pair in pairs]
+    if len(set(ours)) >= NEVER_DELIVERED:
+        constant = len(set(theirs)) == 1 and len({pair.after.id for pair in pairs}) > 1
+        if constant or 2 * max(map(len, theirs)) <= min(map(len, ours)):
+            return pairs
+        if len(set(map(len, theirs))) == 1 and sum(len(one) > len(theirs[0]) for one in set(ours)) >= NEVER_DELIVERED:
+            return pairs if len(set(map(len, ours))) >= NEVER_DELIVERED else []
+    return [
+        pair for pair, one, other in zip(pairs, ours, theirs, strict=True) if one != other and one.startswith(other)
+    ]
+
+
+def _signed_late(compared: Compared, signed: list[Pair]) -> list[Pair]:
+    """Look at a few raw streams for signatures that no item event carried."""
+    few = [pair for pair in signed if pair.after.signatures and pair.after.api == "responses"][:5]
+    return [pair for pair in few if only_in_ending(compared.run.raw(pair.call), pair.after.signatures[0][:32])]
+
+
+def ending_findings(compared: Compared) -> Iterator[Finding]:
+    """Report endings that the route passes off as other endings."""
+    cut = [pair for pair in compared.pairs if pair.before.ending == "length"]
+    hidden = [pair for pair in cut if pair.after.ending in ("finished", "tool_call") and _beyond_limit(pair) == 0]
+    if hidden:
+        # An answer can also finish on its last allowed token, so one that does proves little if others are marked.
+        proven = len(hidden) > 2 or not any(pair.after.ending == "length" for pair in compared.pairs)
+        path = next((line.path for line in compared.lines if line.role == "stop_reason"), None)
+        message = f"{_ENDINGS['length']} is reported as finished, so the application uses it as if it were whole."
+        remedy = f"{OWN_API} Until then, compare output tokens with the limit."
+        yield compared.from_pairs(
+            "stop_reason_collapsed", _severity(proven), message, hidden, len(cut), path=path, remedy=remedy
+        )
+    for line in compared.lines:
+        if line.role != "stop_reason" or line.note != "collapsed":
+            continue
+        was, now = (ENDINGS.get(reason.strip("'").lower()) for reason in (line.values or " -> ").split(" -> "))
+        if was == "length" and hidden:
+            continue
+        severity = _severity(line.sure and was in _ENDINGS)
+        if not line.same_api and (was == "stop_sequence" or (was, now) == ("context_window", "length")):
+            severity = "info"  # the other API has no word for it, and the nearest one is true
+        elif was == "length" and any((_beyond_limit(pair) or 0) > 0 for pair in cut):
+            severity = "review"  # the limit was not applied, so these answers may well be whole
+        subject = _ENDINGS.get(was or "", "An unusual ending")
+        message = f"{subject} is reported as another ending ({line.values}), so the application cannot tell them apart."
+        yield compared.from_line("stop_reason_collapsed", severity, message, line, OWN_API)
+
+
+def _beyond_limit(pair: Pair) -> int | None:
+    """Return by how many tokens the routed answer passes the request's output limit, if both are known."""
+    limit, tokens = output_limit(request_of(pair.call)), pair.call.usage.output_tokens
+    return tokens - limit if limit and tokens is not None else None
+
+
+def tool_call_findings(compared: Compared) -> Iterator[Finding]:
+    """Report tool calls that no client can run."""
+    pairs = [pair for pair in compared.pairs if pair.before.tool_calls or pair.after.tool_calls]
+    path = next((line.path for line in compared.lines if line.role == "tool_arguments"), None)
+    faults = (
+        (_is_glued, "Separate tool calls are merged into one, with their arguments glued together; none can be run."),
+        (lambda call: not call.name, "Tool calls come without a name, so the client cannot run or answer them."),
+    )
+    for is_broken, message in faults:
+        broken = [pair for pair in pairs if any(map(is_broken, pair.after.tool_calls))]
+        directly = sum(any(map(is_broken, pair.before.tool_calls)) for pair in pairs)
+        if broken and (not directly or is_sure(len(broken), directly, len(pairs))):
+            remedy = "Turn off streaming or parallel tool calls on this route." if compared.stream else OWN_API
+            yield compared.from_pairs("field_lost", "loss", message, broken, len(pairs), path=path, remedy=remedy)
+
+
+def _is_glued(call: ToolCall) -> bool:
+    """Say whether the arguments are one JSON object followed by another."""
+    if not isinstance(call.arguments, str) or not re.match(r"\s*\{", call.arguments):
+        return False
+    text = call.arguments.lstrip()
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return text[end:].lstrip(", \n").startswith("{")

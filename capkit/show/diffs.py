@@ -1,0 +1,101 @@
+"""Show the path report, and in JupyterLab the payloads behind a line of it."""
+
+from html import escape
+
+import orjson
+import pandas as pd
+from IPython.display import display
+
+from capkit import notebook
+from capkit.diff import drill_down
+from capkit.diff.report import first_pairs
+from capkit.errors import CapkitError
+from capkit.runs import Run
+from capkit.show import page
+from capkit.text import counted
+
+_MAX_SHOWN_CHARS = 50_000
+
+
+def path_report(run: Run, diffs: pd.DataFrame, verdicts: tuple[str, ...] = ("lost", "changed", "moved")) -> None:
+    """Display each route's lines with these verdicts, streamed and unstreamed calls apart."""
+    for route in list(run.routes)[1:]:
+        modes = first_pairs(run, route)
+        if not modes:
+            page.say(f"No row succeeded on both {run.baseline} and {route}, so there is nothing to compare.")
+        for stream, pairs in modes.items():
+            lines = diffs[(diffs["route"] == route) & (diffs["stream"] == stream)]
+            shown = lines[lines["verdict"].isin(verdicts)]
+            subject = f"{route}, {counted(len(pairs), 'streamed pair' if stream else 'unstreamed pair')}"
+            page.say(f"{subject}: {_counts(shown) or 'nothing ' + ' or '.join(verdicts)}.{_left_out(lines, shown)}")
+            page.table(_readable(shown), missing="")
+
+
+def _counts(lines: pd.DataFrame) -> str:
+    """Count lines by verdict, as in "3 paths lost, 1 changed"."""
+    counts = lines["verdict"].value_counts(sort=False).items()
+    return ", ".join(f"{size:,} {verdict}" for verdict, size in counts)
+
+
+def _left_out(lines: pd.DataFrame, shown: pd.DataFrame) -> str:
+    """Say what the table leaves out."""
+    rest = _counts(lines.drop(shown.index))
+    return f" Not shown: {rest}." if rest else ""
+
+
+def _readable(lines: pd.DataFrame) -> pd.DataFrame:
+    """Choose the columns that a reader needs; `line` is the number that `payloads` takes."""
+    details = [
+        "; ".join(filter(None, (to_path and f"to `{to_path}`", values, _NOTES.get(note, note))))
+        for to_path, values, note in zip(lines["to_path"], lines["values"], lines["note"], strict=True)
+    ]
+    return pd.DataFrame(
+        {
+            "line": lines.index,
+            "verdict": lines["verdict"],
+            "path": "`" + lines["path"] + "`",
+            "pairs": [f"{count:,}/{of:,}" for count, of in zip(lines["count"], lines["of"], strict=True)],
+            "detail": details,
+            "change": lines["change"],
+        }
+    )
+
+
+_NOTES = {"absent": "no block of this kind came back", "fewer": "fewer came back", "retyped": "", "shifted": "steadily"}
+
+
+def payloads(run: Run, diffs: pd.DataFrame, line: int, example: int = 0) -> None:
+    """Display the two raw payloads behind a line, to a person in JupyterLab. They hold answers, so they are private."""
+    if line not in diffs.index:
+        raise CapkitError(f"The path report has no line {line}. Use a number from its `line` column.")
+    if not notebook.is_watched():
+        page.say("Raw payloads are private, so they are shown only in a live JupyterLab session.")
+        return
+    row = diffs.loc[[line]].iloc[0]
+    evidence = drill_down(run, row, example)
+    sides = "".join(
+        f'<div style="flex:1;min-width:0"><b>{escape(route)}</b>{_block(_json(body))}</div>'
+        for route, body in ((run.baseline, evidence.baseline), (row["route"], evidence.routed))
+    )
+    markup = (
+        f"<p><b>Private: clear this output before you share the notebook.</b> Row {escape(evidence.row_id)}, "
+        f'<code>{escape(row["path"])}</code></p><div style="display:flex;gap:2em">{sides}</div>'
+        f"<details><summary>DeepDiff of this pair</summary>{_block(evidence.difference.pretty())}</details>"
+    )
+    # The metadata keeps it out of `capkit report`.
+    display(
+        {"text/html": f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'},
+        raw=True,
+        metadata={"capkit": "private"},
+    )
+
+
+def _json(body: object) -> str:
+    """Indent a body."""
+    return orjson.dumps(body, option=orjson.OPT_INDENT_2).decode()
+
+
+def _block(text: str) -> str:
+    """Escape text for a scrolling box."""
+    cut = text[:_MAX_SHOWN_CHARS] + ("\n…" if len(text) > _MAX_SHOWN_CHARS else "")
+    return f'<pre style="white-space:pre-wrap;overflow:auto;max-height:40em">{escape(cut)}</pre>'
