@@ -59,8 +59,8 @@ class Sandbox(Section, frozen=True):
     """The stand-in that answers when no routes are configured."""
 
     faults: tuple[str, ...] = DEMO_FAULTS
-    api: Api = "messages"  # the gateway's
-    direct_api: Api = "messages"
+    api: Api | None = None  # the gateway's; by default the direct route's
+    direct_api: Api | None = None  # by default the sample's
     pace: Annotated[float, Meta(ge=0, le=1000)] = 1.0  # scales every simulated delay
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from capkit.config.routes import Route
 from capkit.config.sandbox import Api, Sandbox, check_faults
@@ -45,7 +45,7 @@ def serve_gateway(upstream_url: str, faults: Iterable[str] = (), port: int = 0) 
         check_faults(on)
     except ValueError as error:
         raise CapkitError(f"The sandbox was given an {error}") from None
-    with in_background(gateway(upstream_url, on, LOOPBACK, port)) as url:
+    with in_background(gateway(upstream_url, on, LOOPBACK, port, native=False)) as url:
         yield Gateway(url)
 
 
@@ -55,20 +55,21 @@ def simulated_route(root_url: str, api: Api) -> Route:
 
 
 @contextmanager
-def stand_in(settings: Sandbox) -> Iterator[dict[str, Route]]:
+def stand_in(settings: Sandbox, sample_api: str = "messages") -> Iterator[dict[str, Route]]:
     """The routes `direct` and `gateway`. Both reach one provider, and so share its cache as real routes do."""
+    direct_api = settings.direct_api or next((api for api in get_args(Api) if api == sample_api), "messages")
     provider = Provider(False, time.monotonic, settings.pace)
 
     @asynccontextmanager
     async def both() -> AsyncIterator[str]:  # on one thread: a third would only compete for the interpreter
         async with (
             listening(provider.handle, LOOPBACK, 0) as provider.url,
-            gateway(provider.url, frozenset(settings.faults), LOOPBACK, 0) as url,
+            gateway(provider.url, frozenset(settings.faults), LOOPBACK, 0, native=direct_api != "messages") as url,
         ):
             yield url
 
     with in_background(both()) as url:
         yield {
-            "direct": simulated_route(provider.url, settings.direct_api),
-            "gateway": simulated_route(url, settings.api),
+            "direct": simulated_route(provider.url, direct_api),
+            "gateway": simulated_route(url, settings.api or direct_api),
         }

@@ -147,7 +147,7 @@ class AnswerEditor:
             return payload
         body = payload.get("response", payload)
         if body.get("usage"):
-            if "stream-usage-lost" in self.on and (body is not payload or not body["choices"]):
+            if "stream-usage-lost" in self.on and (body is not payload or body.get("choices") == []):
                 body["usage"] = None
             else:
                 self._inclusive_counters(body["usage"])

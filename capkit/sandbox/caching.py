@@ -39,9 +39,10 @@ def minimum_tokens(model: str) -> int:
     return next((tokens for pattern, tokens in _MINIMUM_TOKENS if pattern.search(model)), 1024)
 
 
-def caches_automatically(model: str, api: str) -> bool:
-    """Whether a model needs no markers. For an unknown name the API decides."""
-    return not _MARKER_MODELS.search(model) and (api != "messages" or bool(_AUTOMATIC_MODELS.search(model)))
+def caches_automatically(request: Json) -> bool:
+    """Whether the model needs no markers. An unknown one needs none in the APIs that have a cache key."""
+    model = request["model"]
+    return not _MARKER_MODELS.search(model) and ("prompt_cache_key" in request or bool(_AUTOMATIC_MODELS.search(model)))
 
 
 class PromptCache:
@@ -50,10 +51,10 @@ class PromptCache:
     def __init__(self) -> None:
         self._entries: dict[int, tuple[float, int]] = {}
 
-    def visit(self, api: str, request: Json, parts: list[Part], account: str, now_s: float) -> Visit:
+    def visit(self, request: Json, parts: list[Part], account: str, now_s: float) -> Visit:
         """Look a request up. Nothing becomes readable until `store`."""
         chain = xxhash.xxh3_64(orjson.dumps([account, request["model"], request.get("prompt_cache_key")]))
-        if caches_automatically(request["model"], api):
+        if caches_automatically(request):
             return self._visit_steps(chain, parts, now_s)
         return self._visit_breakpoints(chain, request, parts, now_s)
 

@@ -93,7 +93,7 @@ def _tool_call(block: Json, arguments: str, native: bool) -> Json:
 def _finish(message: Json, native: bool) -> Json:
     reason = message["stop_reason"]
     if native:
-        return {"finish_reason": _NATIVE_FINISH[reason]}
+        return {"finish_reason": _NATIVE_FINISH.get(reason, reason)}
     return {"finish_reason": _FINISH.get(reason, reason), "native_finish_reason": reason}
 
 

@@ -14,7 +14,7 @@ from capkit.apis.http import is_credential
 from capkit.sandbox.answer_faults import AnswerEditor
 from capkit.sandbox.errors import MALFORMED, Json, Refused, error_body
 from capkit.sandbox.events import encode
-from capkit.sandbox.intake import as_messages
+from capkit.sandbox.intake import as_messages, as_understood
 from capkit.sandbox.request_faults import EDITS
 from capkit.sandbox.serving import api_of_path, hang_up, listening, open_stream
 from capkit.sandbox.surfaces import body_for, stream_for
@@ -27,11 +27,11 @@ _HOP_HEADERS |= {"date", "server", "content-type", "keep-alive", "expect"}
 
 
 @asynccontextmanager
-async def gateway(upstream_url: str, on: frozenset[str], host: str, port: int) -> AsyncIterator[str]:
-    """Serve a gateway on the running loop and give its root URL."""
+async def gateway(upstream_url: str, on: frozenset[str], host: str, port: int, native: bool) -> AsyncIterator[str]:
+    """Serve a gateway on the running loop and give its root URL. A `native` one mirrors the provider's own OpenAI APIs."""
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-        relay = _Relay(session, f"{upstream_url.rstrip('/')}/v1/messages", on)
+        relay = _Relay(session, f"{upstream_url.rstrip('/')}/v1/messages", on, native)
         async with listening(relay.handle, host, port) as url:
             yield url
 
@@ -39,8 +39,8 @@ async def gateway(upstream_url: str, on: frozenset[str], host: str, port: int) -
 class _Relay:
     """One gateway's switches, connections and stored answers."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, on: frozenset[str]) -> None:
-        self.session, self.url, self.on = session, url, on
+    def __init__(self, session: aiohttp.ClientSession, url: str, on: frozenset[str], native: bool) -> None:
+        self.session, self.url, self.on, self.native = session, url, on, native
         self.edits = [edit for name, edit in EDITS.items() if name in on]
         self.stored: dict[int, list[bytes]] = {}
 
@@ -58,7 +58,7 @@ class _Relay:
         raw = await http.read()
         try:
             body = orjson.loads(raw)
-            request = as_messages(api, body)
+            request = (as_understood if self.native else as_messages)(api, body)
             editor = AnswerEditor(self.on, api, request["model"])
             key = _prompt_key(request) if "response-cached" in self.on else 0
             for edit in self.edits:
@@ -121,9 +121,9 @@ class _Relay:
     ) -> web.StreamResponse:
         if not body.get("stream"):
             (text,) = [text async for batch in payloads for text in batch]
-            answer = editor.outgoing(body_for(editor.api, editor.whole(orjson.loads(text)), body, native=False))
+            answer = editor.outgoing(body_for(editor.api, editor.whole(orjson.loads(text)), body, self.native))
             return web.Response(body=orjson.dumps(answer), headers=headers, content_type="application/json")
-        feed = stream_for(editor.api, body, native=False)
+        feed = stream_for(editor.api, body, self.native)
 
         def render(events: Iterable[Json]) -> bytes:
             return encode(editor.outgoing(each) for event in events for each in feed(event))

@@ -112,7 +112,7 @@ def _subjects(question: str) -> list[str]:
     """What the question is about: each item of a list, or else its last name or number."""
     if found := _SUBJECTS.search(question):
         return re.split(r",? and |, ", found[1])
-    return re.findall(r"(?<=[a-z] )[A-Z0-9][\w-]*", question)[-1:] or ["example"]
+    return re.findall(r"(?<=[a-z] )[A-Z0-9][\w-]*", _SETTING.sub("", question))[-1:] or ["example"]
 
 
 def _tool_calls(task: Task, question: str) -> list[Json]:

@@ -14,9 +14,9 @@ from capkit.apis.http import is_credential
 from capkit.sandbox import model
 from capkit.sandbox.caching import PromptCache, Visit, caches_automatically
 from capkit.sandbox.errors import MALFORMED, Json, Refused
-from capkit.sandbox.events import encode, events_of
+from capkit.sandbox.events import MAX_PIECES, PIECE_CHARS, encode, events_of
 from capkit.sandbox.intake import as_understood
-from capkit.sandbox.prompt import read_parts
+from capkit.sandbox.prompt import CHARS_PER_TOKEN, read_parts
 from capkit.sandbox.serving import api_of_path, hang_up, open_stream
 from capkit.sandbox.surfaces import body_for, stream_for
 
@@ -43,13 +43,13 @@ class Exchange(msgspec.Struct, frozen=True):
 
 
 class _Answer(msgspec.Struct, frozen=True):
-    """What to send: each piece after its pause, and then an orderly end or a dropped connection."""
+    """What to send: its pieces after a wait, and then an orderly end or a dropped connection."""
 
-    pieces: list[tuple[float, bytes]]
+    pieces: list[bytes]
     status: int = 200
     stream: bool = False
     cut: bool = False
-    first_token_s: float = 0.0
+    wait_s: float = 0.0
     visit: Visit | None = None
 
 
@@ -75,25 +75,24 @@ class Provider:
             answer = self._answer(request, api, raw, stamp, started_s)
         except (Refused, *MALFORMED) as error:
             refusal = error if isinstance(error, Refused) else Refused(f"The body is not a valid {api} request.")
-            answer = _Answer([(0, orjson.dumps(refusal.body(api or "messages")))], refusal.status)
+            answer = _Answer([orjson.dumps(refusal.body(api or "messages"))], refusal.status)
             headers |= {"retry-after": "1"} if refusal.status in (429, 529) else {}
         if self._record:
-            sent = b"".join(piece for _, piece in answer.pieces).decode(errors="replace")
+            sent = b"".join(answer.pieces).decode(errors="replace")
             path = request.path + (f"?{MASK}" if request.query_string else "")
             self._record(Exchange(path, _masked(request), raw, api, answer.status, headers, sent, stamp))
-        await self._pause(answer.first_token_s)
+        await self._pause(answer.wait_s)
         if answer.visit:
             self._cache.store(answer.visit, started_s)  # only now, so that concurrent cold requests all write
         if not (answer.stream or answer.cut):
-            pause_s, body = answer.pieces[0]
-            await self._pause(pause_s)
+            (body,) = answer.pieces
             return web.Response(body=body, status=answer.status, headers=headers, content_type="application/json")
         return await self._trickle(request, answer, headers)
 
     async def _trickle(self, request: web.BaseRequest, answer: _Answer, headers: dict[str, str]) -> web.StreamResponse:
         response = await open_stream(request, headers, "text/event-stream" if answer.stream else "application/json")
-        for pause_s, piece in answer.pieces:
-            await self._pause(pause_s)
+        for index, piece in enumerate(answer.pieces):
+            await self._pause(PIECE_S if index else 0)
             await response.write(piece)
         if answer.cut:
             await hang_up(request)
@@ -127,11 +126,13 @@ class Provider:
         if "stream-error" in scripts and not body.get("stream"):
             raise Refused("Internal server error", 500)
         account = http.headers.get("x-api-key") or http.headers.get("authorization", "").removeprefix("Bearer ")
-        visit = self._cache.visit(api, request, parts, account, now_s)
-        message = _message(task, model.reply_to(task, self._rng), visit, api, stamped=bool(self._record))
+        visit = self._cache.visit(request, parts, account, now_s)
+        message = _message(task, model.reply_to(task, self._rng), visit, stamped=bool(self._record))
         uncached = sum(part.tokens for part in parts) - visit.read_tokens
         pieces = _stream(api, message, body, scripts) if body.get("stream") else _whole(api, message, body, scripts)
         wait_s = FIRST_TOKEN_S + uncached * UNCACHED_TOKEN_S
+        if not body.get("stream"):  # the time that streaming it would have taken
+            wait_s += PIECE_S * min(message["usage"]["output_tokens"] * CHARS_PER_TOKEN / PIECE_CHARS, MAX_PIECES)
         return _Answer(pieces, 200, bool(body.get("stream")), "cut" in scripts, wait_s, visit)
 
 
@@ -153,7 +154,7 @@ def _stamp(content: list[Json], stamp: str) -> None:
         (texts or content)[-1]["text"] += f" {stamp}"
 
 
-def _message(task: model.Task, reply: model.Reply, visit: Visit, api: str, stamped: bool) -> Json:
+def _message(task: model.Task, reply: model.Reply, visit: Visit, stamped: bool) -> Json:
     """The Messages body for a reply."""
     content, written = reply.content, visit.short_write_tokens + visit.long_write_tokens
     if stamped:
@@ -171,8 +172,8 @@ def _message(task: model.Task, reply: model.Reply, visit: Visit, api: str, stamp
         "service_tier": "standard",
         "inference_geo": "global",
     }
-    if api != "messages" and caches_automatically(task.request["model"], api):
-        del usage["cache_creation_input_tokens"]  # these models do not report writes
+    if "prompt_cache_key" in task.request and caches_automatically(task.request):
+        del usage["cache_creation_input_tokens"]  # in their own APIs these models report no writes
     if any(block["type"] == "web_search_tool_result" for block in content):
         usage["server_tool_use"] = {"web_search_requests": 1, "web_fetch_requests": 0}
     message = {
@@ -193,14 +194,13 @@ def _message(task: model.Task, reply: model.Reply, visit: Visit, api: str, stamp
     return message
 
 
-def _whole(api: str, message: Json, body: Json, scripts: list[str]) -> list[tuple[float, bytes]]:
+def _whole(api: str, message: Json, body: Json, scripts: list[str]) -> list[bytes]:
     text = orjson.dumps(body_for(api, message, body, native=True))
-    pieces = min(message["usage"]["output_tokens"] / 10, 80)
-    return [(pieces * PIECE_S, text[: len(text) // 2] if "cut" in scripts else text)]
+    return [text[: len(text) // 2] if "cut" in scripts else text]
 
 
-def _stream(api: str, message: Json, body: Json, scripts: list[str]) -> list[tuple[float, bytes]]:
-    """The stream's bytes, with a pause before each piece of content but the first."""
+def _stream(api: str, message: Json, body: Json, scripts: list[str]) -> list[bytes]:
+    """The stream's bytes, split before each piece of content but the first."""
     events = list(events_of(message))
     deltas = [index for index, event in enumerate(events) if event["type"] == "content_block_delta"]
     if "cut" in scripts or "stream-error" in scripts:
@@ -208,6 +208,6 @@ def _stream(api: str, message: Json, body: Json, scripts: list[str]) -> list[tup
         events = events[: max(deltas, default=0) + 1] + [_MIDWAY_ERROR] * ("stream-error" in scripts)
     feed, starts = stream_for(api, body, native=True), [0, *deltas[1:]]
     return [
-        (PIECE_S if start else 0, encode(each for event in events[start:end] for each in feed(event)))
+        encode(each for event in events[start:end] for each in feed(event))
         for start, end in zip(starts, [*starts[1:], len(events)], strict=True)
     ]

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+
+from capkit.apis.answers import read_answer
+from capkit.apis.streams import assemble_stream
+from capkit.apis.translate import translate
+from capkit.apis.usage import read_usage
+from capkit.config import load_config
+from capkit.config.sandbox import LOOK_ALIKES, SWITCHES
+from capkit.errors import CapkitError
+from capkit.sandbox import serve_gateway, serve_provider
+
+MARKER = {"type": "ephemeral", "ttl": "1h"}
+
+
+@pytest.fixture(scope="module")
+def upstream():
+    with serve_provider(record=True, pace=0) as served:
+        yield served
+
+
+@pytest.fixture
+def request_body(asking, weather):
+    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Dry."}}
+    question = {"type": "text", "text": "What is the weather in Oslo and Lima?", "cache_control": MARKER}
+    return asking(
+        [document | {"title": "Notes"}, question],
+        system=[{"type": "text", "text": "Be brief. " * 500, "cache_control": MARKER}],
+        tools=[weather | {"strict": True}],
+        thinking={"type": "enabled", "budget_tokens": 2000},
+        output_config={"effort": "low"},
+    )
+
+
+def test_messages_pass_through_byte_for_byte(upstream, post, request_body):
+    with serve_gateway(upstream.url) as gateway:
+        for stream in (False, True):
+            raw = json.dumps(request_body | {"stream": stream}, indent=1).encode()
+            answer = post(gateway.url, raw, headers={"anthropic-beta": "one,two"})
+            exchange = upstream.exchanges[-1]
+            assert (exchange.raw, exchange.response) == (raw, answer.text)
+            assert ("anthropic-beta", "one,two") in exchange.headers
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_the_other_apis_carry_request_and_answer_whole(upstream, post, request_body, api, stream):
+    request = request_body | {"stream": stream}
+    with serve_gateway(upstream.url) as gateway:
+        routed = post(gateway.url, translate(request, "messages", api, 0)[0], api).body
+    exchange = upstream.exchanges[-1]
+    assert json.loads(exchange.raw) == request
+    direct = assemble_stream(exchange.response)
+    for field in ("text", "tool_calls", "signatures", "ending", "model"):
+        assert getattr(read_answer(routed), field) == getattr(read_answer(direct), field)
+    assert read_usage(routed) == read_usage(direct)
+
+
+@pytest.mark.parametrize("faults", [[], ["signature-wrapped", "tool-ids-rewritten"]])
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_an_answer_handed_back_reaches_the_provider_as_it_left(upstream, post, request_body, api, faults):
+    first = translate(request_body, "messages", api, 0)[0]
+    with serve_gateway(upstream.url, faults) as gateway:
+        answer = post(gateway.url, first, api).body
+        said = json.loads(upstream.exchanges[-1].response)["content"]
+        turn = {"messages": [answer["choices"][0]["message"]]} if api == "chat" else {"input": answer["output"]}
+        assert post(gateway.url, first | {key: first[key] + turn[key] for key in turn}, api).status == 200
+    arrived = json.loads(upstream.exchanges[-1].raw)["messages"][-1]["content"]
+    assert arrived == [{key: value for key, value in block.items() if key != "caller"} for block in said]
+
+
+@pytest.mark.parametrize("api", ["messages", "chat", "responses"])
+def test_all_switches_at_once_still_give_answers(upstream, post, request_body, api):
+    with serve_gateway(upstream.url, SWITCHES) as gateway:
+        for stream in (False, True):
+            answer = post(gateway.url, translate(request_body | {"stream": stream}, "messages", api, 0)[0], api)
+            assert read_answer(answer.body).tool_calls
+
+
+def test_there_are_thirty_kinds_and_no_other_name_is_taken(tmp_path):
+    assert len(LOOK_ALIKES) == 30
+    with pytest.raises(CapkitError, match="Did you mean `marker-stripped`"):
+        serve_gateway("http://127.0.0.1", ["marker_stripped"]).__enter__()
+    (tmp_path / "capkit.toml").write_text('[sandbox]\nfaults = ["ttl-downgrade"]\n', encoding="utf-8")
+    with pytest.raises(CapkitError, match=r"capkit\.toml.*unknown fault `ttl-downgrade`"):
+        load_config()
