@@ -28,7 +28,7 @@ _HOP_HEADERS |= {"date", "server", "content-type", "keep-alive", "expect"}
 
 @asynccontextmanager
 async def gateway(upstream_url: str, on: frozenset[str], host: str, port: int, native: bool) -> AsyncIterator[str]:
-    """Serve a gateway on the running loop and give its root URL. A `native` one mirrors the provider's own OpenAI APIs."""
+    """Serve on the running loop and give the root URL. A `native` gateway mirrors the provider's own OpenAI APIs."""
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
         relay = _Relay(session, f"{upstream_url.rstrip('/')}/v1/messages", on, native)
