@@ -7,7 +7,11 @@ from typing import Any
 
 import msgspec
 
+from capkit.apis.prompt import Block
+
 USUAL_TTL_S = 300
+LONG_TTL_S = 3600  # a lifetime of this or more is sold at the dearer write rate
+_IMAGE_BYTES = 6000  # text that costs about as many tokens as an image
 
 
 class CacheRule(msgspec.Struct, frozen=True):
@@ -18,6 +22,7 @@ class CacheRule(msgspec.Struct, frozen=True):
     ttl_s: int = USUAL_TTL_S  # the lifetime that applies unless another is asked for
     long_ttl_s: int | None = None  # the longer lifetime on offer
     refresh: bool = True  # whether a read restarts the lifetime
+    any_prefix: bool = False  # whether it stores every prefix, rather than only those that end at a breakpoint
     documented: bool = True  # False where the lifetime or the refresh is capkit's assumption
 
 
@@ -28,10 +33,10 @@ _RULES = (
     (r"claude-(opus-5|sonnet-5-[5-9]\b|haiku-5|fable|mythos)", CacheRule(False, 512, long_ttl_s=3600)),
     (r"claude", CacheRule(False, 1024, long_ttl_s=3600)),
     (r"gpt-(5-[6-9]\b|[6-9])", CacheRule(True, 1024, 1800, 43_200)),
-    (r"gpt-(4o|4-1|5)|o[134]\b", CacheRule(True, 1024)),
-    (r"gemini-2-5", CacheRule(True, 2048, refresh=False, documented=False)),
-    (r"gemini-[3-9]", CacheRule(True, 4096, refresh=False, documented=False)),
-    (r"deepseek-(chat|reasoner|v[3-9])", CacheRule(True, 1024, 3600, documented=False)),
+    (r"gpt-(4o|4-1|5)|o[134]\b", CacheRule(True, 1024, any_prefix=True)),
+    (r"gemini-2-5", CacheRule(True, 2048, refresh=False, any_prefix=True, documented=False)),
+    (r"gemini-[3-9]", CacheRule(True, 4096, refresh=False, any_prefix=True, documented=False)),
+    (r"deepseek-(chat|reasoner|v[3-9])", CacheRule(True, 1024, 3600, any_prefix=True, documented=False)),
 )
 _UNKNOWN = CacheRule(None, 1024, documented=False)
 _TTLS_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43_200}
@@ -65,18 +70,14 @@ def cache_rule(model: str | None) -> CacheRule:
     return next((rule for pattern, rule in _RULES if re.match(pattern, name)), _UNKNOWN)
 
 
-def way_of_asking(request: Mapping[str, Any], marked: bool, rule: CacheRule) -> str | None:
-    """How a request asks for caching: `marker`, `stored cache`, `cache key`, `automatic`, or None if it does not."""
+def way_of_asking(request: Mapping[str, Any], marked: bool) -> str | None:
+    """How a request asks for caching in so many words: `marker`, `stored cache`, `cache key`, or not at all."""
     if marked:
         return "marker"
     if request.get("cachedContent"):
         return "stored cache"
-    options = request.get("prompt_cache_options")
-    if rule.automatic is False or (isinstance(options, dict) and options.get("mode") == "explicit"):
-        return None  # explicit mode without a marker switches caching off
-    if options or request.get("prompt_cache_key") or request.get("prompt_cache_retention"):
-        return "cache key"
-    return "automatic" if rule.automatic else None
+    keyed = any(map(request.get, ("prompt_cache_options", "prompt_cache_key", "prompt_cache_retention")))
+    return "cache key" if keyed and not caching_is_explicit(request) else None
 
 
 def request_ttl_s(request: Mapping[str, Any]) -> int | None:
@@ -86,6 +87,28 @@ def request_ttl_s(request: Mapping[str, Any]) -> int | None:
         return _TTLS_S.get(options["ttl"])
     # The provider promises only about half an hour of this retention.
     return 1800 if request.get("prompt_cache_retention") == "24h" else None
+
+
+def caching_is_explicit(request: Mapping[str, Any]) -> bool:
+    """Whether a request switches automatic caching off, leaving only its own markers."""
+    options = request.get("prompt_cache_options")
+    return isinstance(options, dict) and options.get("mode") == "explicit"
+
+
+def text_bytes(block: Block) -> int:
+    """A block's size as a stand-in for its tokens: an inline image counts for far less than its bytes."""
+    if block.size_bytes > _IMAGE_BYTES and isinstance(block.value, dict):
+        kind = str(block.value.get("type"))
+        if "image" in kind or "image" in block.value or "inlineData" in block.value:
+            return _IMAGE_BYTES
+    return block.size_bytes
+
+
+def is_answer(block: Block) -> bool:
+    """Whether a block is part of an earlier answer by the model."""
+    if block.role == "item" and isinstance(block.value, dict):
+        return block.value.get("type") in ("reasoning", "function_call", "custom_tool_call")
+    return block.role in ("assistant", "model")
 
 
 def key_settings(request: Mapping[str, Any]) -> list[tuple[str, str, Any]]:

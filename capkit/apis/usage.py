@@ -262,8 +262,8 @@ def _counts(parent: dict[str, Any], names: tuple[str, ...], junk: list[str]) -> 
         if value is None:
             continue
         if isinstance(value, str) and len(value) < 13 and value.isdecimal():
-            found.append(int(value))
-        elif type(value) in (int, float) and 0 <= value <= MAX_TOKENS and value == int(value):
+            value = int(value)
+        if type(value) in (int, float) and 0 <= value <= MAX_TOKENS and value == int(value):
             found.append(int(value))
         else:
             junk.append(name)

@@ -45,7 +45,7 @@ class Traffic(Section, frozen=True):
         if self.bursts > 1 and self.hours_per_day == 24:
             raise ValueError("bursts needs hours_per_day under 24: the hours that all the bursts last together")
         shares = self.workloads.values()
-        if shares and not (all(isfinite(share) and share >= 0 for share in shares) and sum(shares)):
+        if shares and not (all(isfinite(share) and share >= 0 for share in shares) and any(shares)):
             raise ValueError("workloads must give each workload a share of zero or more, and one of them above zero")
         counts = self.caches.values() if isinstance(self.caches, dict) else [self.caches]
         if not all(1 <= count <= 10_000 for count in counts):

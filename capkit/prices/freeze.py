@@ -94,7 +94,7 @@ def _override(listed: Rates | None, given: dict[str, Any]) -> Rates | None:
     if listed is None:
         if "input" not in given or "output" not in given:
             return None
-        free = dict.fromkeys(RATE_NAMES, 0.0) if given["input"] == 0 else {}
+        free: dict[str, Any] = dict.fromkeys(RATE_NAMES, 0.0) if given["input"] == 0 else {}
         return Rates(date=datetime.now(UTC).date().isoformat(), **(free | given))
     if not given:
         return listed

@@ -30,7 +30,7 @@ def look_up(model: str, host: str | None = None, day: date | None = None) -> Rat
 
     snapshot = get_snapshot()
     bare = model.rpartition("/")[2]
-    searches = [(name, None, f"https://{host}/") for name in (model, bare) if host]
+    searches: list[tuple[str, str | None, str]] = [(name, None, f"https://{host}/") for name in (model, bare) if host]
     if re.search(r"(^|\.)(anthropic|amazon|meta)\.", bare):
         searches.append((bare, "aws", f"https://{host}/"))
     for name, provider_id, url in (*searches, (bare, None, None)):

@@ -1,0 +1,67 @@
+"""Tables of what was asked and what was delivered. They hold counts and places, never prompt text."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import pandas as pd
+
+from capkit.cache.calls import Seen, first_pass, grouped
+from capkit.cache.outcomes import CHANGED, FAILURES, OUTCOMES, READ
+
+CallsByRoute = Mapping[str, list[Seen]]
+
+
+def delivery_table(by_route: CallsByRoute) -> pd.DataFrame:
+    """Requested against delivered, for each route, model, workload and way of streaming."""
+    rows = []
+    for route, calls in by_route.items():
+        groups = grouped(first_pass(calls), lambda call: (call.model, call.workload, call.stream))
+        for (model, workload, stream), group in sorted(groups.items()):
+            outcomes = Counter(call.outcome for call in group)
+            rows.append(
+                {
+                    "route": route,
+                    "model": model,
+                    "workload": workload,
+                    "streamed": stream,
+                    "calls": len(group),
+                    "asked": sum(bool(call.ask.way) for call in group),
+                    "how": ", ".join(sorted({_way(call) for call in group if call.ask.way})),
+                    "cached_share": cached_share(group),
+                    "what_happened": "; ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common()),
+                }
+            )
+    return pd.DataFrame(rows)
+
+
+def outcome_counts(by_route: CallsByRoute) -> pd.DataFrame:
+    """How many calls of each route met each outcome."""
+    counts = {route: Counter(call.outcome for call in first_pass(calls)) for route, calls in by_route.items()}
+    table = pd.DataFrame(counts).reindex(list(OUTCOMES)).dropna(how="all")
+    return table.fillna(0).astype(int).rename_axis("outcome")
+
+
+def break_table(by_route: CallsByRoute) -> pd.DataFrame:
+    """Why calls missed: where our prompt changed and how, what expired, and what is left to the route."""
+    counts: Counter[tuple[str, ...]] = Counter()
+    for route, calls in by_route.items():
+        for call in first_pass(calls):
+            if call.outcome == CHANGED and call.change:
+                counts[route, call.workload, "our prompt changed", *call.change[:3]] += 1
+            elif call.outcome in FAILURES and call.warm_size:
+                counts[route, call.workload, "the same prefix still missed, so it is the route", "", "", ""] += 1
+            elif call.expired and call.outcome != READ:
+                counts[route, call.workload, "expired", "", "", ""] += 1
+    columns = ["route", "workload", "cause", "segment", "block", "likely_kind", "calls"]
+    return pd.DataFrame([(*key, count) for key, count in counts.most_common()], columns=columns)
+
+
+def cached_share(calls: Iterable[Seen]) -> float | None:
+    """The share of input read from the cache, over the calls that report it."""
+    counted = [call for call in calls if call.usage.cached_share is not None]
+    total = sum(call.usage.input_tokens or 0 for call in counted)
+    return sum(call.read for call in counted) / total if total else None
+
+
+def _way(call: Seen) -> str:
+    return f"{call.ask.way}, long-lived" if call.ask.long_size else str(call.ask.way)

@@ -1,0 +1,67 @@
+"""A verdict on one group of calls, and how verdicts on several groups become one finding."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from capkit.cache.calls import Seen, first_pass
+from capkit.findings import MAX_EXAMPLES, SEVERITIES, Finding, Severity
+
+
+class Verdict(NamedTuple):
+    """Something wrong with some calls of one route and model. `message` may use {count} and {of}."""
+
+    code: str
+    severity: Severity
+    message: str
+    remedy: str
+    calls: list[Seen]  # those that show it
+    detail: str = ""  # further sentences, true of this group alone
+    path: str | None = None
+    mix_up: tuple[str, str] | None = None  # a rate, and the one that the route charges in its place
+
+
+def to_findings(
+    verdicts: Iterable[Verdict], candidates: list[Seen], price: Callable[[Verdict], float | None], several_models: bool
+) -> list[Finding]:
+    """One finding for each kind of verdict on one route and model. `candidates` are the calls that could show it."""
+    merged: dict[tuple[str, str, str | None, str], list[Verdict]] = {}
+    for verdict in verdicts:
+        merged.setdefault((verdict.code, verdict.message, verdict.path, verdict.severity), []).append(verdict)
+    findings = []
+    for alike in sorted(merged.values(), key=lambda alike: SEVERITIES.index(alike[0].severity)):
+        largest = max(alike, key=lambda verdict: len(verdict.calls))
+        whole = largest._replace(calls=[call for verdict in alike for call in verdict.calls])
+        calls = first_pass(whole.calls)
+        modes = {call.stream for call in calls}
+        workloads = sorted({call.workload for call in calls})
+        # Streaming is named as the cause only where the same workloads also ran the other way.
+        stream = (
+            next(iter(modes)) if any(c.stream not in modes and c.workload in workloads for c in candidates) else None
+        )
+        of = max(len(calls), sum(stream in (None, call.stream) for call in first_pass(candidates)))
+        scope = [calls[0].model] * several_models + [["unstreamed", "streamed"][bool(stream)]] * (stream is not None)
+        message = whole.message.format(count=f"{len(calls):,}", of=f"{of:,}")
+        if whole.code == "cache_partial" and any(call.lost_tokens for call in calls):
+            read, due = (
+                sum(call.read for call in calls) / len(calls),
+                sum(call.due_tokens for call in calls) / len(calls),
+            )
+            message += f" On average they read {read:,.0f} tokens where {due:,.0f} were due."
+        message += whole.detail
+        findings.append(
+            Finding(
+                whole.code,
+                calls[0].route,
+                whole.severity,
+                f"{', '.join(scope)}: {message}" if scope else message,
+                count=len(calls),
+                of=of,
+                path=whole.path,
+                monthly_usd=price(whole),
+                remedy=whole.remedy,
+                examples=tuple(dict.fromkeys(call.id for call in calls[:MAX_EXAMPLES])),
+                workloads=tuple(workloads),
+                stream=stream,
+            )
+        )
+    return findings

@@ -1,0 +1,169 @@
+"""What the replay says a route can do with each row when its cache is warm. Timing comes from production."""
+
+from math import nan
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from capkit.cache.calls import TEMPLATE_TOKENS, Seen, first_pass, grouped
+from capkit.cache.outcomes import FAILURES, MISSED, NOT_STORED, UNREPORTED, delivers
+from capkit.cost.layers import Layers
+from capkit.prices import token_prices
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+
+_ESTIMATE_MARGIN = 1.35  # a read this far beyond what production could reuse came from another route or run
+
+
+class Profile(Struct, frozen=True):
+    """One route's tokens and prices for each row. A row that cannot be priced holds NaN."""
+
+    input: Floats
+    output: Floats  # the baseline's, so that answers of different lengths do not move the gap
+    readable: Floats  # read when every layer is warm
+    anew: Floats  # written on every call, warm or not
+    anew_long: Floats  # the share of those that asked for the longer lifetime
+    per_byte: Floats
+    pays_to_write: Flags  # a miss is billed as a write, rather than as plain input
+    honours_long: Flags
+    unreported: Flags  # nothing says what was cached, so the row is priced as the baseline's
+    prices: Floats  # rows by (input, read, write, long write, output), in USD a token with the fee
+    per_call_usd: Floats
+    caches: int = 1
+
+
+def route_profile(
+    calls: list[Seen], layers: Layers, baseline: Profile | None, *, downgraded: set[int], caches: int
+) -> Profile:
+    """Profile one route. `downgraded` are the rows whose longer lifetime it shortens."""
+    table = np.full((len(layers.weights), 14), nan)
+    reusable = layers.sizes[:, -1].tolist()
+    for by_model in grouped(calls, lambda call: call.model).values():
+        hides_writes = not any(call.written for call in by_model) and any(call.read for call in by_model)
+        for group in grouped(by_model, lambda call: call.workload).values():
+            hit_rate, yield_rate = _warm_rates(group, caches > 1)
+            pays = group[0].ask.rule.automatic is not None or any(call.written for call in group)
+            for call in group:
+                reference = call.baseline or call
+                if call.repeat or (baseline and not call.baseline) or not _is_counted(reference) or not call.rates:
+                    continue
+                total, read, written = _counts(call, hides_writes)
+                # A miss among several caches met a host that had not seen the prefix, which the model accounts for.
+                call_warm = 0 if caches > 1 and call.outcome == MISSED else (call.priced_like or call).warm_size
+                read, written = _when_warm(
+                    call, total, read, written, call_warm, reusable[call.row], hit_rate, yield_rate
+                )
+                price = token_prices(call.rates, total, reference.usage.premiums)
+                fee = 1 + call.rates.fee_percent / 100
+                per_token = (price.input, price.read, price.write, price.long_write, price.output)
+                table[call.row] = (
+                    total,
+                    reference.usage.output_tokens,
+                    read,
+                    written,
+                    _long_share(call, reusable[call.row]),
+                    reference.tokens(1),
+                    pays,
+                    _is_unreported(call),
+                    *(nan if each is None else each * fee for each in per_token),
+                    (call.rates.request_usd + call.rates.search_usd * reference.usage.server_tool_uses) * fee,
+                )
+    total, output, readable, anew, anew_long, per_byte, pays_to_write, unknown = table.T[:8]
+    unreported = unknown == 1
+    honours_long = np.ones(len(table), dtype=bool)
+    honours_long[list(downgraded)] = False
+    if baseline:
+        readable = np.where(unreported, np.minimum(baseline.readable, total), readable)
+        anew = np.where(unreported, np.minimum(baseline.anew, total - readable), anew)
+    else:
+        readable = np.where(unreported, np.minimum(layers.sizes[:, -1] * per_byte, total), readable)
+    return Profile(
+        total, output, readable, anew, anew_long, per_byte, pays_to_write == 1, honours_long, unreported,
+        table[:, 8:13], table[:, 13], caches,
+    )  # fmt: skip
+
+
+def level_shared_caches(by_route: dict[str, list[Seen]]) -> None:
+    """Where untagged routes shared one cache, the later one read what the earlier wrote. Credit neither for that."""
+    calls = [call for found in by_route.values() for call in found if call.shares_cache and not call.repeat]
+    for same_row in grouped(calls, lambda call: call.row).values():
+        fine = [call for call in same_row if delivers(call) and call.outcome not in FAILURES and not call.miscounted]
+        if len(fine) > 1 and len({call.usage.input_tokens for call in fine}) == 1:
+            coldest = min(fine, key=lambda call: call.read)
+            for call in fine:
+                call.priced_like = coldest
+
+
+def _is_counted(call: Seen) -> bool:
+    return bool(call.usage.input_tokens) and call.usage.output_tokens is not None
+
+
+def _is_unreported(call: Seen) -> bool:
+    """Whether caching is at stake and nothing says what became of it."""
+    if call.uncarried and call.outcome in FAILURES:
+        return True
+    silent = call.usage.cache_read_tokens is None or call.outcome == UNREPORTED
+    return silent and bool(call.ask.size or (call.baseline and delivers(call.baseline)))
+
+
+def _counts(call: Seen, hides_writes: bool) -> tuple[int, float, float]:
+    """Input, reads and writes, with the baseline's standing in for any that are missing or known to be wrong."""
+    like = call.priced_like or call
+    total, read, written = call.usage.input_tokens or 0, float(like.read), float(like.written)
+    if baseline := call.baseline:
+        if call.miscounted or not total or call.usage.server_work or baseline.usage.server_work:
+            total = baseline.usage.input_tokens or 0
+            if call.outcome not in FAILURES and delivers(call) and read + written > total:
+                read, written = read / 2, written / 2  # summed twice along with the input
+        if hides_writes and not written:
+            written = max(0, min(baseline.read + baseline.written - read, baseline.written))
+    read = min(read, total)
+    return total, read, min(written, total - read)
+
+
+def _warm_rates(group: list[Seen], scattered: bool) -> tuple[float, float]:
+    """Of the calls that could read: the share that did, and the tokens read for each token expected."""
+    warm = first_pass([call for call in group if call.warm_size and call.outcome != UNREPORTED])
+    warm = [call for call in warm if not (scattered and call.outcome == MISSED)]
+    if not warm:
+        return 1.0, float(any(call.read > TEMPLATE_TOKENS for call in group))
+    hits = sum(call.outcome not in (MISSED, NOT_STORED) for call in warm)
+    expected = sum(call.tokens(call.warm_size) for call in warm)
+    return hits / len(warm), min(_ESTIMATE_MARGIN, sum(call.read for call in warm) / expected)
+
+
+def _when_warm(
+    call: Seen,
+    total: int,
+    read: float,
+    written: float,
+    warm_size: int,
+    reusable: float,
+    hit_rate: float,
+    yield_rate: float,
+) -> tuple[float, float]:
+    """The reads and writes that the call would have had, had the replay been as warm as production can be."""
+    if reusable > warm_size:
+        wanted = max(0.0, call.tokens(reusable) - read if warm_size == 0 else call.tokens(reusable - warm_size))
+        if written:
+            gained = hit_rate * (written if reusable >= call.ask.size else min(written, wanted))
+            return read + gained, written - gained
+        if call.ask.rule.any_prefix or call.usage.cache_write_tokens is None:
+            return min(total, read + wanted * yield_rate), 0.0
+    by_marker = call.ask.way == "marker" and call.usage.cache_write_tokens is not None
+    own = call.tokens(reusable)
+    if by_marker and call.shares_cache and call.time_s and read > own * _ESTIMATE_MARGIN + TEMPLATE_TOKENS:
+        return own, written + read - own
+    return read, written
+
+
+def _long_share(call: Seen, reusable: float) -> float:
+    """The share of what a call writes beyond its reusable layers that asked for the longer lifetime."""
+    ask = call.ask
+    return (
+        max(0.0, ask.long_size - reusable) / (ask.size - reusable)
+        if ask.size > reusable
+        else float(ask.long_size >= ask.size > 0)
+    )

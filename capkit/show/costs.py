@@ -1,0 +1,214 @@
+"""The sections on caching and cost, for the replay notebook; the cache notebook shares several."""
+
+from typing import Any
+
+import pandas as pd
+
+from capkit.cache.calls import Seen, first_pass
+from capkit.cache.outcomes import COLD, NEVER_ASKED, TOO_SHORT
+from capkit.cache.tables import break_table, delivery_table
+from capkit.cost import working as work
+from capkit.cost.study import Study
+from capkit.show.page import say, table
+from capkit.text import counted, usd
+
+Calls = dict[str, list[Seen]]
+
+
+def delivery(by_route: Calls) -> None:
+    """Requested against delivered: a sentence for each route, then every model and workload."""
+    sentences = []
+    for route, everything in by_route.items():
+        calls = first_pass(everything)
+        outcomes = [call.outcome for call in calls]
+        asked, short = sum(bool(call.ask.way) for call in calls), outcomes.count(TOO_SHORT)
+        too_short = f", {short:,} of them on a prompt too short to cache" if short else ""
+        if calls:
+            sentences.append(
+                f"On `{route}`, {asked:,} of {counted(len(calls), 'successful call')} asked for caching{too_short}."
+            )
+    say(" ".join(sentences) or "No call succeeded, so nothing is known about caching.")
+    frame = delivery_table(by_route)
+    if not frame.empty:
+        same = [name for name in ("model", "streamed") if frame[name].nunique() == 1]
+        table(frame.drop(columns=same), {"cached_share": ".1%"})
+    untagged = [
+        call
+        for calls in by_route.values()
+        for call in first_pass(calls)
+        if call.baseline and call.time_s and call.shares_cache
+    ]
+    if rows := len({call.row for call in untagged if call.outcome not in (TOO_SHORT, NEVER_ASKED)}):
+        say(
+            f"{counted(rows, 'row')} went without a route tag, as signed reasoning must, so the routes shared the "
+            "provider's cache. Their cached shares flatter whichever route came second; the costs credit neither."
+        )
+
+
+def causes(by_route: Calls) -> None:
+    """Why calls missed: our prompt, expiry, or the route."""
+    frame = break_table(by_route)
+    if frame.empty:
+        cold = sum(call.outcome == COLD for calls in by_route.values() for call in calls)
+        return say(
+            f"No prefix is seen to break, expire or miss. {counted(cold, 'call')} used a prefix for the first time."
+        )
+    totals = frame.groupby("cause")["calls"].sum().sort_values(ascending=False)
+    say(
+        "Calls that missed, by cause. "
+        + " ".join(f"{str(cause).capitalize()}: {calls:,}." for cause, calls in totals.items())
+    )
+    table(frame.loc[:, (frame != "").any()])
+
+
+def gap_sentence(study: Study, route: str) -> str:
+    """What a route costs beyond the baseline, with its range, or why that is unknown."""
+    monthly = study.model.demand.calls_per_day is not None
+    key, period = ("monthly_gap_usd", "a month") if monthly else ("gap_usd_per_1000_calls", "per 1,000 calls")
+    figures = study.routes[route]
+    gap, ends = figures[key], figures[f"{key}_range"]
+    if ends is None:
+        return (
+            f"The cost of `{route}` is unknown: only {figures['priced_share']:.0%} of the traffic has prices and "
+            "token counts on both routes."
+        )
+    low, high = map(usd, ends)
+    if gap is None:
+        return (
+            f"The cost of `{route}` is unknown, because nothing reports what was cached. From fully cached to "
+            f"uncached, it is {low} to {high} {period} more than the baseline."
+        )
+    spread = f" (range {low} to {high})" if low != high else ""
+    if usd(abs(gap)) == usd(0):
+        return f"`{route}` costs the same as the baseline{spread}."
+    return f"`{route}` costs {usd(abs(gap))} {period} {'more' if gap > 0 else 'less'} than the baseline{spread}."
+
+
+def working(study: Study) -> None:
+    """The gap, then each step from the price of a call to the cost of a month, then the gap's parts and workloads."""
+    for route in list(study.routes)[1:]:
+        later_s = work.ttft_gap_s(study.calls[route])
+        wait = (
+            ""
+            if later_s is None
+            else f" Its first token comes {abs(later_s):.2f} s {'later' if later_s >= 0 else 'sooner'} at the median."
+        )
+        say(gap_sentence(study, route) + wait)
+    if all(figures["usd_per_1000_calls_range"] is None for figures in study.routes.values()):
+        return
+    steps = work.working(study)
+    say("Writes times the written price, reads times the read price, and so on, add up to the total.")
+    table(steps.apply(lambda row: row.map(lambda value: _amount(str(row.name), value)), axis=1))
+    parts = work.gap_parts(study)
+    if not parts.empty and parts["gap"].abs().max() > 0.005:
+        say(f"The gap and its parts, {_period(study)}:")
+        table(parts, dict.fromkeys(parts.columns[1:], usd))
+    if len(study.rows_of) > 1:
+        monthly = study.model.demand.calls_per_day is not None
+        cost, gap = ("monthly_usd", "monthly_gap_usd") if monthly else ("usd_per_1000_calls", "gap_usd_per_1000_calls")
+        frame = pd.DataFrame(study.workloads).sort_values("workload", kind="stable")
+        frame = frame[["workload", "share", "route", cost, gap]].set_axis(
+            ["workload", "share of calls", "route", "cost", "gap"], axis=1
+        )
+        say(f"By workload, {_period(study)}:")
+        table(frame, {"share of calls": ".1%", "cost": usd, "gap": usd})
+
+
+def lifetimes(study: Study) -> None:
+    """Both lifetime rules, then five minutes or one hour."""
+    if study.model.demand.calls_per_day is None and study.model.demand.arrivals is None:
+        return say("Which lifetime is cheaper depends on the traffic, which is not given; the plot shows how.")
+    rules = work.lifetime_rules(study)
+    if not rules.empty:
+        say(f"{headline_rule(study.calls)} Costs are {_period(study)}.")
+        table(rules, {"cost": usd, "gap": usd})
+    choice(work.lifetime_choice(study), _period(study))
+
+
+def headline_rule(by_route: Calls) -> str:
+    """Which lifetime rule the headline figures follow."""
+    rules = {call.ask.rule for calls in by_route.values() for call in calls if call.ask.size}
+    if {rule.refresh for rule in rules} == {False}:
+        return "The headline takes the lifetime to run from the write."
+    if all(rule.refresh for rule in rules):
+        return "The headline takes each read to restart the lifetime. The common recipe counts it from the write."
+    return "The headline follows each provider's own rule; both rules are shown for all models."
+
+
+def choice(frame: pd.DataFrame, period: str) -> None:
+    """Five minutes or one hour, and the hit rate at which caching breaks even."""
+    if frame.empty:
+        return say("No priced workload here has a choice of lifetime.")
+    better = frame[frame["cheapest"].notna() & (frame["cheapest"] != frame["asks for"])]
+    advice = "; ".join(f"`{row.workload}`, {row.cheapest}" for row in better.head(5).itertuples())
+    say(
+        (
+            f"Another choice would be cheaper for: {advice}."
+            if advice
+            else "Every workload asks for its cheapest lifetime."
+        )
+        + f" Costs are {period}. Below the break-even hit rate, caching costs more than not caching."
+    )
+    money = dict.fromkeys(("no cache", "usual lifetime", "longer lifetime"), usd)
+    table(frame, {**money, "break-even hit rate": ".1%", "with the longer": ".1%"})
+
+
+def assumptions(study: Study) -> None:
+    """What the figures assume, and the prices behind them."""
+    model = study.model
+    kinds = {clock.kind for clock in model.layers.clocks}
+    notes = [
+        *model.demand.assumptions,
+        "The replay shows how many tokens each route can cache; production's timing decides how often they are read.",
+        "Both routes are priced with the baseline's output, so answers of different lengths do not move the gap.",
+        *cache_assumptions(study.calls),
+    ]
+    if "conversation" in kinds and model.demand.turns is None:
+        notes.append(
+            "Nothing gives the pauses within conversations, so each turn is taken to come within the lifetime."
+        )
+    if "one-off" in kinds and not (model.demand.arrivals and model.demand.arrivals.has("prefix")):
+        notes.append(
+            "A prefix that the sample shows only once is taken to be used only once; the range allows for reuse."
+        )
+    for name, route in study.priced.items():
+        if route.profile.caches > 1:
+            notes.append(f"Calls through `{name}` are spread at random over {route.profile.caches} upstream caches.")
+        if 0 < (share := study.routes[name]["priced_share"]) < 1:
+            notes.append(f"Only {share:.1%} of the traffic could be priced on `{name}`; the rest is left out.")
+    if study.run.stopped:
+        notes.append("The run is incomplete, so the rows that were answered stand in for the rest of their workload.")
+    say(" ".join(notes), "A range covers both lifetime rules, sampling error, and whatever the counters leave open.")
+    prices(study.calls)
+
+
+def cache_assumptions(by_route: Calls) -> list[str]:
+    """A sentence for each model whose lifetime is capkit's assumption."""
+    rules = {call.model: call.ask.rule for calls in by_route.values() for call in calls if call.ask.size}
+    return [
+        f"No lifetime is documented for {model}; {work.lifetime_words(rule.ttl_s)} is used (`ttl_s` under `[traffic]`)."
+        for model, rule in list(rules.items())[:5]
+        if not rule.documented
+    ]
+
+
+def prices(by_route: Calls) -> None:
+    """The prices used, in USD per million tokens."""
+    say("Prices, in USD per million tokens:")
+    table(
+        work.price_table(by_route),
+        dict.fromkeys(("input", "output", "cache_read", "cache_write", "cache_write_1h"), "g"),
+    )
+
+
+def _period(study: Study) -> str:
+    return "per 1,000 calls" if study.model.demand.calls_per_day is None else "a month"
+
+
+def _amount(step: str, value: Any) -> str | None:
+    """A figure with enough digits to redo the next step."""
+    if pd.isna(value):
+        return None
+    if step.startswith("USD for"):
+        return f"{value:.5f}"
+    return f"{round(value, 2) + 0.0:,.2f}" if step.startswith("USD") else f"{value:,.1f}".removesuffix(".0")
