@@ -1,0 +1,144 @@
+"""Write requests without naming a provider's fields. They are made in the Messages form and spelt for an API last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from capkit.apis.caching import cache_rule
+from capkit.apis.requests import Body, objects, output_limit, with_output_limit, with_streaming
+from capkit.apis.translate import translate
+from capkit.apis.values import as_dict
+
+MARKED: Body = {"cache_control": {"type": "ephemeral"}}
+MARKED_1H: Body = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+STRICT: Body = {"strict": True}
+ONE_CALL: Body = {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}
+USER_ID: Body = {"metadata": {"user_id": "capkit-probe"}}
+TEMPERATURE: Body = {"temperature": 0.25}
+CACHE_KEY: Body = {"prompt_cache_key": "capkit-probe"}
+UNKNOWN_FIELD: Body = {"capkit_future_field": {"enabled": True}}
+# One flag that gateways know, and one that none can know yet.
+BETA_HEADERS = {"anthropic-beta": "context-management-2025-06-27,capkit-future-2099-01-01"}
+LONG_LIMIT = 8192  # output tokens that every current model allows
+USUAL_MODELS = {"messages": "claude-sonnet-4-6", "chat": "gpt-5.4", "responses": "gpt-5.4"}
+
+_THINKING = ("thinking", "redacted_thinking", "reasoning")
+_CALL_ID = "toolu_01CapkitProbe"
+
+
+def request(*turns: Body, system: Sequence[Body] = (), tools: Sequence[Body] = (), limit: int | None = 64) -> Body:
+    """A request, to which the settings in this module are added with `|`."""
+    fields = {"max_tokens": limit, "system": list(system), "tools": list(tools), "messages": list(turns)}
+    return {name: value for name, value in fields.items() if value}
+
+
+def turn(role: str, *parts: str | Body) -> Body:
+    """One message."""
+    return {"role": role, "content": [text(part) if isinstance(part, str) else part for part in parts]}
+
+
+def text(words: str) -> Body:
+    """A block of text."""
+    return {"type": "text", "text": words}
+
+
+def document(words: str, *, cited: bool = False) -> Body:
+    """A plain-text document."""
+    block: Body = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": words}}
+    return block | {"citations": {"enabled": True}} if cited else block
+
+
+def attachment(media_type: str, base64: str) -> Body:
+    """An image or a PDF."""
+    kind = "image" if media_type.startswith("image/") else "document"
+    return {"type": kind, "source": {"type": "base64", "media_type": media_type, "data": base64}}
+
+
+def tool(name: str, description: str, schema: Body) -> Body:
+    """A tool for the client to run."""
+    return {"name": name, "description": description, "input_schema": schema}
+
+
+def tool_call(name: str, arguments: Body) -> Body:
+    """An earlier call, for `tool_result` to answer."""
+    return {"type": "tool_use", "id": _CALL_ID, "name": name, "input": arguments}
+
+
+def tool_result(words: str, *, failed: bool = False) -> Body:
+    """What `tool_call` returned."""
+    block: Body = {"type": "tool_result", "tool_use_id": _CALL_ID, "content": words}
+    return block | {"is_error": True} if failed else block
+
+
+def force_tool(name: str) -> Body:
+    """The setting that makes the model call this tool."""
+    return {"tool_choice": {"type": "tool", "name": name}}
+
+
+def think(budget_tokens: int) -> Body:
+    """The setting for reasoning up to a budget."""
+    return {"thinking": {"type": "enabled", "budget_tokens": budget_tokens}}
+
+
+def effort(level: str) -> Body:
+    """The setting for reasoning at a level of effort."""
+    return {"thinking": {"type": "adaptive"}, "output_config": {"effort": level}}
+
+
+def answer_as(schema: Body) -> Body:
+    """The setting for structured output."""
+    return {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
+
+
+def stop_at(sequence: str) -> Body:
+    """The setting for a stop sequence."""
+    return {"stop_sequences": [sequence]}
+
+
+def spelt_for(api: str, model: str, body: Body, stream: bool) -> Body:
+    """A composed request as a client of that API and model would write it. What it cannot say is left out."""
+    limit = output_limit(body) or (LONG_LIMIT if api == "messages" else None)  # Messages demands one
+    body = with_model(body, model)
+    if api == "messages":
+        body = {name: value for name, value in body.items() if name not in CACHE_KEY}
+    else:
+        if cache_rule(model).automatic:
+            body = _without(body, (*MARKED, "thinking"))  # such a model's own API refuses both
+        extras = {name: body[name] for name in (*CACHE_KEY, *UNKNOWN_FIELD) if name in body}
+        body = translate(_without(body, ("max_tokens",)), "messages", api, limit or 1)[0] | extras
+    return with_streaming(api, with_output_limit(api, body, limit) if limit else body, stream)
+
+
+def with_model(body: Body, model: str) -> Body:
+    """A copy that names this model."""
+    return body | {"model": model}
+
+
+def _without(value: Any, names: Sequence[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _without(item, names) for name, item in value.items() if name not in names}
+    return [_without(item, names) for item in value] if isinstance(value, list) else value
+
+
+def handed_back(api: str, sent: Body, answer: Body, results: dict[str, str], *, reasoning: bool = True) -> Body:
+    """The next turn of a client that returns the whole answer, with `results` by tool-call id."""
+    if api == "messages":
+        blocks = [block for block in objects(answer.get("content")) if reasoning or block.get("type") not in _THINKING]
+        replies = [tool_result(words) | {"tool_use_id": call} for call, words in results.items()]
+        return sent | {"messages": [*sent["messages"], turn("assistant", *blocks), turn("user", *replies)]}
+    if api == "chat":
+        message = as_dict(objects(answer.get("choices"))[0].get("message")) | {"role": "assistant"}
+        message["content_blocks"] = [_whole_block(block) for block in objects(message.get("content_blocks"))]
+        kept = {k: v for k, v in message.items() if v and (reasoning or k in ("role", "content", "tool_calls"))}
+        replies = [{"role": "tool", "tool_call_id": call, "content": words} for call, words in results.items()]
+        return sent | {"messages": [*sent["messages"], {"content": None} | kept, *replies]}
+    items = [item for item in objects(answer.get("output")) if reasoning or item.get("type") not in _THINKING]
+    replies = [{"type": "function_call_output", "call_id": call, "output": words} for call, words in results.items()]
+    return sent | {"input": [*sent["input"], *items, *replies]}
+
+
+def _whole_block(block: Body) -> Body:
+    """Portkey streams the provider's blocks as deltas with no type, which a client tells by their fields."""
+    if not (delta := as_dict(block.get("delta"))):
+        return block
+    kind = "redacted_thinking" if "data" in delta else "thinking" if "signature" in delta else "text"
+    return {"type": kind} | delta

@@ -1,0 +1,42 @@
+"""Gather the steps of each trial from a probe run's stages."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from capkit.apis.asked import read_request
+from capkit.probes.records import Seen, Upstream
+from capkit.probes.rows import SeenBy, Trial
+from capkit.probes.upstream import Record, by_stamp, records
+from capkit.runs import Run
+from capkit.runs.records import CallKey
+
+
+def gather(runs: Iterable[Run], upstreams: dict[CallKey, Upstream] | None = None) -> SeenBy:
+    """The steps that were made, in order."""
+    seen: SeenBy = defaultdict(list)
+    for run in runs:
+        for call in run.calls:
+            sent = read_request(call.api, run.sent(call), call.row.headers)
+            step = Seen(call, sent, (upstreams or {}).get(call.key))
+            seen[Trial.of(call.row), call.route].append(step)
+    return dict(seen)
+
+
+def match_upstream(runs: list[Run], folder: Path, nonce: str) -> dict[CallKey, Upstream]:
+    """The provider's side of each call: found by the answer's stamp, or for a failure by the prompt's tag."""
+    calls = [call for run in runs for call in run.calls]
+    stamped = by_stamp(calls)
+    found: dict[CallKey, Upstream] = {}
+    unclaimed: list[Record] = []
+    for record in records(folder):
+        if call := stamped.get(record.stamp):
+            found[call.key] = record.read()
+        else:
+            unclaimed.append(record)
+    for call in calls:
+        if call.key not in found:
+            tag = Trial.of(call.row).tag(nonce, call.route).encode()
+            if last := next((record for record in reversed(unclaimed) if tag in bytes(record.request)), None):
+                found[call.key] = last.read()
+    return found

@@ -1,0 +1,225 @@
+"""The probes' requests: plain questions that a real model can answer, and that hold nothing of the user's.
+
+A function that takes `tokens` makes a prefix comfortably longer than that. Steps end in different questions unless
+a repeat is the point, so that a gateway's response cache cannot answer them.
+"""
+
+from itertools import cycle, islice
+
+from capkit.apis import compose
+from capkit.apis.compose import MARKED, MARKED_1H, request, text, tool, turn
+from capkit.apis.requests import Body
+
+CODE_WORDS = ("marzipan", "tundra", "walrus")
+UNITS = ["celsius", "fahrenheit"]
+WEATHER = "get_weather"
+READS = 3  # one miss can be chance
+AFFINITY_PAIRS = 8
+SHORT_LIMIT = 16
+STOP_NUMBER = 17
+CITY_SCHEMA: Body = {
+    "type": "object",
+    "properties": {"town": {"type": "string"}, "country": {"type": "string"}},
+    "required": ["town", "country"],
+    "additionalProperties": False,
+}
+_WEATHER_SCHEMA: Body = {
+    "type": "object",
+    "properties": {"unit": {"type": "string", "enum": UNITS}, "city": {"type": "string"}},
+    "required": ["unit", "city"],
+    "additionalProperties": False,
+}
+# Properties out of alphabetical order, bounds, a pattern and a reference: what converters tend to tidy away.
+_BOOKING_SCHEMA: Body = {
+    "type": "object",
+    "properties": {
+        "reason": {"type": "string", "description": "Why, in a sentence.", "minLength": 2, "maxLength": 200},
+        "nights": {"type": "integer", "minimum": 1, "maximum": 14},
+        "code": {"type": "string", "pattern": "^[A-Z]{3}$"},
+        "arrival": {"type": "string", "format": "date"},
+        "beds": {"type": "array", "items": {"$ref": "#/$defs/bed"}, "minItems": 1},
+    },
+    "required": ["reason", "nights"],
+    "$defs": {"bed": {"type": "string", "enum": ["single", "double"]}},
+}
+_PIXEL_PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
+_RULES = (
+    "A parcel that is not collected within ten days goes back to the depot that sent it",
+    "The driver signs the sheet at the gate and keeps one copy in the van",
+    "A torn box is weighed again and the new weight is written on the label",
+    "Cold goods are loaded last so that they are the first to come off",
+    "The night shift counts the empty cages and tells the office before six",
+)
+_CHARACTERS_PER_TOKEN = 6  # English takes four to five
+
+
+def handbook(tokens: float, part: int = 0) -> str:
+    """Dull text of at least so many tokens. Parts differ from their first words to their last."""
+    count = int(tokens * _CHARACTERS_PER_TOKEN / len(_RULES[0])) + 1
+    rules = " ".join(f"{rule}." for rule in islice(cycle(_RULES), count))
+    return f"Depot handbook, part {part}. {rules} End of part {part}."
+
+
+def ask(question: str, limit: int | None = 64) -> Body:
+    """A request with one question."""
+    return request(turn("user", question), limit=limit)
+
+
+def echo(step: int = 0) -> str:
+    """A question with a short answer."""
+    return f"Reply with exactly: OK {step}"
+
+
+def counting(last: int, limit: int | None) -> Body:
+    """A request whose answer has a known length."""
+    return ask(f"Count from 1 to {last}. Write every number, with spaces between them, and nothing else.", limit)
+
+
+def scripted(word: str) -> Body:
+    """A harmless request that tells the recording upstream what to do."""
+    return ask(f"Write 40 words about a harbour. SANDBOX:{word}", 128)
+
+
+def open_question() -> Body:
+    """A question that no model answers twice in the same words."""
+    return ask("Write 80 words about a harbour.", 256)
+
+
+def marked_system(tokens: int, step: int, marker: Body = MARKED, part: int = 0) -> Body:
+    """A long system prompt with a marker."""
+    return request(turn("user", echo(step)), system=[text(handbook(tokens, part)) | marker])
+
+
+def marked_tool(tokens: int, step: int) -> Body:
+    """A long tool with a marker."""
+    return request(turn("user", echo(step)), tools=[tool(WEATHER, handbook(tokens), _WEATHER_SCHEMA) | MARKED])
+
+
+def marked_message(tokens: int, step: int) -> Body:
+    """A long message with a marker."""
+    return request(*_history(tokens), turn("user", echo(step)))
+
+
+def marked_result(tokens: int, step: int) -> Body:
+    """A long tool result with a marker."""
+    return after_tool(compose.tool_result(handbook(tokens)) | MARKED, step)
+
+
+def after_tool(result: Body, step: int = 0) -> Body:
+    """A conversation that goes on after a tool has answered."""
+    call = compose.tool_call(WEATHER, {"unit": UNITS[0], "city": "Oslo"})
+    turns = [turn("user", "Is it cold in Oslo?"), turn("assistant", call), turn("user", result)]
+    return request(*turns, turn("assistant", "Noted."), turn("user", echo(step)), tools=[weather_tool()])
+
+
+def marked_at_top(tokens: int, step: int) -> Body:
+    """A conversation of a few short turns after a long one, marked as a whole."""
+    turns = [turn("user", handbook(tokens))]
+    for earlier in range(step):
+        turns += [turn("assistant", "Noted."), turn("user", echo(earlier))]
+    return request(*turns) | MARKED
+
+
+def marked_before_change(tokens: int, step: int) -> Body:
+    """A marker between a steady block and one that changes on each call."""
+    system = [text(handbook(tokens)) | MARKED, text(handbook(tokens / 8, step + 1))]
+    return request(turn("user", echo(step)), system=system)
+
+
+def growing(tokens: int, step: int) -> Body:
+    """A conversation that gains a long turn at each step, with the marker rolling forward."""
+    turns = []
+    for earlier in range(step):
+        turns += [turn("user", handbook(tokens / 2, earlier + 1), echo(earlier)), turn("assistant", f"OK {earlier}")]
+    last = turn("user", handbook(tokens / 2, step + 1), text(echo(step)) | MARKED)
+    return request(*turns, last, system=[text(handbook(tokens)) | MARKED])
+
+
+def reminded(tokens: int, step: int, reminder: bool = True) -> Body:
+    """A steady history, then a system message that changes on each call."""
+    last = [turn("system", f"Reminder {step}: the depot closes early today.")] if reminder else []
+    return request(*_history(tokens), turn("user", echo(step)), *last, system=[text("You help at a depot.")])
+
+
+def _history(tokens: int) -> list[Body]:
+    return [turn("user", text(handbook(tokens)) | MARKED), turn("assistant", "Noted.")]
+
+
+def long_lived(tokens: int) -> list[Body]:
+    """Two one-hour entries, each written and then read."""
+    return [marked_system(tokens, step, MARKED_1H, part) for part in (1, 2) for step in (0, 1)]
+
+
+def write_read_pairs(tokens: int) -> list[Body]:
+    """Fresh prefixes, each written and then read once. One prefix would soon be warm on every host."""
+    return [marked_system(tokens, step, part=part) for part in range(AFFINITY_PAIRS) for step in (0, 1)]
+
+
+def every_kind_of_text() -> Body:
+    """Several system blocks, turns and tools, each in words of its own."""
+    turns = [turn(role, f"Note {n}.", f"Remark {n}.") for n, role in enumerate(("user", "assistant") * 3)]
+    system = [text("You help at a depot."), text("Keep answers short.")]
+    return request(*turns, turn("user", echo()), system=system, tools=[weather_tool(), booking_tool()])
+
+
+def weather_tool(closed: bool = True) -> Body:
+    """A small tool. Strict mode refuses its schema unless it is `closed` to other properties."""
+    return tool(WEATHER, "Get the weather in one city.", _WEATHER_SCHEMA | {"additionalProperties": not closed})
+
+
+def booking_tool(name: str = "book_room") -> Body:
+    """A tool with many constraints."""
+    return tool(name, "Book a room.", _BOOKING_SCHEMA | {"additionalProperties": False})
+
+
+def with_tools(question: str, *tools: Body, limit: int = 512) -> Body:
+    """A question with tools, by default the weather's."""
+    return request(turn("user", question), tools=tools or [weather_tool()], limit=limit)
+
+
+def many_tools(step: int) -> Body:
+    """Tools that are not in alphabetical order."""
+    return with_tools(echo(step), *map(booking_tool, ("rent", "book", "swap", "hold", "move", "drop")))
+
+
+def two_cities(step: int = 0) -> Body:
+    """A question that takes two tool calls."""
+    cities = ("Oslo and Lima", "Turin and Quito", "Perth and Accra", "Kyoto and Dakar")[step]
+    return with_tools(f"In parallel and in celsius, call {WEATHER} for {cities}.")
+
+
+def against_schema(city: str, weather: Body) -> Body:
+    """An order that only a tool without strict mode can obey."""
+    return with_tools(f"Call {WEATHER} for {city} and set unit to kelvin.", weather) | compose.force_tool(WEATHER)
+
+
+def thinking_tool_turn(setting: Body, script: str = "") -> Body:
+    """A turn in which a model reasons and then calls a tool."""
+    question = f"Think hard about which unit Norwegians use. Then call {WEATHER} for Oslo."
+    return with_tools(f"{question} SANDBOX:{script}" if script else question, limit=2048) | setting
+
+
+def puzzle(step: int, limit: int = 4096) -> Body:
+    """A question that is worth reasoning about."""
+    return ask(f"What is {48_731 + step} * 92617 + 7919? Give the number only.", limit)
+
+
+def reasoned_puzzle() -> Body:
+    """A request whose output is mostly reasoning."""
+    return puzzle(1, 2048) | compose.think(1024)
+
+
+def planted_word(step: int, cited: bool = False) -> Body:
+    """A question that only the document can answer."""
+    words = f"The code word is {CODE_WORDS[step]}. {handbook(200)}"
+    return request(turn("user", compose.document(words, cited=cited), "What is the code word?"), limit=256)
+
+
+def with_image() -> Body:
+    """A request with a picture of one pixel."""
+    return request(turn("user", compose.attachment("image/png", _PIXEL_PNG), echo()))
+
+
+def city_as_json(step: int) -> Body:
+    """A question that gets prose unless the schema arrives."""
+    return ask(f"Name a town on the river {('Rhine', 'Nile', 'Ebro')[step]}.", 256) | compose.answer_as(CITY_SCHEMA)

@@ -1,0 +1,101 @@
+"""Turn probes into rows for the sender."""
+
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import NamedTuple
+
+from capkit.apis.asked import read_request
+from capkit.apis.caching import cache_rule
+from capkit.apis.compose import spelt_for, with_model
+from capkit.apis.requests import Body
+from capkit.apis.tags import route_tag, with_tag
+from capkit.config import Config
+from capkit.probes.records import Probe, Seen
+from capkit.sample import Row
+
+_LARGEST_MINIMUM_TOKENS = 4096  # of any documented cache, for a model that capkit does not know
+
+
+class Trial(NamedTuple):
+    """One probe for one model, streamed or not."""
+
+    capability: str
+    model: str  # by the baseline's name
+    stream: bool
+
+    def row_id(self, step: int) -> str:
+        """The id of one step's row."""
+        return f"{self.capability}/{'streamed' if self.stream else 'plain'}/{step}/{self.model}"
+
+    @staticmethod
+    def of(row: Row) -> "Trial":
+        """The trial that a row belongs to."""
+        capability, stream, _, model = row.id.split("/", 3)
+        return Trial(capability, model, stream == "streamed")
+
+    def tag(self, nonce: str, route: str) -> str:
+        """Starts each prompt, so that no trial finds another's entry in a prompt cache or a response cache."""
+        return route_tag(nonce, f"{route}/{self.row_id(0)}")
+
+
+SeenBy = dict[tuple[Trial, str], list[Seen]]  # the steps of each trial on each route
+
+
+def trials(probes: Iterable[Probe], models: Iterable[str]) -> Iterator[tuple[Probe, Trial]]:
+    """Every way in which the probes are sent."""
+    for model, probe in product(models, probes):
+        yield from ((probe, Trial(probe.capability, model, stream)) for stream in probe.streams)
+
+
+def first_rows(probes: Iterable[Probe], models: Iterable[str], config: Config, nonce: str) -> list[Row]:
+    """The opening steps, each written in every route's own API."""
+    rows = []
+    for probe, trial in trials(probes, models):
+        real_model = next(iter(config.routes.values())).model_for(trial.model) or trial.model
+        steps = probe.steps(_cached_from_tokens(real_model, config))
+        bodies = {}
+        for name, route in config.routes.items():
+            tagged = [with_tag("messages", step, trial.tag(nonce, name)) for step in steps]
+            spelt = [spelt_for(route.api, real_model, step, trial.stream) for step in tagged]
+            if any(probe.asks(read_request(route.api, body, probe.headers)) for body in spelt):
+                bodies[name] = spelt
+        rows += _rows(probe, trial, bodies, config, 0)
+    return rows
+
+
+def later_rows(probes: Iterable[Probe], models: Iterable[str], config: Config, seen: SeenBy) -> list[Row]:
+    """The steps that are made from each route's own answers."""
+    rows = []
+    for probe, trial in trials(probes, models):
+        earlier = {name: seen[trial, name] for name in config.routes if (trial, name) in seen}
+        if probe.then and earlier:
+            bodies = {name: probe.then(steps) for name, steps in earlier.items()}
+            rows += _rows(probe, trial, bodies, config, max(map(len, earlier.values())))
+    return rows
+
+
+def _cached_from_tokens(model: str, config: Config) -> int:
+    if config.traffic and config.traffic.min_cache_tokens:
+        return config.traffic.min_cache_tokens
+    rule = cache_rule(model)
+    return _LARGEST_MINIMUM_TOKENS if rule.automatic is None else rule.min_tokens
+
+
+def _rows(probe: Probe, trial: Trial, bodies: dict[str, list[Body]], config: Config, first_step: int) -> list[Row]:
+    """One row a step. They form a conversation, which the sender keeps in order."""
+    rows = []
+    for step in range(max(map(len, bodies.values()), default=0)):
+        requests = {name: with_model(steps[step], trial.model) for name, steps in bodies.items() if step < len(steps)}
+        leader = next(iter(requests))
+        row = Row(
+            id=trial.row_id(first_step + step),
+            api=config.routes[leader].api,
+            request=requests[leader],
+            workload=probe.capability,
+            conversation=trial.row_id(0),
+            headers=probe.headers,
+            requests=requests,
+            only_routes=tuple(requests),
+        )
+        rows.append(row)
+    return rows

@@ -1,0 +1,84 @@
+"""Send the probes, a stage at a time. Each stage is one ordinary send, so it resumes and keeps to the cap."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from capkit.config import Config
+from capkit.notebook import tell
+from capkit.probes import prompts
+from capkit.probes.evidence import gather
+from capkit.probes.judge_cache import EXPIRY_WAIT_S
+from capkit.probes.manifest import Manifest
+from capkit.probes.records import PLAIN, Probe, unverified
+from capkit.probes.rows import first_rows, later_rows
+from capkit.replay import send
+from capkit.runs import Call, Run
+from capkit.sample import Row
+
+Watch = Callable[[Call], None] | None
+
+
+def plain_rows(scripts: dict[str, tuple[bool, ...]], models: list[str], config: Config, nonce: str) -> list[Row]:
+    """Harmless calls that fill no cell: for each name, that script (or none, for `hello`), streamed or not."""
+
+    def probe(name: str, streams: tuple[bool, ...]) -> Probe:
+        request = prompts.ask(prompts.echo(), 32) if name.startswith("hello") else prompts.scripted(name)
+        return Probe(name, lambda _: [request], lambda *_: unverified(""), streams)
+
+    return first_rows([probe(name, streams) for name, streams in scripts.items()], models, config, nonce)
+
+
+def send_probes(
+    manifest: Manifest, folder: Path, config: Config, watch: Watch = None, spent_usd: float = 0.0
+) -> dict[str, Run]:
+    """Send every stage, or as many as the cap allows, and return them by name."""
+    probes, runs = manifest.probes, dict[str, Run]()
+    following = [p for p in probes if p.then and (p.wait_s < EXPIRY_WAIT_S or config.probe.wait_for_expiry)]
+    for stage in ("first", "timed", "second", "failures"):
+        if stage == "second":
+            seen = gather(runs.values())
+            rows = later_rows(following, manifest.models, config, seen)
+            waits_s = {probe.capability: probe.wait_s for probe in following}
+            steps = [(trial, step.call) for (trial, _), steps in seen.items() for step in steps]
+            _wait_until(max(((c.started_s or 0) + waits_s.get(t.capability, 0) for t, c in steps), default=0))
+        else:
+            rows = first_rows([p for p in probes if p.stage == stage], manifest.models, config, manifest.nonce)
+        if rows:
+            so_far_usd = spent_usd + sum(run.spent_usd for run in runs.values())
+            runs[stage] = send_stage(rows, config, folder / stage, watch, so_far_usd)
+            if runs[stage].stopped:
+                break
+    return runs
+
+
+def send_stage(rows: list[Row], config: Config, folder: Path, watch: Watch, spent_usd: float = 0.0) -> Run:
+    """Send rows that bear their own tags, and whose failures are evidence."""
+    return send(
+        rows,
+        config,
+        folder,
+        kind="probe",
+        repeat=False,
+        tag=False,
+        spent_usd=spent_usd,
+        watch=watch,
+        expect_errors=True,
+    )
+
+
+def send_live(manifest: Manifest, folder: Path, config: Config) -> dict[str, Run]:
+    """Greet each route first, so that a wrong key, URL or model stops the run before the long prompts are paid for."""
+    config = replace(config, replay=replace(config.replay, stream=None))
+    rows = plain_rows({"hello": PLAIN}, manifest.models, config, manifest.nonce)
+    hello = send(rows, config, folder / "hello", kind="probe", repeat=False, tag=False)
+    return {"hello": hello} | ({} if hello.stopped else send_probes(manifest, folder, config, None, hello.spent_usd))
+
+
+def _wait_until(moment_s: float) -> None:
+    wait_s = moment_s - time.time()
+    if wait_s > 10:
+        tell(f"Waiting {wait_s:.0f} seconds, until a five-minute entry would have expired.")
+    time.sleep(max(wait_s, 0))

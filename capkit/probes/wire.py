@@ -1,0 +1,123 @@
+"""Run the wire test: serve the recording upstream, and make sure that it alone answers."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from pathlib import Path
+
+import orjson
+from msgspec.structs import replace
+
+from capkit.apis.requests import LIVE_APIS, model_of
+from capkit.config import Config, Route
+from capkit.errors import CapkitError
+from capkit.probes.manifest import SAMPLE, Manifest
+from capkit.probes.records import PLAIN
+from capkit.probes.stages import Watch, plain_rows, send_probes, send_stage
+from capkit.probes.upstream import Recorder, recording
+from capkit.replay import send
+from capkit.replay.refusals import reason
+from capkit.runs import Call, Run, private_folder
+from capkit.sample import Row, Sample
+
+_BOTH = (False, True)
+# What makes a gateway fall back, and enough ordinary calls to meet a second deployment behind the same name.
+_BEFORE_SAMPLE = dict.fromkeys(("429", "529", "400", "refusal"), PLAIN) | {f"hello{n}": _BOTH for n in range(4)}
+_KEY_REFUSED = (401, 402, 403)
+
+
+def send_wire(manifest: Manifest, folder: Path, config: Config, sample: Sample | None) -> tuple[Config, dict[str, Run]]:
+    """Send canaries, probes and then the sample. Returns the config with the routes that were used, and the stages."""
+    with _upstream(config, folder, sample.rows[0].api if sample else None) as (used, recorder, url):
+        # Nothing is charged, so there is no price to ask for and no cap to reach.
+        routes = {name: replace(route, simulated=True) for name, route in used.routes.items()}
+        free = replace(used, routes=routes, replay=replace(config.replay, max_usd=None))
+        exact = replace(free, replay=replace(free.replay, stream=None, retries=0))
+        one_by_one = replace(exact, replay=replace(exact.replay, concurrency=1))
+        in_sample = _models_by_route(sample.rows if sample else [], list(routes), manifest.models[0])
+        every = {route: manifest.models + models for route, models in in_sample.items()}
+
+        canaries = _for_each_model({"hello": PLAIN}, every, exact, manifest.nonce)
+        send_stage(canaries, one_by_one, folder / "canary", _guard(recorder, used, url, canary=True))
+        guard = _guard(recorder, used, url, canary=False)
+        runs = send_probes(manifest, folder, exact, guard)
+        if sample:
+            send_stage(
+                _for_each_model(_BEFORE_SAMPLE, in_sample, exact, manifest.nonce), exact, folder / "guard", guard
+            )
+            rows = [replace(row, responses={}) for row in sample.rows]
+            runs[SAMPLE] = send(replace(sample, rows=rows), free, folder / SAMPLE, kind="probe", watch=guard)
+    return used, runs
+
+
+def _models_by_route(rows: list[Row], routes: list[str], default: str) -> dict[str, list[str]]:
+    return {
+        route: list(dict.fromkeys(model_of(row.requests.get(route, row.request)) or default for row in rows))
+        for route in routes
+    }
+
+
+def _for_each_model(
+    scripts: dict[str, tuple[bool, ...]], models: dict[str, list[str]], config: Config, nonce: str
+) -> list[Row]:
+    """Harmless rows for each route, under each model's name that it will be sent."""
+    rows = plain_rows(scripts, list(dict.fromkeys(chain(*models.values()))), config, nonce)
+    return [replace(row, only_routes=tuple(r for r in models if model_of(row.request) in models[r])) for row in rows]
+
+
+@contextmanager
+def _upstream(config: Config, folder: Path, sample_api: str | None) -> Iterator[tuple[Config, Recorder, str]]:
+    """Serve the recording upstream as the baseline; with no routes, put the sandbox's gateway in front of it."""
+    from capkit.sandbox import serve_gateway, serve_provider, simulated_route  # only the wire test starts servers
+
+    settings, routes = config.probe, dict(config.routes)
+    with ExitStack() as stack:
+        recorder = stack.enter_context(recording(private_folder(folder)))
+        pace = 1.0 if routes else config.sandbox.pace
+        serving = serve_provider(settings.upstream_port or 0, settings.upstream_host, recorder.add, pace=pace)
+        url = stack.enter_context(serving).url
+        own_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        if not routes:
+            gateway = stack.enter_context(serve_gateway(own_url, config.sandbox.faults))
+            api = config.sandbox.direct_api or (sample_api if sample_api in LIVE_APIS else "messages")
+            routes = {
+                "direct": simulated_route(own_url, api),
+                "gateway": simulated_route(gateway.url, config.sandbox.api or api),
+            }
+        elif len(routes) == 1:
+            ((name, route),) = routes.items()
+            stand_in = replace(simulated_route(own_url, route.api), model=route.model, models=route.models)
+            routes = {"upstream" if name == "direct" else "direct": stand_in, name: route}
+        else:
+            name, route = next(iter(routes.items()))
+            routes[name] = _in_place_of(route, simulated_route(own_url, route.api))
+        yield replace(config, routes=routes), recorder, url
+
+
+def _in_place_of(route: Route, stand_in: Route) -> Route:
+    """The baseline's models, fields and prices, without its address, key or headers."""
+    return replace(stand_in, model=route.model, models=route.models, body=route.body, prices=route.prices)
+
+
+def _guard(recorder: Recorder, config: Config, url: str, canary: bool) -> Watch:
+    """A watch that stops everything at the first sign of another upstream."""
+
+    def watch(call: Call) -> None:
+        if recorder.error:
+            raise recorder.error
+        if call.error and canary:
+            why = reason(call, orjson.dumps(call.body or {}).decode()) if call.status else "no answer."
+            problem = f"failed its canary: {why} The gateway must be running, and know the model `{call.model}`."
+        elif call.status in _KEY_REFUSED and call.row.workload in _BEFORE_SAMPLE:
+            problem = f"turned a scripted failure into HTTP {call.status}, as if it had tried another provider."
+        elif not call.error and not (recorder.issued(call) if canary else recorder.could_have_made(call)):
+            problem = f"gave an answer for `{call.model}` that did not come from the recording upstream."
+        else:
+            return
+        raise CapkitError(
+            f"The wire test stopped: route `{call.route}` ({config.routes[call.route].public_url}) {problem}\n"
+            f"Point every deployment of that model at {url} (Anthropic) or {url}/v1 (OpenAI), with a dummy key, and "
+            "turn the gateway's fallbacks off. No further call was started."
+        )
+
+    return watch
