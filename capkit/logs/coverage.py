@@ -41,6 +41,7 @@ class Coverage(Struct):
     strata: list[Shape] = []
     unreplayable: dict[str, Tally] = {}  # among `calls`, by reason
     skipped: dict[str, Tally] = {}  # entries that are not among `calls`
+    repeated_ids: Tally | None = None
     replaced: dict[str, int] | None = None  # distinct values by kind; None if redaction was off
     redacted_rows: int = 0
     signed_rows_edited: list[str] = []
@@ -79,6 +80,9 @@ def describe(coverage: Coverage, output: Path) -> Iterator[str]:
             yield f"  {tally.count:>7,}  {reason}; first at {tally.first}"
     if coverage.unreplayable:
         yield "\nThe sample says nothing about the calls that cannot be replayed, and these are often the largest."
+    if repeated := coverage.repeated_ids:
+        yield f"\n{repeated.count:,} calls have a duplicate id, first at {repeated.first}."
+        yield "Each counts as a call of its own. If they are copies, remove them and sample again."
     if offline := sum(shape.rows for shape in strata if shape.api not in LIVE_APIS):
         yield f"\n{offline:,} rows are Gemini or Converse requests, which need routes with `call` in capkit.toml."
     yield ""

@@ -1,5 +1,6 @@
 """A log entry with its fields found but not yet interpreted, and the reasons for which one cannot be replayed."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import orjson
@@ -9,7 +10,8 @@ from capkit.files import MAX_NESTING
 
 NO_REQUEST = "the log holds no request body"
 RESULT_ONLY = "a batch result whose request was not given"
-CUT = "the logger cut or masked part of the prompt"
+MASKED = "LiteLLM masked the messages (turn_off_message_logging is set)"
+ASSET_CUT = "Helicone stored an image apart from the request"
 CUT_BY_LITELLM = "LiteLLM cut long strings (raise MAX_STRING_LENGTH_PROMPT_IN_DB)"
 IMAGE_CUT = "LiteLLM cut an inline image or file (set MAX_BASE64_LENGTH_FOR_LOGGING=0)"
 SYSTEM_UNLOGGED = "LiteLLM's payload omits a Messages `system` given as blocks (use its spend logs)"
@@ -17,13 +19,9 @@ REWRITTEN = "LiteLLM's payload holds the request half translated (use its spend 
 ELSEWHERE = "the body is stored elsewhere (download Bedrock's data/ folders; export Helicone with --include-body)"
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
-_SCARS = {
-    b"(litellm_truncated": CUT_BY_LITELLM,
-    b"[base64_data truncated": IMAGE_CUT,
-    b'"redacted-by-litellm"': CUT,
-    b"...truncated by litellm": CUT,
-    b"<helicone-asset-id": CUT,
-}
+STRING_SCAR, IMAGE_SCAR = b"... (litellm_truncated", b";base64,[base64_data truncated"
+MASK_SCAR, ASSET_SCAR = b'"redacted-by-litellm"', b'"<helicone-asset-id key='
+_SCARS = {STRING_SCAR: CUT_BY_LITELLM, IMAGE_SCAR: IMAGE_CUT, MASK_SCAR: MASKED, ASSET_SCAR: ASSET_CUT}
 
 
 class Entry(Struct, gc=False):
@@ -56,10 +54,10 @@ class Entry(Struct, gc=False):
     unique_id: bool = False  # the logger never gives two calls the same id and time
 
 
-def damage(request: Any) -> str | None:
-    """Why a request is no longer whole, if a logger left its mark in it."""
+def damage(request: Any, scars: Iterable[bytes] = _SCARS) -> str | None:
+    """Why a request is no longer whole, if a logger left one of these marks in it."""
     try:
         data = orjson.dumps(request)
     except orjson.JSONEncodeError:
         return TOO_DEEP
-    return next((problem for scar, problem in _SCARS.items() if scar in data), None)
+    return next((_SCARS[scar] for scar in scars if scar in data), None)

@@ -7,7 +7,7 @@ from typing import Any
 from capkit.apis.requests import Body, api_of_url, is_request, objects
 from capkit.apis.values import as_dict, parsed
 from capkit.files import read_json
-from capkit.logs.entry import ELSEWHERE, RESULT_ONLY, Entry, damage
+from capkit.logs.entry import ASSET_SCAR, ELSEWHERE, RESULT_ONLY, Entry, damage
 
 _NO_CACHE_REFERENCE = "00000000-0000-0000-0000-000000000000"
 _BEDROCK_ACTIONS = {
@@ -49,7 +49,7 @@ def read_helicone(value: Body) -> Entry | None:
         ttft_ms=value.get("time_to_first_token") or None,
         cost_usd=value.get("costUSD", value.get("cost")),
         response_cached=value.get("cache_reference_id") not in (None, "", _NO_CACHE_REFERENCE),
-        problem=damage(request) if whole else ELSEWHERE,
+        problem=damage(request, [ASSET_SCAR]) if whole else ELSEWHERE,
         unique_id=True,
     )
 

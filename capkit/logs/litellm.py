@@ -5,7 +5,7 @@ from typing import Any
 from capkit.apis.requests import Body, api_of_url, is_request, objects
 from capkit.apis.values import as_dict, parsed
 from capkit.files import parse_time
-from capkit.logs.entry import REWRITTEN, SYSTEM_UNLOGGED, Entry, damage
+from capkit.logs.entry import IMAGE_SCAR, MASK_SCAR, REWRITTEN, STRING_SCAR, SYSTEM_UNLOGGED, Entry, damage
 
 _PASS_THROUGH = "pass_through_endpoint"
 _APIS = {
@@ -31,16 +31,20 @@ def read_litellm(value: Body) -> Entry | None:
     api, model = _APIS[call_type], _provider_model(value)
     if "model_parameters" in value:
         request, problem = _rebuilt_request(api, value)
+        problem = damage(request, (IMAGE_SCAR, MASK_SCAR)) or problem
         client = as_dict(metadata.get("requester_metadata"))
     else:
-        request, problem = as_dict(parsed(value.get("proxy_server_request"))), None
+        request = as_dict(parsed(value.get("proxy_server_request")))
         request = as_dict(request.get("body")) or request
         client = as_dict(request.get("litellm_metadata") or request.get("metadata"))
         request = _without_additions(request)
+        problem = damage(request, (STRING_SCAR, MASK_SCAR))
     whole = is_request(request)
     if whole and model:
         request["model"] = model  # the client named an alias, which only this proxy knows
-    failed = value.get("status") == "failure"
+    # Not every row of a failure says so, but it has neither tokens nor an answer.
+    unanswered = value.get("total_tokens") == 0 and not parsed(value.get("response")) and not value.get("spend")
+    failed = value.get("status") == "failure" or unanswered
     usage = metadata.get("usage_object") or as_dict(metadata.get("additional_usage_values")) | value
     return Entry(
         id=value.get("request_id") or value.get("id"),
@@ -62,7 +66,7 @@ def read_litellm(value: Body) -> Entry | None:
         retries=metadata.get("attempted_retries"),
         fallback=metadata.get("attempted_fallbacks"),
         response_cached=value.get("cache_hit"),
-        problem=(damage(request) or problem) if whole else None,
+        problem=problem if whole else None,
         unique_id=True,
     )
 

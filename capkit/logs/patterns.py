@@ -14,16 +14,19 @@ CREDENTIAL, EMAIL, PHONE, CARD, USER_ID = "credential", "e-mail address", "phone
 # A word starts here, also after an escaped line break in JSON that sits inside a prompt.
 _START = r"(?:(?<![A-Za-z0-9_-])|(?<=\\[nrt]))"
 _HAS_DIGIT = r"(?=[\w.~+/=-]{0,200}\d)"
+_KEY_TAIL = re.compile(r"[_-][\w-]{12,}", re.ASCII)
+_PREFIXED_KEY = re.compile(
+    rf"{_START}(?:sk-(?:ant|proj|or|svcacct|admin)-|(?:[spr]k|xox[a-z]|xai|glpat|pplx|nvapi)-{_HAS_DIGIT}|sk-(?=\w{{20}})"
+    rf"|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|(?:gsk|hf|npm|whsec|r8)_(?=[A-Za-z0-9]{{20}}))[\w-]{{8,}}",
+    re.ASCII,
+)
 # Each pattern runs only on text that holds its literal. Group 1 is the secret.
 _CREDENTIALS = {
     literal: re.compile(pattern, re.ASCII)
     for literal, pattern in {
-        "k-": rf"{_START}((?:sk|pk|rk)-(?:(?:ant|proj|or|svcacct|admin)-|{_HAS_DIGIT})[\w-]{{12,}})",
-        "_": rf"{_START}((?:[sr]k_(?:live|test)|gh[pousr]|github_pat|gsk|hf|npm|whsec|r8)_{_HAS_DIGIT}\w{{16,}})",
-        "-": rf"{_START}((?:xox[a-z]|xai|glpat|pplx|nvapi)-{_HAS_DIGIT}[\w-]{{16,}})",
-        "IA": rf"{_START}(A[KS]IA[A-Z0-9]{{16}})\b",
-        "AIza": rf"{_START}(AIza[\w-]{{30,}})",
-        "eyJ": rf"{_START}(eyJ[\w-]{{8,}}+\.[\w-]{{8,}}+\.[\w-]*)",
+        "IA": r"(A[KS]IA(?<![A-Z0-9]....)[A-Z0-9]{16})\b",
+        "AIza": r"(AIza(?<![A-Z0-9+/]....)[\w-]{30,})",
+        "eyJ": r"(eyJ(?:(?<![\w-]...)|(?<=\\[nrt]...))[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*)",
         "earer ": rf"earer {_HAS_DIGIT}([\w.~+/=-]{{8,}})",
         ": Basic ": r": Basic ([A-Za-z0-9+/=]{12,})",
         "assword is ": r"assword is [\"']?(?=[^\s\"']{0,60}\d)([^\s\"']{3,}[^\s\"'.,])",
@@ -37,7 +40,7 @@ _MAILBOX_REVERSED = re.compile(rf"[{_LETTER}._%+-]*(?:'[{_LETTER}][{_LETTER}._%+
 
 _DIGITS = re.compile(r"[0-9][0-9 ().\u00a0-]{6,}")
 _NUMBER = re.compile(
-    r"(?:(?<![A-Za-z0-9_])(?<![A-Za-z0-9][.-])|(?<=\\[nrt]))(?:"
+    r"(?:(?<![A-Za-z0-9_])(?<![0-9][.-])|(?<=\\[nrt]))(?:"
     r"(?P<card>(?:[3-6]\d|2[2-7])\d\d(?:\d{9,15}|(?:[ -]\d{4}){3}|[ -]\d{6}[ -]\d{4,5}))"
     r"|\+[1-9](?:[ .\u00a0-]?\(?\d\)?){7,14}"
     r"|(?:1[ .-])?(?:\(\d{3}\) ?\d{3}[ .-]?|\d{3}-\d{3}-|\d{3}\.\d{3}\.|[2-9]\d\d \d{3}[ -])\d{4}"
@@ -73,13 +76,17 @@ def sensitive_spans(text: str) -> list[Span]:
     """Where a text is sensitive. Spans may overlap."""
     spans = [*_numbers(text), *_credentials(text)]
     if "@" in text:
-        spans += _addresses(text)
+        ends = {end for _, end, kind in spans if kind == CREDENTIAL}  # password@host in a URL is no address
+        spans += [span for span in _addresses(text) if text.index("@", span[0]) not in ends]
     if ":" in text or "=" in text:
         spans += _assigned(text)
     return spans
 
 
 def _credentials(text: str) -> Iterator[Span]:
+    for tail in _KEY_TAIL.finditer(text) if "-" in text or "_" in text else ():
+        for match in _PREFIXED_KEY.finditer(text, max(0, tail.start() - 6), tail.end()):
+            yield *match.span(), CREDENTIAL
     for literal, pattern in _CREDENTIALS.items():
         if literal in text:
             for match in pattern.finditer(text):

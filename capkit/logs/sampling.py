@@ -92,11 +92,15 @@ def _scan(
 ) -> int:
     """Offer every call to the draw and write down when it arrived. Returns the number of arrivals."""
     arrivals.write(b"timestamp,workload,prefix,conversation\n")
-    timed = 0
+    timed, ids = 0, set()
     for position, call in enumerate(calls):
         if call.failed or call.response_cached or call.problem == RESULT_ONLY:
             coverage.skip(FAILED if call.failed else STORED_ANSWER if call.response_cached else RESULT_ONLY, call.where)
             continue
+        if (key := hash(call.id)) in ids:
+            coverage.repeated_ids = coverage.repeated_ids or Tally(call.where)
+            coverage.repeated_ids.count += 1
+        ids.add(key)
         workload, request, problem, prefix = call.workload, call.request, call.problem, ""
         if patterns and any(pattern.search(workload) for pattern in patterns):
             workload = digest("workload", workload)

@@ -1,0 +1,179 @@
+import csv
+import json
+import os
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from capkit.cli import main
+from capkit.examples import example
+from capkit.logs import read_logs
+from capkit.logs.sampling import sample_logs
+from capkit.sample import read_sample
+
+START_S = 1_800_000_000
+MARKER = {"cache_control": {"type": "ephemeral"}}
+
+
+def call(number, workload="support", **fields):
+    request = {"model": "claude-sonnet-4-6", "max_tokens": 9, "system": "Help."}
+    request["messages"] = [{"role": "user", "content": f"Question {number}"}]
+    return {"timestamp": START_S + number, "workload": workload, "request": request | fields}
+
+
+def write(entries, name="log.jsonl"):
+    Path(name).write_text("".join(json.dumps(entry) + "\n" for entry in entries), encoding="utf-8")
+    return name
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, ["sample", *arguments])
+
+
+def arrivals():
+    return list(csv.DictReader(Path("s.arrivals.csv").read_text(encoding="utf-8").splitlines()))
+
+
+def test_rare_shapes_are_kept_and_weights_give_back_the_true_counts():
+    entries = [call(n) for n in range(1500)] + [call(n, "triage") for n in range(480)]
+    entries[700:700] = [call(n, stream=True) for n in range(19)] + [call(0, thinking={"type": "adaptive"})]
+    coverage = sample_logs(write(entries), "s.jsonl", size=100)
+    rows = read_sample("s.jsonl").rows
+    calls = defaultdict(float)
+    for row in rows:
+        calls[row.workload, "stream" in row.request, "thinking" in row.request] += row.weight
+    assert len(rows) == 100
+    assert sorted(calls.values()) == pytest.approx([1, 19, 480, 1500])
+    assert [shape.share for shape in coverage.strata] == [0.75, 0.24, 0.0095, 0.0005]
+    assert 60 <= coverage.strata[0].rows <= 85 and coverage.strata[2].rows >= 4
+    assert [row.timestamp_s for row in rows] == sorted(row.timestamp_s for row in rows)
+    assert len(arrivals()) == 2000
+
+
+def test_the_draw_is_seeded_and_even_over_the_log():
+    log = write(call(n) for n in range(1000))
+    samples = []
+    for seed in (0, 0, 1):
+        sample_logs(log, "s.jsonl", size=200, seed=seed)
+        samples.append([row.timestamp_s - START_S for row in read_sample("s.jsonl").rows])
+    assert samples[0] == samples[1] != samples[2]
+    assert all(32 <= count <= 68 for count in Counter(time_s // 250 for time_s in samples[0]).values())
+
+
+def test_size_holds_with_more_shapes_than_rows():
+    entries = [call(n, model=f"m{n % 10}") for n in range(100)] + [call(0, "rare")]
+    result = run(write(entries), "-o", "s.jsonl", "-n", "3")
+    assert Counter(row.workload for row in read_sample("s.jsonl").rows) == {"support": 2, "rare": 1}
+    assert "21 of the log's 101 calls" in result.output and "--size 11" in result.output
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_interleaved_conversations_are_found_and_kept_in_runs(order):
+    histories, entries = defaultdict(list), []
+    for turn in range(8):
+        for talk in range(40):
+            text = "yes" if turn % 2 else f"Talk {talk}, turn {turn}"
+            marked = {"role": "user", "content": [{"type": "text", "text": text, **MARKER}]}
+            entries.append(call(turn * 40 + talk, messages=[*histories[talk], marked]))
+            histories[talk] += [{"role": "user", "content": text}, {"role": "assistant", "content": f"Answer {talk}"}]
+    sample_logs(write(order(entries)), "s.jsonl", size=40)
+    talks = defaultdict(list)
+    for row in read_sample("s.jsonl").rows:
+        talks[row.conversation].append(divmod(int(row.timestamp_s - START_S), 40))
+    assert set(Counter(arrival["conversation"] for arrival in arrivals()).values()) == {8}
+    for turns in talks.values():
+        assert len({talk for _, talk in turns}) == 1
+        assert [turn for turn, _ in turns] in ([0, 1, 2, 3], [4, 5, 6, 7], list(range(8)))
+
+
+def test_few_shot_prompts_are_no_conversation():
+    shots = [{"role": "user", "content": "2+2"}, {"role": "assistant", "content": "4"}]
+    sample_logs(write(call(n, messages=[*shots, {"role": "user", "content": str(n)}]) for n in range(9)), "s.jsonl")
+    assert {row.conversation for row in read_sample("s.jsonl").rows} == {None}
+
+
+def test_the_prefix_of_an_arrival_ends_at_the_marker():
+    def system(marked, after):
+        return [{"type": "text", "text": marked, **MARKER}, {"type": "text", "text": after}]
+
+    texts = [("Help.", "09:00"), ("Help.", "09:01"), ("Help. 09:02", "")]
+    sample_logs(write(call(0, system=system(*pair)) for pair in texts), "s.jsonl")
+    first, second, third = (arrival["prefix"] for arrival in arrivals())
+    assert first == second != third
+
+
+def test_what_is_left_out_is_counted_with_its_reason():
+    deep = "x"
+    for _ in range(140):
+        deep = [deep]
+    entries = [
+        call(0) | {"id": "r1", "response": {"type": "message", "content": []}},
+        call(1) | {"id": "r1"},
+        call(2) | {"status": 429},
+        call(3) | {"response_cached": True},
+        call(4, system="Help ... (litellm_truncated skipped 900 chars) ... now."),
+        call(5, tools=deep),
+        {"timestamp": START_S, "workload": "support", "usage": {"input_tokens": 5}},
+    ]
+    Path(log := write(entries)).write_bytes(Path(log).read_bytes() + b'{"torn')
+    output = run(log, "-o", "s.jsonl").output
+    rows = read_sample("s.jsonl").rows
+    assert [(row.id, row.weight, row.responses) for row in rows] == [("r1.1", 1, {}), ("r1.2", 1, {})]
+    reasons = ["failed", "response cache", "LiteLLM cut", "levels deep", "no request body", "not valid JSON"]
+    for line, reason in enumerate(reasons, 3):
+        assert any(reason in text and text.endswith(f"line {line}") for text in output.splitlines())
+    assert "duplicate id, first at log.jsonl, line 2" in output
+    assert "2 of the log's 5 calls" in output and len(arrivals()) == 5
+
+
+def test_redaction_is_on_by_default_and_names_signed_rows():
+    signed = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}]}
+    headers = {"Authorization": "Bearer SECRET", "anthropic-beta": "b"}
+    entries = [
+        call(0, "Acme", system="Mail ann@shop.example of Acme.", messages=[signed]) | {"headers": headers},
+        call(1, messages=[signed]),
+    ]
+    output = run(write(entries), "-o", "s.jsonl", "--redact", "Acme").output
+    written = output + "".join(path.read_text(encoding="utf-8") for path in Path().glob("s.*"))
+    assert not any(secret in written for secret in ("ann@", "Acme", "SECRET"))
+    assert "e-mail address 1" in output and "Names" in output and "entry-1" in output and "entry-2" not in output
+    assert read_sample("s.jsonl").rows[0].headers == {"anthropic-beta": "b"}
+    assert "Not redacted" in run("log.jsonl", "-o", "s.jsonl", "--no-redact").output
+    assert read_sample("s.jsonl").rows[0].request == entries[0]["request"]
+    assert "SECRET" not in Path("s.jsonl").read_text(encoding="utf-8")
+
+
+def test_outputs_are_private_and_never_replace_a_log():
+    log = write([call(0)])
+    assert run(log, "-o", "s.jsonl").exit_code == 0
+    if os.name == "posix":
+        assert [path.stat().st_mode & 0o777 for path in Path().glob("s.*")] == [0o600] * 3
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    refused = run(log, "-o", f"./{log}")
+    assert refused.exit_code == 2 and "one of the logs" in refused.output
+    nothing = run(write([call(0) | {"status": 500}], "failed.jsonl"), "-o", "s.jsonl")
+    assert nothing.exit_code == 2 and "no call can be replayed" in nothing.output
+    assert run(log, "-o", "s.jsonl", "--redact", "(").exit_code == 2
+    Path("failed.jsonl").unlink()
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_arrivals_are_removed_when_they_would_understate_the_traffic():
+    sample_logs(write(call(n) for n in range(40)), "s.jsonl", size=10)
+    sample_logs("s.jsonl", "smaller.jsonl", size=5)
+    assert sum(row.weight for row in read_sample("smaller.jsonl").rows) == pytest.approx(40)
+    assert not Path("smaller.arrivals.csv").exists()
+    sample_logs(write([call(0), call(1)["request"]]), "s.jsonl")
+    assert not Path("s.arrivals.csv").exists()
+
+
+def test_the_example_log_is_whole_timed_and_marked_as_simulated():
+    calls = list(read_logs(example("log.jsonl")))
+    assert all(call.simulated and call.timestamp_s and call.usage.input_tokens and not call.problem for call in calls)
+    sample_logs(example("log.jsonl"), "s.jsonl")
+    prefixes = defaultdict(set)
+    for arrival in arrivals():
+        prefixes[arrival["workload"]].add(arrival["prefix"])
+    assert len(prefixes["support"]) == 1 < len(prefixes["drafting"])
