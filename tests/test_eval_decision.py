@@ -146,6 +146,14 @@ def test_a_proven_cost_declines_although_the_answers_are_open():
     assert decide(pairs(a=[SAME] * 20), LIMIT, replay(a=(9000, {}))).verdict == "decline"
 
 
+@pytest.mark.parametrize(
+    ("sound", "verdict", "doubts"), [(100, "inconclusive", ["cost"]), (10, "decline", ["cost", "answers"])]
+)
+def test_an_unmeasured_cost_decides_only_where_the_answers_would_allow_a_move(sound, verdict, doubts):
+    decision = decide(pairs(a=[SAME] * sound, b=[LOST] * 40), LIMIT)
+    assert (decision.verdict, causes(decision)["a"]) == (verdict, [(cause, False) for cause in doubts])
+
+
 def test_what_is_left_must_be_good_enough_without_what_was_dropped():
     decision = decide(pairs(a=[SAME] * 10, b=[SAME] * 200), LIMIT, replay(a=(200, {}), b=(400, {})))
     assert (decision.verdict, causes(decision)) == ("inconclusive", {"a": [("answers", False)], "b": [("cost", True)]})

@@ -32,6 +32,11 @@ class Stay(Struct, frozen=True):
     monthly_gap_usd: float | None
     tasks_to_settle: int | None
 
+    @property
+    def declined(self) -> bool:
+        """Whether it fails a condition, rather than has yet to meet one."""
+        return any(objection.proven for objection in self.objections)
+
 
 class Decision(Struct, frozen=True):
     """What the rule says about one route."""
@@ -92,15 +97,15 @@ def decide(pairs: pd.DataFrame, rule: Rule, replayed: Replayed | None = None) ->
         _require_low_cost(moving, rule.max_monthly_usd)
         _require_good_answers(_clear(units), pooled(_clear(units)), margin)
 
-    verdict: Verdict = "inconclusive"
-    if moving:
-        verdict = "migrate" if len(moving) == len(units) else "migrate_subset"
-    elif outcome(overall, margin) == "failed" or all(any(each.proven for each in unit.objections) for unit in units):
-        verdict = "decline"
+    # Where only a measurement seems to be lacking, say so if the answers would fall short too.
+    waiting = _waiting(units)
+    _require_good_answers(waiting, pooled(waiting + moving), margin)
+
+    answers = outcome(overall, margin)
     needed = {name: _needed(tasks, gaps[str(name)], margin, level) for name, tasks in pairs.groupby("workload")}
     return Decision(
-        verdict,
-        outcome(overall, margin),
+        _verdict(units, answers),
+        answers,
         [unit.name for unit in moving],
         [_stay(unit, len(units) == 1, needed.get(unit.name)) for unit in units if unit.objections],
         pooled(moving) if moving else None,
@@ -124,6 +129,19 @@ def _units(gaps: dict[str, Gap], replayed: Replayed | None) -> list[_Unit]:
 
 def _clear(units: list[_Unit]) -> list[_Unit]:
     return [unit for unit in units if not unit.objections]
+
+
+def _waiting(units: list[_Unit]) -> list[_Unit]:
+    """Workloads held back only by what a replay has yet to measure."""
+    unmeasured = {Objection("cache", False), Objection("reasoning", False), Objection("cost", False)}
+    return [unit for unit in units if unit.objections and unmeasured.issuperset(unit.objections)]
+
+
+def _verdict(units: list[_Unit], answers: Outcome) -> Verdict:
+    if moving := _clear(units):
+        return "migrate" if len(moving) == len(units) else "migrate_subset"
+    all_declined = all(any(objection.proven for objection in unit.objections) for unit in units)
+    return "decline" if all_declined or (answers == "failed" and not _waiting(units)) else "inconclusive"
 
 
 def _replay_objections(unit: _Unit, units: list[_Unit], rule: Rule, has_replay: bool) -> list[Objection]:

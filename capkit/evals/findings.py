@@ -83,7 +83,8 @@ def _worse(route: str, pairs: pd.DataFrame, workloads: dict[str, Gap], rule: Rul
     gap = gap_over(tasks)
     if gap.mean is None or gap.high is None or gap.high >= 0:
         return []
-    beyond_margin = rule is not None and not confined and outcome(gap, rule.margin_points / 100) == "failed"
+    judged = [workloads[name] for name in below] if confined else [gap]
+    beyond_margin = rule is not None and any(outcome(each, rule.margin_points / 100) == "failed" for each in judged)
     certain = beyond_margin or (gap_over(tasks, BEYOND_DOUBT).high or 0) < 0
     message = (
         f"The pass rate is {-100 * gap.mean:.1f} points below the baseline's" + f" in {', '.join(below)}" * confined

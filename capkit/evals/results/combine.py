@@ -1,5 +1,7 @@
 """Join the trials of several files, making sure that a task's id means the same task everywhere."""
 
+from unicodedata import normalize
+
 import pandas as pd
 
 from capkit.errors import CapkitError
@@ -23,9 +25,10 @@ def _place(trial: pd.Series) -> str:
 
 
 def _one_spelling(names: pd.Series) -> pd.Series:
-    """Names that differ only in case, as typed ones do, take the first spelling."""
+    """Names that differ only in case or Unicode form, as typed ones do, take the first spelling."""
     first: dict[str, str] = {}
-    return names.map({name: first.setdefault(name.casefold(), name) for name in names.dropna().unique()}).astype(object)
+    spellings = {name: first.setdefault(normalize("NFKC", name).casefold(), name) for name in names.dropna().unique()}
+    return names.map(spellings).astype(object)
 
 
 def _distinct_tasks(trials: pd.DataFrame) -> pd.Series:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -96,5 +97,9 @@ def _scores(passed: pd.Series, path: Path) -> pd.Series:
 
 def _run_numbers(runs: pd.Series) -> pd.Series:
     """Run labels as 1, 2, 3..., in natural order: "run 2" comes before "run 10"."""
-    ordered = sorted(runs.unique(), key=lambda text: re.sub(r"\d+", lambda digits: digits[0].zfill(20), text))
-    return runs.map({text: number for number, text in enumerate(ordered, 1)})
+    keys = {
+        text: re.sub(r"\d+", lambda digits: digits[0].zfill(20), normalize("NFKC", text).casefold())
+        for text in runs.unique()
+    }
+    numbers = {key: number for number, key in enumerate(sorted(set(keys.values())), 1)}
+    return runs.map({text: numbers[key] for text, key in keys.items()})

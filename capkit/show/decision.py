@@ -1,0 +1,242 @@
+"""The eval notebook's verdict in words: the answer on top, and the rule and its exceptions at the end."""
+
+from datetime import UTC, datetime
+
+import pandas as pd
+
+from capkit.config.evals import Rule
+from capkit.evals.compare import Gap
+from capkit.evals.decision import Cause, Decision, Objection, Stay
+from capkit.evals.evaluation import Comparison, Evaluation
+from capkit.files import parse_time
+from capkit.show import page
+
+MAX_NAMES = 6
+
+# Each cause as proven, and as open.
+_CAUSES: dict[Cause, tuple[str, str]] = {
+    "answers": ("answers are worse by more than the margin", "answers are not shown to be within the margin"),
+    "missing_answers": ("", "too many calls have no usable answer"),
+    "no_tasks": ("", "the eval has no tasks for it"),
+    "cache": ("prompt caching is lost", "a loss of prompt caching is not ruled out"),
+    "reasoning": ("reasoning is lost between turns", "a loss of reasoning is not ruled out"),
+    "cost": ("the extra cost is over the limit", "the monthly cost was not measured"),
+}
+_TIMINGS = {"before": "before the data", "after": "after the data", "changed": "changed since", "none": "no rule"}
+
+
+def points(share: float) -> str:
+    """A gap in points, with its sign."""
+    return f"{100 * share:+.1f}".replace("-0.0", "0.0").replace("+0.0", "0.0")
+
+
+def gap_text(gap: Gap | None) -> str:
+    """A gap and its interval."""
+    if gap is None or gap.mean is None or gap.low is None or gap.high is None:
+        return "unknown"
+    return f"{points(gap.mean)} points ({points(gap.low)} to {points(gap.high)})"
+
+
+def moment(epoch_s: float) -> str:
+    """A time as people read it."""
+    return datetime.fromtimestamp(epoch_s, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def answer(evaluation: Evaluation) -> None:
+    """The first screen."""
+    comparisons = evaluation.comparisons
+    headline = " ".join(_headline(route, each, evaluation.baseline) for route, each in comparisons.items())
+    if evaluation.standing.timing in ("after", "changed"):
+        late = evaluation.standing.timing == "after"
+        headline += (
+            " The rule was not fixed before the data." if late else " The rule has changed since the data began."
+        )
+    figures = {
+        f"pass rate on {route}": "unknown" if pd.isna(rate) else f"{rate:.1%}"
+        for route, rate in evaluation.rates[["route", "pass_rate"]].head(MAX_NAMES).to_numpy()
+    }
+    if len(comparisons) == 1:
+        (only,) = comparisons.values()
+        if only.gap.mean is not None and only.gap.low is not None and only.gap.high is not None:
+            figures[f"gap (95%: {points(only.gap.low)} to {points(only.gap.high)})"] = f"{points(only.gap.mean)} points"
+        if only.replayed:
+            figures["extra a month if everything moved"] = page.usd(only.replayed.whole.monthly_gap_usd)
+    figures["when the rule was fixed"] = _TIMINGS[evaluation.standing.timing]
+    if not comparisons:
+        headline = f"These scores are all from one route, {evaluation.baseline}, so nothing is compared."
+    weighty = evaluation.findings + [
+        f for each in comparisons.values() if each.replayed for f in each.replayed.findings
+    ]
+    page.answer(headline, figures, weighty, _next_steps(evaluation), evaluation.scores.simulated)
+
+
+def decision(evaluation: Evaluation) -> None:
+    """The rule, when it was fixed, and for each route the verdict and its exceptions."""
+    rule = evaluation.rule
+    page.say(f"The rule: {_rule_text(rule, evaluation)}" if rule else "There is no rule, so there is no decision.")
+    page.say(*_timing(evaluation))
+    for route, each in evaluation.comparisons.items():
+        if each.decision is None:
+            continue
+        page.say(f"For {route}, the rule gives {_verdict(each.decision)}. {_moved(each.decision)}")
+        if each.first_decision:
+            page.say(f"The earlier rule gives {_verdict(each.first_decision)}.")
+        if each.decision.exceptions:
+            page.say(f"These should stay on {evaluation.baseline}:")
+            table = pd.DataFrame([_exception(stay) for stay in each.decision.exceptions]).dropna(axis=1, how="all")
+            page.table(table, {"extra a month": page.usd}, missing="–")
+        if each.replayed and (others := [f"`{code}`" for code in each.replayed.unweighed_codes]):
+            page.say(f"The replay also found losses that a rule does not weigh: {', '.join(others)}. See its report.")
+
+
+def _names(names: list[str]) -> str:
+    shown = names if len(names) <= MAX_NAMES else [*names[: MAX_NAMES - 1], f"{len(names) - MAX_NAMES + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def _verdict(decided: Decision) -> str:
+    return f"`{decided.verdict}`" + (f" ({_names(decided.workloads)})" if decided.verdict == "migrate_subset" else "")
+
+
+def _reasons(objections: list[Objection]) -> str:
+    """Each distinct objection in words: the proven ones first, then in the order of the causes."""
+    ordered = sorted(set(objections), key=lambda each: (not each.proven, list(_CAUSES).index(each.cause)))
+    return "; ".join(_CAUSES[each.cause][not each.proven] for each in ordered)
+
+
+def _headline(route: str, each: Comparison, baseline: str) -> str:
+    decided = each.decision
+    if decided is None:
+        return f"No rule, so no decision: the gap of {route} to {baseline} is {gap_text(each.gap)}."
+    if decided.verdict == "migrate":
+        return f"Migrate to {route}: it meets the rule."
+    if decided.verdict == "migrate_subset":
+        staying = _names([stay.workload for stay in decided.exceptions])
+        return f"Migrate only {_names(decided.workloads)} to {route}. Keep {staying} on {baseline}."
+    if decided.verdict == "decline":
+        worse = [Objection("answers", True)] if decided.answers == "failed" else []
+        proven = [objection for stay in decided.exceptions for objection in stay.objections if objection.proven]
+        return f"Do not migrate to {route}: {_reasons(worse + proven)}."
+    doubts = [objection for stay in decided.exceptions if not stay.declined for objection in stay.objections]
+    declined = [stay.workload for stay in decided.exceptions if stay.declined]
+    anyway = f" Keep {_names(declined)} on {baseline} in any case." if declined else ""
+    return f"Inconclusive for {route}: {_reasons(doubts)}.{anyway}"
+
+
+def _moved(decided: Decision) -> str:
+    if not decided.workloads:
+        return ""
+    cost = "" if decided.monthly_gap_usd is None else f", at an extra {page.usd(decided.monthly_gap_usd)} a month"
+    return f"What moves has a gap of {gap_text(decided.gap)}{cost}."
+
+
+def _exception(stay: Stay) -> dict[str, object]:
+    return {
+        "workload": stay.workload,
+        "standing": "declined" if stay.declined else "open",
+        "why": _reasons(stay.objections),
+        "gap (interval)": gap_text(stay.gap) if stay.gap else None,
+        "extra a month": stay.monthly_gap_usd,
+        "tasks to settle it": stay.tasks_to_settle,
+    }
+
+
+def _rule_text(rule: Rule, evaluation: Evaluation) -> str:
+    conditions = [f"the whole 95% interval of the gap lies above -{rule.margin_points:g} points"]
+    if rule.max_monthly_usd is not None:
+        conditions.append(f"it costs at most {page.usd(rule.max_monthly_usd)} a month more")
+    if losses := rule.losses(replayed=evaluation.replay is not None):
+        conditions.append(f"the replay shows no {' or '.join(losses)} loss")
+    return f"traffic moves only if {', and '.join(conditions)}."
+
+
+def _timing(evaluation: Evaluation) -> list[str]:
+    """When the rule was fixed, and how that is known."""
+    standing, scores = evaluation.standing, evaluation.scores
+    began = f"The {'eval began' if scores.dated else 'results were last saved'} on {moment(scores.began_s)}."
+    sentences = []
+    if standing.in_force:
+        fixed = moment(parse_time(standing.in_force.registered_at))
+        if standing.timing == "changed":
+            earlier = _rule_text(standing.in_force.rule, evaluation)
+            what = "The choice of score or filter" if standing.in_force.rule == evaluation.rule else "The rule"
+            sentences.append(f"{what} has changed since the data began. As fixed on {fixed}, the rule was: {earlier}")
+        elif scores.dated:
+            sentences.append(f"It was fixed before the data, on {fixed}, and has not changed. {began}")
+        else:
+            sentences.append(
+                f"It was fixed on {fixed}: before the data, going by the file's date. {began} "
+                "They state no time of their own, and copying a file or saving it again makes it look newer."
+            )
+    elif standing.timing == "after":
+        sentences.append(f"It counts as written after the data: no rule was on record by then. {began}")
+    if evaluation.replay_came_first and standing.timing == "before":
+        sentences.append("The replay is older than the rule's record, so its costs and losses may have been known.")
+    return sentences
+
+
+def _next_steps(evaluation: Evaluation) -> list[str]:
+    if not evaluation.comparisons:
+        return ["Say which file is which route: `-p results direct=a.eval,gateway=b.eval`."]
+    if evaluation.rule is None:
+        return ["Agree on a `[rule]` in the config, such as `margin_points = 5`, then run the eval afresh."]
+    steps = [
+        step
+        for route, each in evaluation.comparisons.items()
+        if each.decision
+        for step in _route_steps(route, each, each.decision, evaluation)
+    ]
+    if evaluation.standing.timing != "before":
+        steps.append("For a decision that was fixed in advance, run `capkit register` and then collect new results.")
+    return list(dict.fromkeys(steps))
+
+
+def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Evaluation) -> list[str]:
+    """What would settle each open condition, or lift each proven one."""
+
+    def held_by(cause: Cause, proven: bool) -> list[str]:
+        """A workload that is declined anyway is not worth more measuring."""
+        return [
+            stay.workload
+            for stay in decided.exceptions
+            if Objection(cause, proven) in stay.objections and proven == stay.declined
+        ]
+
+    steps = []
+    if decided.workloads:
+        cost = "" if decided.monthly_gap_usd is None else f" That adds {page.usd(decided.monthly_gap_usd)} a month."
+        steps.append(f"Move {_names(decided.workloads) if decided.exceptions else 'the traffic'} to {route}.{cost}")
+    if lost := list(dict.fromkeys(held_by("cache", True) + held_by("reasoning", True) + held_by("cost", True))):
+        steps.append(f"For {_names(lost)}, apply the remedies in the replay's report to {route}, then replay again.")
+    if decided.answers == "failed" or held_by("answers", True):
+        steps.append(f"Read the tasks that scored lower on {route}, listed below, to see what it changes.")
+    if decided.verdict == "decline":
+        return steps
+    if held_by("answers", False):
+        steps.append(_more_tasks(route, each, decided, held_by("answers", False)))
+    if held_by("missing_answers", False):
+        steps.append(f"Get fresh answers for the calls that have none: they could hide a loss on {route}.")
+    if untested := held_by("no_tasks", False):
+        steps.append(f"Add tasks for {_names(untested)}, under the same workload names as in the replay.")
+    unmeasured = held_by("cost", False) + held_by("cache", False) + held_by("reasoning", False)
+    if unmeasured and evaluation.replay is None:
+        steps.append("Run replay.ipynb on the same routes, with `[traffic]` set, and pass its folder as `replay_run`.")
+    elif unmeasured:
+        steps.append(
+            f"Replay more requests of {_names(list(dict.fromkeys(unmeasured)))} on {route}, with `[traffic]` and "
+            "prices set. The replay's report says what it could not measure."
+        )
+    return steps
+
+
+def _more_tasks(route: str, each: Comparison, decided: Decision, names: list[str]) -> str:
+    if each.gap.mean is None:
+        return f"Run the same tasks, under the same ids, on the baseline and on {route}."
+    if len(names) < len(decided.exceptions) + len(decided.workloads) or decided.answers != "open":
+        return f"Add tasks for {_names(names)}. The table of exceptions says about how many would settle each."
+    if decided.tasks_to_settle is None:
+        return f"The gap of {route} lies on the margin, so more tasks are unlikely to settle it."
+    return (
+        f"About {decided.tasks_to_settle:,} tasks in all, in place of {each.gap.tasks:,}, would settle it for {route} "
+        "if the gap stays as it is. More tasks help more than more runs."
+    )

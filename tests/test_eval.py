@@ -1,0 +1,214 @@
+import json
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from capkit.cli import main
+from capkit.config import load_config
+from capkit.errors import CapkitError
+from capkit.evals.evaluation import evaluate
+from capkit.evals.outputs import write_outputs
+from capkit.examples import example
+from capkit.plots import evals as plots
+from capkit.sandbox import serve_provider
+from capkit.show import decision, evals
+
+RULE = "[rule]\nmargin_points = 5\n"
+SANDBOX = "[sandbox]\npace = 0\n"
+
+
+def configure(text):
+    Path("capkit.toml").write_text(text, encoding="utf-8")
+    return load_config()
+
+
+def task(number, question="Reply with exactly: secret-{}", **fields):
+    messages = [{"role": "user", "content": question.format(number)}]
+    request = {"model": "claude-sonnet-4-6", "max_tokens": 200, "messages": messages}
+    return {"id": f"t{number}", "request": request, "expected": f"secret-{number}"} | fields
+
+
+def write_tasks(tasks):
+    Path("tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)), encoding="utf-8")
+    return "tasks.jsonl"
+
+
+def write_results(text=None, age_s=-60):
+    rows = [f"{number},{route},1,1" for number in range(80) for route in ("direct", "gateway")]
+    Path("r.csv").write_text(text or "\n".join(["task_id,route,run,passed", *rows]), encoding="utf-8")
+    os.utime("r.csv", (time.time() - age_s,) * 2)
+    return "r.csv"
+
+
+def summary(evaluation):
+    return json.loads(write_outputs(evaluation).read_bytes())
+
+
+@pytest.fixture
+def page(monkeypatch):
+    """Everything that the notebook would display for an evaluation, as HTML."""
+
+    def render(evaluation):
+        shown = []
+        monkeypatch.setattr("capkit.show.page.html", shown.append)
+        for part in (decision.answer, evals.pass_rates, evals.gaps, evals.flips, evals.missing_answers):
+            part(evaluation)
+        decision.decision(evaluation)
+        evals.provenance(evaluation)
+        return "\n".join(shown)
+
+    return render
+
+
+def test_tasks_run_three_times_and_a_finished_run_sends_nothing(page):
+    config, tasks = configure(SANDBOX + RULE), write_tasks([*map(task, range(4)), task(4, expected="other")])
+    first = evaluate(config, tasks=tasks, run_dir="run")
+    written = summary(first)
+    assert (written["simulated"], written["rule"]["timing"], written["findings"]) == (True, "before", [])
+    gateway = written["routes"]["gateway"]
+    assert (gateway["calls"], gateway["pass_rate"], gateway["gap"], gateway["decision"]) == (15, 0.8, 0, "inconclusive")
+    assert not any(call.tagged for call in first.scores.run.calls)
+    assert "secret" not in page(first) + json.dumps(written) + Path("run/task_scores.csv").read_text(encoding="utf-8")
+
+    again = evaluate(configure(SANDBOX + "[rule]\nmargin_points = 90\n"), run_dir="run")
+    gateway = summary(again)["routes"]["gateway"]
+    assert (again.scores.run.sittings, again.standing.timing) == (1, "changed")
+    assert (gateway["decision"], gateway["decision_under_first_rule"]) == ("migrate", "inconclusive")
+    assert "The rule has changed since the data began" in page(again)
+
+
+def test_a_response_cache_turns_three_runs_into_one():
+    config = configure(SANDBOX + 'faults = ["response-cached"]\n[rule]\nmargin_points = 40\n')
+    written = summary(evaluate(config, tasks=write_tasks(map(task, range(12)))))
+    assert [(found["code"], found["route"]) for found in written["findings"]] == [("response_cached", "gateway")]
+    assert (written["routes"]["gateway"]["cached"], written["routes"]["gateway"]["decision"]) == (24, "inconclusive")
+
+
+def test_calls_that_the_cap_stopped_are_missing_not_wrong():
+    config = configure(SANDBOX + "[replay]\nmax_usd = 0.02\n[rule]\nmargin_points = 40\n")
+    gateway = summary(evaluate(config, tasks=write_tasks(map(task, range(20)))))["routes"]["gateway"]
+    assert 10 < gateway["missing"] < 60
+    assert (gateway["pass_rate"], gateway["errors"], gateway["decision"]) == (1, 0, "inconclusive")
+
+
+def test_the_users_own_grader_and_its_errors():
+    source = "def half(answer, expected): return 0.5 * (answer.text == expected)\ndef bad(a, e): int(a.text)"
+    Path("own_graders.py").write_text(source, encoding="utf-8")
+    config = configure(SANDBOX + '[eval.graders]\nhalf = "own_graders:half"\nbad = "own_graders:bad"\n')
+    with pytest.raises(CapkitError, match="line 2: the grader raised ValueError") as refusal:
+        evaluate(config, tasks=write_tasks([task(0), task(1, grader="bad")]), run_dir="run")
+    assert "secret" not in str(refusal.value)
+    mended = evaluate(config, tasks=write_tasks([task(0), task(1, grader="half")]), run_dir="run")
+    assert (list(mended.rates["pass_rate"]), mended.scores.run.sittings) == ([0.75, 0.75], 1)
+    assert [finding.code for finding in mended.findings] == ["eval_regraded"]
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (task(1, grader="regexp"), "Did you mean `regex`"),
+        (task(1, grader="regex", expected="("), "valid Python regular expression"),
+        ({"request": task(1)["request"]}, "no `expected`"),
+        (task(1)["request"] | {"expected": "42"}, "not a task"),
+    ],
+)
+def test_a_bad_task_is_refused_before_any_call(bad, message):
+    with pytest.raises(CapkitError, match=f"line 2: .*{message}"):
+        evaluate(configure(SANDBOX), tasks=write_tasks([task(0), bad]))
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("age_s", "later", "timing", "words"),
+    [
+        (-60, "[rule]  # the same\nmargin_points = 5.0\n", "before", "before the data, going by"),
+        (60, RULE, "after", "was not fixed before the data"),
+        (-60, "[rule]\nmargin_points = 6\n", "changed", "has changed since"),
+        (-60, RULE + '[eval]\nscore = "kinder"\n', "changed", "choice of score"),
+        (-60, "", "changed", "no decision"),
+    ],
+)
+def test_a_registered_rule_against_results_made_elsewhere(page, age_s, later, timing, words):
+    configure(RULE)
+    first, second = (CliRunner().invoke(main, ["register"]) for _ in range(2))
+    assert (first.exit_code, first.output) == (0, second.output)
+    evaluation = evaluate(configure(later), results=write_results(age_s=age_s))
+    assert evaluation.standing.timing == timing
+    assert words in page(evaluation)
+
+
+def test_an_unregistered_rule_came_after_and_no_rule_decides_nothing():
+    assert evaluate(configure(RULE), results=write_results()).standing.timing == "after"
+    written = summary(evaluate(configure(""), results=write_results()))
+    assert (written["rule"], written["routes"]["gateway"]["decision"], written["simulated"]) == (None, None, False)
+    assert "no [rule]" in CliRunner().invoke(main, ["register"]).output
+
+
+def test_the_baseline_is_never_guessed_from_results():
+    results = write_results("task_id,route,passed\n1,new,0\n2,new,0\n1,Old,1\n2,Old,1\n")
+    with pytest.raises(CapkitError, match="one of: new, Old"):
+        evaluate(configure(""), results=results)
+    assert evaluate(configure(""), results=results, baseline="old").comparisons["new"].gap.mean == -1
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ("1,only,1,a\n2,only,0,a", "nothing is compared"),
+        ("1,direct,1,a\n2,gateway,0,b", "under the same ids"),
+        ("1,direct,1,a\n2,direct,1,a\n1,gateway,,a\n2,gateway,error,a", "2 of 2 calls failed"),
+        ("1,direct,1,<b>$x^$\n2,direct,1,_\n1,<i>,1,<b>$x^$\n2,<i>,0,_\n1,third,1,<b>$x^$", "&lt;b&gt;$x^$"),
+    ],
+)
+def test_odd_results_still_make_a_page(page, rows, words):
+    evaluation = evaluate(configure(RULE), results=write_results(f"task_id,route,passed,workload\n{rows}"))
+    assert words in page(evaluation)
+    assert {route.get("decision") for route in summary(evaluation)["routes"].values()} <= {None, "inconclusive"}
+    for plot in filter(None, (plots.forest(evaluation), plots.runs(evaluation))):
+        plot.draw_without_rendering()
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory, run_notebook):
+    """The folder in which the example sample was replayed on the sandbox, with its config."""
+    folder = tmp_path_factory.mktemp("demo")
+    text = example("capkit.example.toml").read_text(encoding="utf-8")
+    (folder / "capkit.toml").write_text(f"{text}\n{SANDBOX}", encoding="utf-8")
+    run_notebook("replay", folder, run_dir="replay")
+    return folder
+
+
+def test_the_notebook_ends_in_a_decision_with_exceptions(demo, run_notebook):
+    notebook = run_notebook("eval", demo, replay_run="replay", run_dir="eval", runs=2)
+    gateway = json.loads((demo / "eval" / "summary.json").read_bytes())["routes"]["gateway"]
+    assert (gateway["decision"], "triage" in gateway["migrate_workloads"]) == ("migrate_subset", True)
+    exceptions = {stay["workload"]: stay for stay in gateway["exceptions"]}
+    assert {"cause": "cache", "proven": True} in exceptions["support"]["objections"]
+    assert {"cause": "reasoning", "proven": True} in exceptions["agent"]["objections"]
+    assert exceptions["support"]["monthly_gap_usd"] > 0
+    shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
+    assert shown.count("image/png") == 2
+    assert "Simulated" in shown and "What is the value of" not in shown
+
+
+def test_a_simulated_replay_supports_no_real_results(demo):
+    with pytest.raises(CapkitError, match="is simulated and these scores are real"):
+        evaluate(configure(RULE), results=write_results(), replay_run=demo / "replay")
+
+
+def test_a_replay_of_other_routes_is_refused_before_any_call(demo):
+    plan_path = Path(shutil.copytree(demo / "replay", "replay"), "plan.json")
+    plan_path.write_bytes(plan_path.read_bytes().replace(b'"simulated": true', b'"simulated": false'))
+    with pytest.raises(CapkitError, match="is of other routes"):
+        evaluate(configure(RULE), results=write_results(), baseline="gateway", replay_run="replay")
+    with serve_provider(record=True) as provider:
+        routes = "".join(
+            f'[routes.{name}]\napi = "messages"\nbase_url = "{provider.url}"\n' for name in ("direct", "gateway")
+        )
+        with pytest.raises(CapkitError, match="is of another route `direct`"):
+            evaluate(configure(routes), tasks=write_tasks(map(task, range(2))), replay_run="replay")
+        assert provider.exchanges == []
