@@ -99,7 +99,16 @@ def test_chat_spelling():
 def test_responses_spelling():
     body, lost = translate(FULL, "messages", "responses", 99)
     kinds = [item.get("role") or item["type"] for item in body["input"]]
-    assert kinds == "system user reasoning assistant function_call function_call_output user system".split()
+    assert kinds == [
+        "system",
+        "user",
+        "reasoning",
+        "assistant",
+        "function_call",
+        "function_call_output",
+        "user",
+        "system",
+    ]
     assert lost == ["root['stop_sequences']"]
     assert json.dumps(body).count('"ttl": "1h"') == json.dumps(FULL).count('"ttl": "1h"')
     assert json.loads(body["input"][2]["encrypted_content"])[0] == THOUGHT
@@ -271,7 +280,17 @@ def test_translation_spells_requests_as_the_real_gateway_was_sent_them(shared_da
         return {row["case"]: row["client_request"]["body"] | {"model": "m"} for row in rows}
 
     messages, chat = bodies("direct.messages"), bodies("litellm.chat")
-    features = "thinking_budget effort strict_tool metadata service_tier top_k stop no_parallel doc_citations".split()
+    features = [
+        "thinking_budget",
+        "effort",
+        "strict_tool",
+        "metadata",
+        "service_tier",
+        "top_k",
+        "stop",
+        "no_parallel",
+        "doc_citations",
+    ]
     for case in [case for case in messages if case.startswith("cc_")] + features:
         ours = json.dumps(translate(messages[case], "messages", "chat", 99)[0], sort_keys=True)
         assert ours.replace(" ", "") == json.dumps(chat[case], sort_keys=True).replace(" ", ""), case

@@ -34,7 +34,7 @@ def chat_to_messages(request: Json, output_limit: int, lost: set[str]) -> Json:
     refuse_fields(request, chat.REFUSED_FIELDS)
     note_others(request, (*chat.REQUEST_FIELDS, *_SAME, *_RESPELT), "", lost)
     limit = chat.limit_of(request)
-    body = pick(request, ("model",)) | {"max_tokens": output_limit if limit is None else limit}
+    body: Json = pick(request, ("model",)) | {"max_tokens": output_limit if limit is None else limit}
     body |= _prompt(request["messages"], lost) | pick(request, _SAME)
     if body.get("temperature", 0) > 1:  # Chat's scale runs to 2 and Messages' to 1.
         del body["temperature"]

@@ -1,0 +1,178 @@
+"""Judge a run record against its contract and its baseline, and say which side a fall points at."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from capkit.contracts.contract import Contract
+from capkit.contracts.families import family_of
+from capkit.contracts.record import Record, add_up
+
+Verdict = Literal["pass", "review", "fail"]
+Cause = Literal["segment_changed", "route", "requests", "threshold"]
+
+SEGMENT_CODES = ("stable_segment_changed", "stable_segment_varies", "stable_segment_missing")
+RATIO_CODE = "cached_input_ratio_below_contract"
+SEVERAL = ", "  # joins the models, or the families, of a run that met more than one
+_ROUTE_CODES = ("requested_model_changed", "resolved_model_changed", "model_family_changed", "fallback_used")
+_SAME_RATIO = 0.02  # two ratios this close do not show a fall
+
+
+class Issue(Struct, frozen=True, omit_defaults=True):
+    """One way in which a run departs from its contract."""
+
+    severity: Literal["review", "fail"]
+    code: str
+    message: str
+    segment: str | None = None
+    observed: float | str | None = None
+    expected: str | None = None
+    minimum: float | None = None
+    maximum: int | None = None
+
+
+def compare(contract: Contract, baseline: Record | None, candidate: Record) -> list[Issue]:
+    """Every issue, failures first. With no baseline, those that the candidate has on its own."""
+    for side, record in (("candidate", candidate), ("baseline", baseline)):
+        if record and record.contract_id != contract.contract_id:
+            message = f"The {side} is a record for another contract."
+            return [Issue("fail", "contract_mismatch", message, None, record.contract_id, contract.contract_id)]
+    totals = candidate.totals
+    if not candidate.calls and not totals.input_tokens:
+        return [Issue("fail", "empty_run", "The candidate holds no successful call.")]
+    issues = [
+        *_segments(contract, baseline, candidate),
+        *_usage(contract, candidate),
+        *_identity(contract, baseline, candidate),
+        *_limits(contract, candidate),
+    ]
+    return sorted(issues, key=lambda issue: issue.severity != "fail")
+
+
+def verdict_of(issues: list[Issue]) -> Verdict:
+    """The worst severity, or a pass."""
+    return "fail" if any(issue.severity == "fail" for issue in issues) else "review" if issues else "pass"
+
+
+def _segments(contract: Contract, baseline: Record | None, candidate: Record) -> Iterator[Issue]:
+    if contract.stable_segments and not candidate.prompts_seen:
+        yield Issue("fail", "prompts_unrecorded", "The log holds no whole request, so no segment can be checked.")
+        return
+    now, before = candidate.segment_fingerprints, baseline.segment_fingerprints if baseline else {}
+    stable = contract.stable_segments
+    changed = [name for name in stable if baseline and (now.get(name) or None) != (before.get(name) or None)]
+    if baseline and changed and changed == stable and baseline.fingerprint_method != candidate.fingerprint_method:
+        changed = []
+        yield Issue("fail", "fingerprints_not_comparable", "The two records were fingerprinted by different methods.")
+    for name in stable:
+        if name in changed:
+            yield Issue("fail", "stable_segment_changed", "A segment marked stable changed between runs.", name)
+        if values := candidate.varying_segments.get(name):
+            message = f"A segment marked stable took {values:,} different values within this run."
+            yield Issue("fail", "stable_segment_varies", message, name, values)
+        if not now.get(name):
+            message = (
+                "A segment marked stable is in no call. If it is sent, say where under `segments` in the contract."
+            )
+            yield Issue("fail", "stable_segment_missing", message, name)
+        elif calls := candidate.missing_segments.get(name):
+            message = f"A segment marked stable is missing from {calls:,} of this run's calls."
+            yield Issue("fail", "stable_segment_missing", message, name, calls)
+
+
+def _usage(contract: Contract, candidate: Record) -> Iterator[Issue]:
+    minimum, ratio = contract.minimum_cached_input_ratio, candidate.totals.ratio
+    if ratio is None:
+        yield Issue("fail", "usage_unreported", "No cached-token count was reported, so the ratio is unknown.")
+        return
+    if any((part.ratio or 0) > 1 for part in (candidate.totals, *candidate.steps)):
+        message = "More tokens are cached than were input. `input_tokens` must include the cached ones."
+        yield Issue("fail", "usage_inconsistent", message)
+    elif ratio < minimum:
+        message = "The cached-input ratio is below the contract's minimum."
+        yield Issue("fail", RATIO_CODE, message, observed=round(ratio, 4), minimum=minimum)
+    elif (by_steps := add_up(candidate.steps).ratio) is not None and by_steps < minimum:
+        message = "The totals meet the minimum, but the steps add up to less."
+        yield Issue("fail", "usage_inconsistent", message, observed=round(by_steps, 4), minimum=minimum)
+    if unknown := sum(step.calls if step.ratio is None else step.unreported_calls for step in candidate.steps):
+        # If the ratio holds even had those calls cached nothing, a person may let the run through.
+        holds = ratio * (1 - unknown / max(candidate.calls, unknown)) >= minimum
+        message = f"{unknown:,} of {candidate.calls:,} calls reported no usable token counts."
+        yield Issue("review" if holds else "fail", "usage_unreported", message, observed=unknown)
+
+
+def _identity(contract: Contract, baseline: Record | None, candidate: Record) -> Iterator[Issue]:
+    """The prices, account group and models: each as the contract has it, or else as the baseline does."""
+    for field, code, message in (
+        ("pricing_version", "pricing_version_changed", "The candidate used a different dated pricing source."),
+        ("effective_group", "effective_group_changed", "The candidate was billed to a different account group."),
+        ("requested_model", "requested_model_changed", "The candidate asked for a different model."),
+        ("resolved_model", "resolved_model_changed", "The candidate resolved to a different model route."),
+    ):
+        expected, observed = getattr(contract, field, None) or getattr(baseline, field, None), getattr(candidate, field)
+        if expected is not None and observed != expected:
+            yield Issue("review", code, message, observed=observed or "unknown", expected=expected)
+    if expected := contract.resolved_model_family:
+        observed = candidate.provider_family or candidate.resolved_model or "unknown"
+        if not set(map(family_of, observed.split(SEVERAL))) <= set(map(family_of, expected.split(SEVERAL))):
+            message = "The model that answered is not of the contract's family."
+            yield Issue("review", "model_family_changed", message, observed=observed, expected=expected)
+
+
+def _limits(contract: Contract, candidate: Record) -> Iterator[Issue]:
+    retries, most = candidate.retry_count, contract.maximum_retry_count
+    if most is not None and retries > most:
+        message = "The run needed more retries than the contract allows."
+        yield Issue("review", "retry_count_above_contract", message, observed=retries, maximum=most)
+    output, most = candidate.largest_output_tokens, contract.maximum_output_tokens
+    if most is not None and output > most:
+        message = "An answer was longer than the contract allows."
+        yield Issue("review", "output_tokens_above_contract", message, observed=output, maximum=most)
+    elif most is not None and candidate.totals.output_tokens is None and candidate.totals.ratio is not None:
+        yield Issue("review", "usage_unreported", "No output count was reported, so its limit cannot be checked.")
+    if candidate.fallback_used and not contract.allow_fallback:
+        yield Issue("review", "fallback_used", "A fallback route answered some calls.")
+    if failed := sum(step.failed_calls for step in candidate.steps):
+        yield Issue("review", "calls_failed", "Some calls failed for good, and are not in the ratio.", observed=failed)
+    if candidate.incomplete:
+        yield Issue("review", "run_incomplete", "The run stopped early, so it is not the whole workflow.")
+
+
+def cause_of(issues: list[Issue], baseline: Record | None, candidate: Record) -> tuple[Cause | None, str | None]:
+    """Which side to look at, and why in a sentence; nothing where the evidence points at neither."""
+    codes = {issue.code for issue in issues}
+    ratio, before = candidate.totals.ratio or 0, baseline.totals.ratio if baseline else None
+    fall = None if before is None else before - ratio
+    if codes & set(SEGMENT_CODES):
+        if RATIO_CODE in codes and fall is not None and fall > _SAME_RATIO:
+            return "segment_changed", "The cached-input ratio fell because a stable segment changed."
+        return "segment_changed", "A stable segment did not stay the same."
+    if baseline is None or codes & {"prompts_unrecorded", "fingerprints_not_comparable"}:
+        return None, None
+    if RATIO_CODE in codes and fall is not None:
+        return _cause_of_fall(fall, baseline, candidate)
+    if codes & set(_ROUTE_CODES):
+        return "route", "The stable segments did not change, but the route did."
+    return None, None
+
+
+def _cause_of_fall(fall: float, baseline: Record, candidate: Record) -> tuple[Cause, str]:
+    """With the same segments the route is to blame, unless the requests gave it less to cache."""
+    same = "The stable segments did not change"
+    then, now = baseline.reuse, candidate.reuse
+    if then and now:
+        # A baseline that began with a warm cache is no yardstick for a run that began with a cold one.
+        if now.cold_start_ratio > _SAME_RATIO:
+            fall = then.cold_start_ratio - now.cold_start_ratio
+        if fall <= _SAME_RATIO:
+            return "threshold", f"{same}, and from a cold start the baseline does no better."
+        if then.repeated_share - now.repeated_share > fall / 2:
+            shares = f"{now.repeated_share:.0%} against {then.repeated_share:.0%}"
+            return "requests", f"{same}, but less of each prompt repeats the start of an earlier one: {shares}."
+        if then.marked_share - now.marked_share > fall / 2:
+            shares = f"{now.marked_share:.0%} against {then.marked_share:.0%}"
+            return "requests", f"{same}, but cache markers cover less of the prompt: {shares}."
+    elif fall <= 0:
+        return "threshold", f"{same}, and the baseline does no better."
+    return "route", f"{same}, yet the cached-input ratio fell. That points at the route."

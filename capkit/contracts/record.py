@@ -1,0 +1,132 @@
+"""The run record: one run of a workflow as counts and fingerprints, with no prompt text."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from capkit.contracts.contract import Count, Share, convert
+from capkit.files import FORMAT, StrPath, json_rows
+from capkit.prices.rates import Rates
+
+FINGERPRINT_METHOD = "capkit-1"
+
+
+class Totals(Struct, frozen=True, kw_only=True):
+    """Token buckets. None means not reported, which is not zero."""
+
+    input_tokens: Count | None = None  # including cache reads and writes
+    cached_input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    retry_count: Count = 0
+
+    @property
+    def ratio(self) -> float | None:
+        """The cached-input ratio."""
+        if not self.input_tokens or self.cached_input_tokens is None:
+            return None
+        return self.cached_input_tokens / self.input_tokens
+
+
+class Step(Totals, frozen=True, kw_only=True):
+    """All the calls of one step of the workflow."""
+
+    step_name: str = ""
+    fallback_used: bool = False
+    calls: Count = 1
+    largest_output_tokens: Count | None = None
+    unreported_calls: Count = 0  # succeeded without usable counts, and so add no tokens here
+    failed_calls: Count = 0  # failed and were not tried again; not among `calls`
+
+
+class Reuse(Struct, frozen=True):
+    """How much the requests themselves left for a cache to find, whatever the route made of it."""
+
+    repeated_share: Share  # of prompt bytes, those that repeat the start of an earlier call
+    marked_share: Share  # those of them that lie before a cache marker
+    cold_start_ratio: Share  # the ratio without the reads that only an earlier run can have paid for
+    long_lived: bool  # the cache was written at the longer lifetime
+    warm_calls: Count  # the calls that could read the cache, and their tokens
+    warm_input_tokens: Count
+    warm_cached_tokens: Count
+    warm_written_tokens: Count
+    warm_long_written_tokens: Count
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """A run record. The fields after `verdict` are capkit's own, and a record from elsewhere may lack them."""
+
+    run_id: str = "unnamed"
+    contract_id: str
+    checked_at: str | None = None
+    requested_model: str | None = None
+    resolved_model: str | None = None
+    provider_family: str | None = None
+    pricing_source: str | None = None
+    pricing_checked_at: str | None = None
+    pricing_version: str | None = None
+    effective_group: str | None = None
+    segment_fingerprints: dict[str, str | int | None] = {}
+    steps: list[Step] = []
+    totals: Totals
+    verdict: str | None = None
+    format: int = FORMAT
+    simulated: bool = False
+    route: str | None = None
+    fingerprint_method: str | None = None
+    prompts_seen: bool = True
+    varying_segments: dict[str, int] = {}  # how many different values each took
+    missing_segments: dict[str, int] = {}  # from how many calls
+    reuse: Reuse | None = None
+    incomplete: bool = False  # the run stopped early
+    traffic_share: Share = 1.0  # this workflow's part of the calls that it was picked from
+    rates: Rates | None = None
+    copied_from_contract: list[str] = []  # pricing fields that nothing observed
+
+    @property
+    def calls(self) -> int:
+        """The calls that succeeded."""
+        return sum(step.calls for step in self.steps)
+
+    @property
+    def retry_count(self) -> int:
+        """The retries of the whole run."""
+        return max(self.totals.retry_count, sum(step.retry_count for step in self.steps))
+
+    @property
+    def fallback_used(self) -> bool:
+        """Whether any step fell back to another route."""
+        return any(step.fallback_used for step in self.steps)
+
+    @property
+    def largest_output_tokens(self) -> int:
+        """The output of the longest answer. Tokens that no step accounts for count as one answer."""
+        unaccounted = (self.totals.output_tokens or 0) - sum(step.output_tokens or 0 for step in self.steps)
+        return max([unaccounted, *(step.largest_output_tokens or step.output_tokens or 0 for step in self.steps)])
+
+
+def add_up(steps: list[Step]) -> Totals:
+    """The totals of the steps that report their counts."""
+    known = [step for step in steps if step.input_tokens is not None and step.cached_input_tokens is not None]
+    outputs = [step.output_tokens for step in steps if step.output_tokens is not None]
+    return Totals(
+        input_tokens=sum(step.input_tokens or 0 for step in known) if known else None,
+        cached_input_tokens=sum(step.cached_input_tokens or 0 for step in known) if known else None,
+        output_tokens=sum(outputs) if outputs else None,
+        retry_count=sum(step.retry_count for step in steps),
+    )
+
+
+def first_value(path: Path) -> Any:
+    """The first JSON value in a file, which tells what kind of file it is; None for a folder or an empty file."""
+    return None if path.is_dir() else next(json_rows(path), (0, None))[1]
+
+
+def is_record(stored: Any) -> bool:
+    """Whether stored JSON is meant as a run record, rather than as a logged call."""
+    return isinstance(stored, dict) and bool(stored.keys() & {"totals", "segment_fingerprints"})
+
+
+def parse_record(stored: Any, where: StrPath) -> Record:
+    """Check a stored run record."""
+    return convert(stored, Record, where, "run record")

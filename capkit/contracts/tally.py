@@ -1,0 +1,170 @@
+"""Turn the calls of a run into its record. Each call is reduced to counts and digests as it goes by."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from capkit.apis.prompt import Block
+from capkit.apis.requests import Body
+from capkit.apis.segments import BUILT_IN, built_in_segments, own_blocks, select, settings_digest, text_between
+from capkit.contracts.calls import WorkflowCall
+from capkit.contracts.compare import SEVERAL
+from capkit.contracts.contract import Contract, Selector
+from capkit.contracts.families import family_of
+from capkit.contracts.record import FINGERPRINT_METHOD, Record, Reuse, Step, add_up
+from capkit.contracts.reuse import Prefixes
+
+Digests = tuple[int, ...]
+
+_COLD_SHARE = 0.1  # a call that repeats less of an earlier one than this has next to nothing to read
+
+
+class _Seen(NamedTuple):
+    call: WorkflowCall  # without its request
+    segments: dict[str, Digests] | None  # None where the log has no whole request
+    ending: int | None  # the digest of the last block, by which a retry is known
+    repeated_share: float
+    marked_share: float
+
+
+def tally(contract: Contract, calls: Iterable[WorkflowCall]) -> Record:
+    """The record of these calls, or of those among them whose workload is the contract's workflow."""
+    selectors, prefixes = contract.selectors, Prefixes()
+    everything = [_reduce(call, selectors, prefixes) for call in calls]
+    seen = [one for one in everything if one.call.workload == contract.workflow] or everything
+    by_step = defaultdict(list)
+    for one in seen:
+        by_step[one.call.step].append(one)
+    answered = [one for one in seen if not one.call.failed]
+    endings = {one.ending for one in answered} - {None}
+    counts_cache = any(one.call.usage.cache_read_tokens is not None for one in answered)
+    steps = [_step(name, group, endings, counts_cache) for name, group in by_step.items()]
+    resolved = {one.call.resolved_model for one in answered if one.call.resolved_model}
+    weight = sum(one.call.weight for one in everything)
+    return Record(
+        contract_id=contract.contract_id,
+        requested_model=_joined(one.call.requested_model for one in seen),
+        resolved_model=_joined(resolved),
+        provider_family=_joined(map(family_of, resolved)),
+        steps=steps,
+        totals=add_up(steps),
+        simulated=any(one.call.simulated for one in seen),
+        reuse=_reuse(by_step),
+        traffic_share=min(1, sum(one.call.weight for one in seen) / weight) if weight else 1,
+        **_fingerprints(contract, [one.segments for one in seen if one.segments is not None]),
+    )
+
+
+def _reduce(call: WorkflowCall, selectors: dict[str, Selector], prefixes: Prefixes) -> _Seen:
+    if call.request is None:
+        return _Seen(call, None, None, 0, 0)
+    blocks = own_blocks(call.api, call.request)
+    shares = (0.0, 0.0) if call.failed else prefixes.add(call.request, blocks)
+    segments = _segments(call.request, blocks, {n: s for n, s in selectors.items() if s.step in (None, call.step)})
+    return _Seen(call._replace(request=None), segments, blocks[-1].digest if blocks else None, *shares)
+
+
+def _segments(request: Body, blocks: list[Block], selectors: dict[str, Selector]) -> dict[str, Digests]:
+    """The digests of each segment's blocks. A built-in segment leaves out what a path has claimed for another."""
+    paths = {path for selector in selectors.values() for path in selector.paths}
+    found = {path: select(request, blocks, path) for path in paths if path not in BUILT_IN}
+    whole = [s for s in selectors.values() if not (s.after or s.before)]
+    claimed = {block.path for selector in whole for path in selector.paths for block in found.get(path, ())}
+    for name, own in built_in_segments(blocks, with_pack="knowledge_pack" in paths).items():
+        found[name] = [block for block in own if block.path not in claimed] or own
+    segments = {}
+    for name, selector in selectors.items():
+        chosen = [block for path in selector.paths for block in found.get(path, ())]
+        if selector.after or selector.before:
+            chosen = text_between(chosen, selector.after, selector.before)
+        settings = [settings_digest(request)] if "cache_settings" in selector.paths else []
+        segments[name] = (*(block.digest for block in chosen), *settings)
+    return segments
+
+
+def _fingerprints(contract: Contract, calls: list[dict[str, Digests]]) -> dict[str, Any]:
+    """One fingerprint a segment, of every value that it took in any order, and where the stable ones were not."""
+    fingerprints, varying, missing = {}, {}, {}
+    for name in contract.selectors:
+        values = Counter(call[name] for call in calls if name in call)
+        absent = values.pop((), 0)
+        if values:
+            fingerprints[name] = sha256(repr(sorted(values)).encode()).hexdigest()
+        if name in contract.stable_segments and len(values) > 1:
+            varying[name] = len(values)
+        if name in contract.stable_segments and absent:
+            missing[name] = absent
+    return {
+        "segment_fingerprints": fingerprints,
+        "fingerprint_method": FINGERPRINT_METHOD,
+        "prompts_seen": bool(calls),
+        "varying_segments": varying,
+        "missing_segments": missing,
+    }
+
+
+def _step(name: str, group: list[_Seen], answered_endings: set[int | None], counts_cache: bool) -> Step:
+    answered = [one for one in group if not one.call.failed]
+    usages = [one.call.usage for one in answered]
+    known = [usage for usage in usages if usage.cached_share is not None]
+    if counts_cache:
+        # Some servers leave out a counter that is zero, which is to be believed of as many calls as were cold.
+        cold = sum(one.segments is not None and one.repeated_share < _COLD_SHARE for one in answered)
+        known += [usage for usage in usages if usage.input_tokens and usage.cache_read_tokens is None][:cold]
+    outputs = [usage.output_tokens for usage in usages if usage.output_tokens is not None]
+    tried_again = sum(one.call.failed and one.ending in answered_endings for one in group)
+    return Step(
+        step_name=name,
+        input_tokens=sum(usage.input_tokens or 0 for usage in known) if known else None,
+        cached_input_tokens=sum(usage.cache_read_tokens or 0 for usage in known) if known else None,
+        output_tokens=sum(outputs) if outputs else None,
+        retry_count=tried_again + sum(one.call.retries for one in group),
+        fallback_used=any(one.call.fallback for one in group),
+        calls=len(answered),
+        largest_output_tokens=max(outputs, default=None),
+        unreported_calls=len(answered) - len(known),
+        failed_calls=len(group) - len(answered) - tried_again,
+    )
+
+
+def _reuse(by_step: dict[str, list[_Seen]]) -> Reuse | None:
+    groups = [
+        [one for one in group if not one.call.failed and one.call.usage.input_tokens] for group in by_step.values()
+    ]
+    calls = [one for group in groups for one in group]
+    if not calls or any(one.segments is None for one in calls):
+        return None
+
+    def share(of: Callable[[_Seen], float]) -> float:
+        weights = [one.call.usage.input_tokens or 0 for one in calls]
+        return min(
+            1, round(sum(of(one) * weight for one, weight in zip(calls, weights, strict=True)) / sum(weights), 4)
+        )
+
+    # A log need not be in order, so the call that read least stands for each step's cold first call.
+    ranked = [sorted((one.call.usage for one in group), key=lambda usage: usage.cached_share or 0) for group in groups]
+    warm = [usage for group in ranked for usage in group[1:] or group]
+    # Only a cold call writes the prefix, and so shows whether it was asked to live long.
+    long_lived = any(one.call.usage.long_write_tokens for one in calls)
+    repeated_share = share(lambda one: one.repeated_share)
+    marked_share = share(lambda one: one.marked_share)
+    cached, unearned = sum(usage.cache_read_tokens or 0 for usage in warm), 0
+    if min(repeated_share, *(one.call.usage.cached_share or 0 for one in calls)) > _COLD_SHARE:
+        # An earlier run of the same requests warmed even the parts that production sends only once.
+        unearned = max(0, cached - round(repeated_share * sum(one.call.usage.input_tokens or 0 for one in calls)))
+    return Reuse(
+        repeated_share=repeated_share,
+        marked_share=marked_share,
+        cold_start_ratio=min(repeated_share, share(lambda one: one.call.usage.cached_share or 0)),
+        long_lived=long_lived,
+        warm_calls=len(warm),
+        warm_input_tokens=sum(usage.input_tokens or 0 for usage in warm),
+        warm_cached_tokens=cached - unearned,
+        warm_written_tokens=sum(usage.cache_write_tokens or 0 for usage in warm) + (unearned if marked_share else 0),
+        warm_long_written_tokens=sum(usage.long_write_tokens or 0 for usage in warm),
+    )
+
+
+def _joined(names: Iterable[str | None]) -> str | None:
+    return SEVERAL.join(sorted({name for name in names if name})) or None

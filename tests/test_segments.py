@@ -1,0 +1,165 @@
+"""Fingerprints change when a cache would miss, and not otherwise."""
+
+import copy
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from capkit.apis.routing import read_routing
+from capkit.apis.segments import BUILT_IN, parse_path
+from capkit.apis.tags import route_tag, with_tag
+from capkit.apis.translate import translate
+from capkit.apis.usage import Usage
+from capkit.contracts.calls import WorkflowCall
+from capkit.contracts.contract import Contract, Selector
+from capkit.contracts.tally import tally
+
+MARKER = {"type": "ephemeral"}
+SCHEMA = {"type": "object", "properties": {"z": {"type": "string"}, "a": {"type": "integer"}}}
+REQUEST = {
+    "model": "claude",
+    "max_tokens": 9,
+    "tools": [{"name": name, "description": "Finds.", "input_schema": SCHEMA} for name in ("one", "two")],
+    "system": [{"type": "text", "text": "Policy"}, {"type": "text", "text": "<docs>Pack</docs> at noon"}],
+    "messages": [
+        {"role": "user", "content": "Earlier"},
+        {"role": "assistant", "content": "Yes"},
+        {"role": "user", "content": [{"type": "text", "text": "Question"}]},
+    ],
+    "metadata": {"user_id": "pack-7"},
+}
+
+
+def record_of(*requests, api="messages", names=BUILT_IN, **segments):
+    contract = Contract(
+        contract_id="c", stable_segments=[*names, *segments], segments=segments, minimum_cached_input_ratio=0
+    )
+    usage = Usage(100, 0, 0, 1)
+    return tally(
+        contract, (WorkflowCall("s", "w", api, r, usage, "m", "m", False, 0, False, False, 1) for r in requests)
+    )
+
+
+def changed(edit, **how):
+    request = copy.deepcopy(REQUEST)
+    edit(request)
+    before, after = (record_of(body, **how).segment_fingerprints for body in (REQUEST, request))
+    return {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
+
+
+def reverse_keys(parent, key):
+    parent[key] = dict(reversed(parent[key].items()))
+
+
+@pytest.mark.parametrize(
+    ("edit", "segments"),
+    [
+        (lambda r: r["tools"].reverse(), {"tool_schema"}),
+        (lambda r: reverse_keys(r["tools"][0]["input_schema"], "properties"), {"tool_schema"}),
+        (lambda r: r["tools"][1].update(strict=True), {"tool_schema"}),
+        (lambda r: r["system"][0].update(text="Policy "), {"system_policy"}),
+        (lambda r: r["system"][1].update(text="Other"), {"knowledge_pack"}),
+        (lambda r: r["messages"][2].update(content="Other"), {"user_question"}),
+        (lambda r: r["messages"][1].update(content="No"), {"conversation_tail"}),
+        (lambda r: r.update(thinking={"type": "adaptive"}), {"cache_settings"}),
+        (lambda r: reverse_keys(r["tools"], 0), set()),
+        (lambda r: reverse_keys(r["system"], 0), set()),
+        (lambda r: reverse_keys(r["messages"], 0), set()),
+        (lambda r: r["system"][0].update(cache_control=MARKER), set()),
+        (lambda r: r["tools"][1].update(cache_control=MARKER), set()),
+        (lambda r: r["messages"][2]["content"][0].update(cache_control=MARKER), set()),
+        (lambda r: r["messages"][2].update(content="Question"), set()),
+        (lambda r: r.update(max_tokens=5, stream=True, metadata={}), set()),
+        (lambda r: r.update(with_tag("messages", r, route_tag("run", "direct"))), set()),
+    ],
+)
+def test_what_changes_a_fingerprint(edit, segments):
+    assert changed(edit) == segments
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_the_same_prompt_has_the_same_fingerprints_in_each_api(api):
+    translated = with_tag(api, translate(REQUEST, "messages", api, 9)[0], route_tag("run", "gateway"))
+    assert record_of(translated, api=api).segment_fingerprints == record_of(REQUEST).segment_fingerprints
+
+
+def test_the_policy_is_the_whole_system_prompt_unless_another_segment_claims_a_part():
+    def edit(request):
+        request["system"][1]["text"] = "Other"
+
+    assert changed(edit, names=["system_policy"]) == {"system_policy"}
+    assert changed(edit, names=["system_policy"], notes="system[-1]") == {"notes"}
+
+
+@pytest.mark.parametrize(
+    ("selector", "inside", "outside"),
+    [
+        ("messages[:2]", lambda r: r["messages"][1].update(content="No"), lambda r: r["messages"].pop()),
+        (
+            "messages[0].content[0].text",
+            lambda r: r["messages"][0].update(content=[{"type": "text", "text": "Later"}]),
+            lambda r: r["messages"][0].update(content=[{"type": "text", "text": "Earlier", "cache_control": MARKER}]),
+        ),
+        ("metadata.user_id", lambda r: r.update(metadata={"user_id": "pack-8"}), lambda r: r.pop("system")),
+        (
+            Selector("system", after="<docs>", before="</docs>"),
+            lambda r: r.update(system="<docs>Pick</docs>"),
+            lambda r: r.update(system="<docs>Pack</docs> at one"),
+        ),
+    ],
+)
+def test_a_named_segment_covers_its_own_part_only(selector, inside, outside):
+    assert changed(inside, names=[], mine=selector) == {"mine"}
+    assert changed(outside, names=[], mine=selector) == set()
+
+
+def test_a_pack_may_be_the_context_before_the_question():
+    def asking(question):
+        return {"system": "Policy", "messages": [{"role": "user", "content": text} for text in ("Pack", question)]}
+
+    record = record_of(asking("One?"), asking("Two?"), names=["knowledge_pack", "user_question"])
+    assert (record.varying_segments, record.missing_segments) == ({"user_question": 2}, {})
+    assert record_of({"messages": [{"role": "user", "content": "One?"}]}).missing_segments["knowledge_pack"] == 1
+
+
+def test_a_shared_start_inside_one_string_counts_as_repeated():
+    requests = [{"messages": [{"role": "user", "content": "x" * 90 + digit * 10}]} for digit in "12"]
+    assert record_of(*requests).reuse.repeated_share == 0.45
+
+
+def test_stored_baselines_keep_their_fingerprints():
+    """If this fails, every user's baseline would too: change FINGERPRINT_METHOD along with these values."""
+    fingerprints = record_of(REQUEST).segment_fingerprints
+    assert [fingerprints[name][:8] for name in BUILT_IN] == [
+        "4509475a",
+        "6a6d3614",
+        "4363f819",
+        "4fc4c714",
+        "d0e18f18",
+        "bf00fce6",
+    ]
+
+
+@given(
+    st.text("system[]:.-01'", max_size=12) | st.sampled_from(["tools[5]", "model[0]", "messages[-9:].role", "system.x"])
+)
+def test_any_path_is_refused_or_followed(path):
+    try:
+        parse_path(path)
+    except ValueError:
+        with pytest.raises(ValueError, match=r"segments\.mine"):
+            record_of(REQUEST, names=[], mine=path)
+    else:
+        record = record_of(REQUEST, names=[], mine=path)
+        assert ("mine" in record.segment_fingerprints) != ("mine" in record.missing_segments)
+
+
+def test_routing_headers():
+    headers = {"x-litellm-model-name": "anthropic/claude-x", "x-litellm-attempted-fallbacks": "1"}
+    assert read_routing(headers | {"x-litellm-attempted-retries": "2"}) == ("claude-x", 2, True)
+    assert read_routing({"x-portkey-retry-attempt-count": "0", "x-litellm-attempted-fallbacks": "0"}) == (
+        None,
+        0,
+        False,
+    )
