@@ -1,7 +1,7 @@
 """The shareable files of a run: summary.json and exported tables."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
@@ -30,19 +30,25 @@ def write_summary(
     return path
 
 
+def known(statistic: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
+    """A statistic of the values that are known; None if none is."""
+    numbers = [value for value in values if value is not None]
+    return statistic(numbers) if numbers else None
+
+
 def call_stats(calls: list[Call]) -> dict[str, Any]:
     """Calls, errors, the share of input read from the cache, and the median time to first token."""
-    done = [call for call in calls if not call.error]
+    # A byte-for-byte repeat can hit a cache that no real follow-up would, so it would flatter the route.
+    done = [call for call in calls if not call.error and not call.repeat]
     counted = [call.usage for call in done if call.usage.cached_share is not None]
     input_tokens = sum(usage.input_tokens or 0 for usage in counted)
     # An unstreamed call's first token comes with its last, so it counts only where nothing was streamed.
     timed = [call for call in done if call.stream] or done
-    ttfts_s = [call.ttft_s for call in timed if call.ttft_s is not None]
     return {
         "calls": len(calls),
-        "errors": len(calls) - len(done),
+        "errors": sum(bool(call.error) for call in calls),
         "cached_share": sum(usage.cache_read_tokens or 0 for usage in counted) / input_tokens if input_tokens else None,
-        "ttft_p50_s": median(ttfts_s) if ttfts_s else None,
+        "ttft_p50_s": known(median, [call.ttft_s for call in timed]),
     }
 
 
@@ -58,6 +64,7 @@ def write_csv(frame: "pd.DataFrame", path: StrPath) -> None:
     """Export a table in which no text turns into a spreadsheet formula."""
 
     def as_text(cell: Any) -> Any:
+        cell = ", ".join(map(str, cell)) if isinstance(cell, tuple | list) else cell
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
     write_text(path, "\ufeff" + frame.map(as_text).rename(columns=as_text).to_csv(index=False, lineterminator="\r\n"))

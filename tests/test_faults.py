@@ -24,7 +24,7 @@ from capkit.replay import wire
 from capkit.replay.refusals import retry_after_s
 from capkit.runs import Call, folder
 
-SCRIPT = "from capkit import load_config; from capkit.replay import replay; replay('s.jsonl', load_config(), 'run')"
+SCRIPT = "from capkit import load_config, read_sample, send; send(read_sample('s.jsonl'), load_config(), 'run')"
 
 
 def reply(**fields):

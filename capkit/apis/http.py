@@ -11,7 +11,7 @@ _CREDENTIAL = re.compile(r"auth|key$|token$|secret|cookie|passw|signature|creden
 _RECORDED = re.compile(r"(anthropic|openai)-(version|beta)")
 _USEFUL = re.compile(
     r"content-type|age|via|server|retry-after.*|x-should-retry|.*request-?id|.*generation-id|.*cache.*"
-    r"|.*(model|provider|fallback|retr(y|ies)|cost|option-index).*|x-(litellm|portkey|openrouter|capkit|sandbox)-.*"
+    r"|.*(model|provider|fallback|retr(y|ies)|cost|option-index).*|x-(litellm|portkey|openrouter|sandbox)-.*|cf-aig-.*"
 )
 
 

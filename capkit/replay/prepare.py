@@ -78,6 +78,7 @@ def survey(rows: list[Row], config: Config) -> Survey:
     """Prepare every row once, to learn what will be skipped, changed and priced."""
     found = Survey([], {name: {} for name in config.routes}, Counter(), {}, Counter())
     _check_names(rows, config)
+    baseline_name, baseline = next(iter(config.routes.items()))
     for row in rows:
         try:
             prepared = {name: body_for(row, name, config) for name in routes_of(row, config)}
@@ -89,7 +90,7 @@ def survey(rows: list[Row], config: Config) -> Survey:
             found.skipped[f"{effect}; `allow_side_effects = true` under [replay] sends it"] += 1
             continue
         found.rows.append(row)
-        original = next((model_of(body) for body, _, _ in prepared.values()), None)
+        original = baseline.model_for(model_of(row.requests.get(baseline_name, row.request)))
         for name, (body, not_carried, _) in prepared.items():
             model = model_of(body) or ""
             found.models[name].setdefault(model, original or model)

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,7 +15,6 @@ from capkit.apis.tags import route_tag
 from capkit.config import Config, Route
 from capkit.config.routes import DEFAULT_MAX_USD
 from capkit.errors import CapkitError
-from capkit.examples import example
 from capkit.files import StrPath
 from capkit.notebook import resume_command, tell
 from capkit.prices import Rates, freeze_prices
@@ -26,29 +26,12 @@ from capkit.replay.sender import Sender
 from capkit.replay.wire import endpoint_of
 from capkit.runs import Call, Plan, RouteInfo, Run, default_folder, load_plan, load_run, private_folder, recorded_run
 from capkit.runs.folder import CALLS, PLAN, Writer, fingerprint, outermost, rows_sha256, writing
-from capkit.runs.load import assemble_run, load_rows
+from capkit.runs.load import assemble_run
 from capkit.runs.recorded import recorded_models
 from capkit.runs.records import Entry
-from capkit.sample import Row, Sample, read_sample
+from capkit.sample import Row, Sample
 
 _SHAPING_SETTINGS = ("stream", "output_limit", "repeat_share", "seed", "isolate_caches", "allow_side_effects")
-
-
-def replay(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> Run:
-    """Replay a sample file. With no sample, take up the run in `run_dir`, or else replay the shipped example."""
-    if len(config.routes) == 1:
-        raise CapkitError(
-            f"{config.path}: a replay compares routes, and there is only one. Add a second [routes.NAME]."
-        )
-    if not sample and run_dir and Path(str(run_dir), PLAN).exists():
-        folder = Path(str(run_dir))
-        plan = load_plan(folder)
-        rows = Sample(load_rows(folder), plan.sample_sha256, plan.sample_name, Path(plan.sample_path))
-        return send(rows, config, folder)
-    if not sample and config.routes:
-        raise CapkitError("No sample is named. Pass `-p sample FILE`; `capkit sample` makes one from your logs.")
-    baseline_api = next((route.api for route in config.routes.values()), None)
-    return send(read_sample(str(sample or example("s.jsonl")), baseline_api), config, run_dir)
 
 
 def send(
@@ -89,14 +72,14 @@ def send(
     if not config.routes and run_dir and (finished := _finished_real_run(Path(str(run_dir)), rows)):
         return finished
 
-    with _with_routes(config) as config:
+    with _with_routes(config, rows) as config:
         found = survey(rows, config)
         jobs = plan_jobs(found.rows, config, runs, repeat)
         settings = {name: getattr(config.replay, name) for name in _SHAPING_SETTINGS}
         plan = Plan(
             nonce=nonce or secrets.token_hex(8),
             rows_sha256=rows_sha256(rows),
-            routes={name: _route_info(route, config) for name, route in config.routes.items()},
+            routes={name: route_info(route, config) for name, route in config.routes.items()},
             settings=settings | {"runs": runs, "repeat": repeat, "tag": tag},
             calls=len(jobs),
             skipped=dict(found.skipped),
@@ -112,17 +95,19 @@ def send(
 
 
 @contextmanager
-def _with_routes(config: Config) -> Iterator[Config]:
+def _with_routes(config: Config, rows: list[Row]) -> Iterator[Config]:
     if config.routes:
         yield config
         return
     from capkit.sandbox import stand_in  # starts servers, which real routes do without
 
-    with stand_in(config.sandbox) as routes:
+    sample_api = mode(row.api for row in rows) if rows else "messages"
+    with stand_in(config.sandbox, sample_api) as routes:
         yield replace(config, routes=routes)
 
 
-def _route_info(route: Route, config: Config) -> RouteInfo:
+def route_info(route: Route, config: Config) -> RouteInfo:
+    """What a plan keeps of a route: enough to show it, and to notice that it changed."""
     # The key's variable may change between sittings, and a stand-in's port does.
     identity = replace(
         route,

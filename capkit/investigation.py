@@ -1,0 +1,102 @@
+"""A whole replay: send a sample, judge what came back, and write the shareable files."""
+
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean, median
+
+import pandas as pd
+from msgspec import Struct
+
+from capkit.checks import response_findings
+from capkit.config import Config
+from capkit.cost.demand import read_demand
+from capkit.cost.study import Study, study
+from capkit.diff import diff_run
+from capkit.errors import CapkitError
+from capkit.examples import example
+from capkit.files import StrPath
+from capkit.findings import Finding, rank
+from capkit.replay import send
+from capkit.runs import Run, load_plan
+from capkit.runs.folder import PLAN
+from capkit.runs.load import load_rows
+from capkit.sample import Sample, read_sample
+from capkit.summary import call_stats, known, route_stats, write_csv, write_summary
+
+
+class Investigation(Struct, frozen=True):
+    """What a replay found. Only `run` and `study` hold private text."""
+
+    run: Run
+    findings: list[Finding]
+    diffs: pd.DataFrame  # one line for each path that differs
+    usage: pd.DataFrame  # calls, tokens and latency by route, workload and streaming
+    study: Study
+
+    def __repr__(self) -> str:
+        return f"<Investigation with {len(self.findings)} findings in {self.run.path}>"
+
+
+def investigate(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> Investigation:
+    """Replay a sample file and write summary.json. With no sample, take up `run_dir`, or replay the example."""
+    rows = _choose_sample(sample, config, Path(str(run_dir)) if run_dir else None)
+    if len(config.routes) == 1 and not all(row.responses for row in rows.rows):
+        raise CapkitError(f"{config.path}: a replay compares routes, and there is one. Add a second [routes.NAME].")
+    demand = read_demand(config, rows.rows, rows.path)  # a mistake in [traffic] should cost nothing
+    run = send(rows, config, run_dir)
+    diffs, costs = diff_run(run), study(run, config, demand)
+    found = Investigation(run, rank(response_findings(run, diffs) + costs.findings), diffs, usage_table(run), costs)
+    _write_outputs(found)
+    return found
+
+
+def _choose_sample(sample: StrPath | None, config: Config, folder: Path | None) -> Sample:
+    if not sample and folder and (folder / PLAN).exists():
+        plan = load_plan(folder)
+        return Sample(load_rows(folder), plan.sample_sha256, plan.sample_name, Path(plan.sample_path))
+    if not sample and config.routes:
+        raise CapkitError("No sample is named. Pass `-p sample FILE`; `capkit sample` makes one from your logs.")
+    baseline_api = next((route.api for route in config.routes.values()), None)
+    return read_sample(str(sample or example("s.jsonl")), baseline_api)
+
+
+def usage_table(run: Run) -> pd.DataFrame:
+    """Calls, errors, mean tokens, cached share and median latency, by workload, streaming and route."""
+    groups = defaultdict(list)
+    for call in run.calls:
+        groups[call.row.workload, call.stream, call.route].append(call)
+    order = list(run.routes)
+    lines = []
+    for workload, stream, route in sorted(groups, key=lambda key: (*key[:2], order.index(key[2]))):
+        calls = groups[workload, stream, route]
+        done = [call for call in calls if not call.error and not call.repeat]
+        lines.append(
+            {"workload": workload, "streamed": stream, "route": route}
+            | call_stats(calls)
+            | {
+                "total_p50_s": known(median, [call.total_s for call in done]),
+                "input_tokens": known(fmean, [call.usage.input_tokens for call in done]),
+                "output_tokens": known(fmean, [call.usage.output_tokens for call in done]),
+            }
+        )
+    return pd.DataFrame(lines)
+
+
+def _write_outputs(found: Investigation) -> None:
+    run, folder = found.run, found.run.path or Path()
+    write_summary(
+        folder,
+        run.simulated,
+        {name: stats | found.study.routes[name] for name, stats in route_stats(run).items()},
+        found.findings,
+        baseline=run.baseline,
+        workloads=found.study.workloads,
+        planned_calls=run.plan.calls,
+        stopped=run.stopped,
+        skipped=run.skipped,
+        not_carried=run.not_carried,
+        added_by_capkit=run.plan.added,
+    )
+    tables = {"paths": found.diffs, "usage": found.usage, "costs": pd.DataFrame(found.study.workloads)}
+    for name, frame in tables.items():
+        write_csv(frame.assign(simulated=run.simulated), folder / f"{name}.csv")
