@@ -99,7 +99,7 @@ def read_usage(body: Any) -> Usage:
             surplus = max(0, surplus - added)
     if output is not None and surplus and surplus > 0:
         output += surplus  # thinking that shows only in the total, or beside the output count
-    elif output is not None and reasoning and reasoning > output:
+    elif output is not None and reasoning and reasoning > 1.05 * output + 2:  # some hosts only estimate reasoning
         output, problem = output + reasoning, problem or REASONING_EXCEEDS_OUTPUT
     elif surplus and surplus < 0:
         problem = problem or TOTAL_TOO_SMALL

@@ -163,14 +163,14 @@ def _output_verdicts(group: list[Seen], sources: Sources) -> Iterator[Verdict]:
 def _input_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
     """A constant surplus is added text. One that grows in step with the prompt is another tokenizer."""
     more = [call for call in calls if _surplus(call) >= _TEMPLATE_SURPLUS]
-    if more and (added := _constant_part(more, calls)) >= _TEMPLATE_SURPLUS:
+    if more and len(more) >= min(2, len(calls)) and (added := _constant_part(more, calls)) >= _TEMPLATE_SURPLUS:
         everywhere = len(more) >= 0.8 * len(calls) and len({call.id for call in more}) > 1
         severity: Severity = "loss" if everywhere else "review"
         yield Verdict(
             "prompt_inflated",
             severity,
             f"It bills about {added:,.0f} more input tokens than the baseline for the same request, on {{count}} of "
-            "{of} calls: it adds prompt text that you pay for.",
+            f"{{of}} calls: it {'adds' if everywhere else 'may add'} prompt text that you pay for.",
             "Switch off the route's own system prompts, guardrail text or added tools.",
             more,
         )

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from capkit.apis.usage import Usage
 from capkit.cache.calls import Seen
+from capkit.cache.outcomes import UNREPORTED
 from capkit.cache.verdicts import Verdict
 from capkit.prices import Rates, cost_usd
 
@@ -28,7 +29,7 @@ def charge_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
         (call, call.charged_usd, ours)
         for call in calls
         if call.charged_usd and not (call.miscounted or call.usage.server_work)
-        if call.usage.cache_read_tokens is not None or not call.ask.size
+        if call.outcome != UNREPORTED and (call.usage.cache_read_tokens is not None or call.prompt.size)
         if (ours := cost_usd(call.usage, call.rates))
     ]
     wrong = [(call, theirs, ours) for call, theirs, ours in checked if not _is_explained(call, theirs, ours)]
@@ -67,7 +68,7 @@ def charge_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
             "Its reported cost disagrees with usage times the prices used here on {count} of {of} calls.",
             "Compare the gateway's rates for this model with the price table; either may be out of date.",
             odd,
-            amount,
+            amount + _reasoning_on_top(wrong),
         )
 
 
@@ -82,7 +83,9 @@ def _is_explained(call: Seen, theirs: float, ours: float) -> bool:
         usages.append(
             replace(call.usage, cache_write_tokens=unread, long_write_tokens=unread * bool(call.ask.long_size))
         )
-    elif call.usage.long_write_tokens is None and call.ask.long_size:
+    elif call.usage.long_write_tokens is None and (
+        call.ask.long_size or (call.baseline and call.baseline.usage.long_write_tokens)
+    ):
         usages.append(replace(call.usage, long_write_tokens=call.written))
     costs = [cost_usd(usage, rates) or ours for usage in usages]
     fee = 1 + rates.fee_percent / 100
@@ -91,6 +94,14 @@ def _is_explained(call: Seen, theirs: float, ours: float) -> bool:
         if low <= theirs <= high or _near(theirs, low) or _near(theirs, high):
             return True
     return False
+
+
+def _reasoning_on_top(wrong: list[tuple[Seen, float, float]]) -> str:
+    for call, theirs, _ in wrong[:200]:
+        output = (call.usage.output_tokens or 0) + (call.usage.reasoning_tokens or 0)
+        if not _near(theirs, cost_usd(replace(call.usage, output_tokens=output), call.rates)):
+            return ""
+    return " The excess is the reasoning tokens: they are either charged twice or missing from the output count."
 
 
 def _mixed_up_usd(call: Seen, rate: str, used: str) -> float | None:

@@ -19,8 +19,10 @@ def lifetime_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
         if any(_shows_long_lifetime(call) for call in group):
             continue
         short = [call for call in group if _written_short(call)]
-        idle = [call for call in group if call.idle_s > call.ask.rule.ttl_s and call.outcome == MISSED]
-        if short or (len(idle) >= 2 and any(call.outcome == READ for call in group)):
+        idle = [call for call in group if missed_after_a_pause(call)]
+        # Misses after short pauses too would point at the route's hosts or prefix instead.
+        prompt_hits = [call.outcome == READ for call in group if call.warm_size and call.idle_s < call.ask.rule.ttl_s]
+        if short or (len(idle) >= 2 and prompt_hits and sum(prompt_hits) >= 0.9 * len(prompt_hits)):
             evidence = (
                 " Its usage lists the writes under the shorter lifetime."
                 if short
@@ -43,6 +45,11 @@ def lifetime_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
                 f"{_REMEDY} The probe notebook tests it.",
                 group,
             )
+
+
+def missed_after_a_pause(call: Seen) -> bool:
+    """Whether a call missed an entry that only the longer lifetime would have kept."""
+    return call.outcome == MISSED and call.idle_s >= call.ask.rule.ttl_s
 
 
 def _shows_long_lifetime(call: Seen) -> bool:

@@ -22,14 +22,17 @@ _ESTIMATE_ERROR = 0.3  # of a size worked out from bytes
 
 
 def note_outcomes(calls: list[Seen]) -> None:
-    """Judge one route's calls: against the baseline where that caches, and else against their own requests."""
-    for by_model in grouped(calls, lambda call: call.model).values():
-        # Some routes pass reads on but always report zero writes.
-        counts_writes = any(call.written for call in by_model) or not any(call.read for call in by_model)
-        for group in grouped(by_model, lambda call: call.workload).values():
-            paired = any(call.baseline and delivers(call.baseline) for call in group)
-            for call in group:
-                call.outcome = _outcome(call, call.baseline if paired else None, counts_writes)
+    """Judge one route's calls of one model: against the baseline where that caches, else against their requests."""
+    counts_writes = not hides_writes(calls)
+    for group in grouped(calls, lambda call: call.workload).values():
+        paired = any(call.baseline and delivers(call.baseline) for call in group)
+        for call in group:
+            call.outcome = _outcome(call, call.baseline if paired else None, counts_writes)
+
+
+def hides_writes(calls: list[Seen]) -> bool:
+    """Whether a route reads the cache without ever reporting a write."""
+    return any(call.read for call in calls) and not any(call.written for call in calls)
 
 
 def delivers(call: Seen) -> bool:

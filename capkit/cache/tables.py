@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from capkit.cache.calls import Seen, first_pass, grouped
-from capkit.cache.outcomes import CHANGED, FAILURES, OUTCOMES, READ
+from capkit.cache.outcomes import CHANGED, FAILURES, OUTCOMES, READ, is_best_effort
 
 CallsByRoute = Mapping[str, list[Seen]]
 
@@ -49,7 +49,7 @@ def break_table(by_route: CallsByRoute) -> pd.DataFrame:
             if call.outcome == CHANGED and call.change:
                 counts[route, call.workload, "our prompt changed", *call.change[:3]] += 1
             elif call.outcome in FAILURES and call.warm_size:
-                counts[route, call.workload, "the same prefix still missed, so it is the route", "", "", ""] += 1
+                counts[route, call.workload, f"the same prefix still missed, {_owner(call)}", "", "", ""] += 1
             elif call.expired and call.outcome != READ:
                 counts[route, call.workload, "expired", "", "", ""] += 1
     columns = ["route", "workload", "cause", "segment", "block", "likely_kind", "calls"]
@@ -61,6 +61,13 @@ def cached_share(calls: Iterable[Seen]) -> float | None:
     counted = [call for call in calls if call.usage.cached_share is not None]
     total = sum(call.usage.input_tokens or 0 for call in counted)
     return sum(call.read for call in counted) / total if total else None
+
+
+def _owner(call: Seen) -> str:
+    """Who is left to blame for a miss on an unchanged prefix."""
+    if call.time_s is None and not call.baseline:
+        return "or expired: there are no times"
+    return "on the route or in a best-effort cache" if is_best_effort(call) else "so it is the route"
 
 
 def _way(call: Seen) -> str:

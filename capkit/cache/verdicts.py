@@ -35,9 +35,8 @@ def to_findings(
         modes = {call.stream for call in calls}
         workloads = sorted({call.workload for call in calls})
         # Streaming is named as the cause only where the same workloads also ran the other way.
-        stream = (
-            next(iter(modes)) if any(c.stream not in modes and c.workload in workloads for c in candidates) else None
-        )
+        contrast = len(calls) > 2 and any(c.stream not in modes and c.workload in workloads for c in candidates)
+        stream = next(iter(modes)) if contrast else None
         of = max(len(calls), sum(stream in (None, call.stream) for call in first_pass(candidates)))
         scope = [calls[0].model] * several_models + [["unstreamed", "streamed"][bool(stream)]] * (stream is not None)
         message = whole.message.format(count=f"{len(calls):,}", of=f"{of:,}")

@@ -1,6 +1,6 @@
 """The `[traffic]` and `[prices]` sections, and a route's own `prices`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from math import isfinite
 from typing import Any, Literal
 
@@ -95,17 +95,20 @@ Prices = dict[str, Price]
 
 def check_prices(table: Mapping[str, Any]) -> Prices:
     """Read `[prices]` or a route's `prices`: keys for every model, tables for single models, or both."""
-    tables = {name: value for name, value in table.items() if isinstance(value, Mapping) and name != "long_context"}
-    if flat := {name: value for name, value in table.items() if name not in tables}:
-        tables[EVERY_MODEL] = flat
     try:
-        return {model: msgspec.convert(fields, Price) for model, fields in tables.items()}
+        return {model or EVERY_MODEL: msgspec.convert(fields, Price) for model, fields in _price_tables(table, "")}
     except msgspec.ValidationError as error:
         problem, _, key = str(error).partition(" - at `$.")
-        raise ValueError(
-            f"{problem}{key and ' for `' + key} in prices. The keys are {', '.join(Price.__struct_fields__)}; "
-            'a model\'s name goes in quotes, as in [prices."gpt-5.6"]'
-        ) from None
+        raise ValueError(f"{problem}{key and ' for `' + key} in prices") from None
+
+
+def _price_tables(table: Mapping[str, Any], model: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each table with its model's name. Unquoted, `[prices.gpt-5.6]` is a table `6` inside a table `gpt-5`."""
+    inner = {name: value for name, value in table.items() if isinstance(value, Mapping) and name != "long_context"}
+    if own := {name: value for name, value in table.items() if name not in inner}:
+        yield model, own
+    for name, value in inner.items():
+        yield from _price_tables(value, f"{model}.{name}" if model else name)
 
 
 def _check_amounts(section: Section, names: tuple[str, ...], *, above_zero: bool = False) -> None:

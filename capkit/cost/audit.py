@@ -9,13 +9,11 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
-from capkit.cache.accounting import contradiction_verdicts
 from capkit.cache.calls import Seen, grouped
-from capkit.cache.charges import charge_verdicts
-from capkit.cache.delivery import break_verdicts, delivery_verdicts, wasted_write_verdicts
-from capkit.cache.lifetimes import lifetime_verdicts
+from capkit.cache.delivery import break_verdicts, wasted_write_verdicts
+from capkit.cache.judge import judge
 from capkit.cache.logged import Observed, observe_log
-from capkit.cache.outcomes import FAILURES, NEVER_ASKED, UNREPORTED, delivers, note_outcomes
+from capkit.cache.outcomes import FAILURES, NEVER_ASKED, UNREPORTED, delivers
 from capkit.cache.tables import cached_share
 from capkit.cache.verdicts import Verdict, to_findings
 from capkit.config import Config
@@ -69,20 +67,10 @@ def audit(log: StrPath | list[StrPath], config: Config | None = None) -> Audit:
 
     findings, routes, costs = [], {}, {}
     for route, calls in observed.by_route.items():
-        note_outcomes(calls)
         # A marker on a model that is known to take markers needs no second witness.
         witnessed = any(other != route and model == calls[0].model for other, model in delivering)
-        verdicts = [
-            *delivery_verdicts(calls, witnessed or calls[0].ask.rule.automatic is False),
-            *lifetime_verdicts(calls),
-            *break_verdicts(calls),
-            *wasted_write_verdicts(calls),
-            *contradiction_verdicts(calls),
-            *charge_verdicts(calls),
-        ]
-        silent = {call.row for verdict in verdicts if verdict.code == "cache_unreported" for call in verdict.calls}
-        for call in calls:
-            call.outcome = UNREPORTED if call.row in silent else call.outcome
+        verdicts = judge(calls, witnessed or calls[0].ask.rule.automatic is False)
+        verdicts += [*break_verdicts(calls), *wasted_write_verdicts(calls)]
         weights = np.array([observed.weights[call.row] for call in calls]) * period_calls / total
         costs[route] = table = _costs(calls, weights)
         verdicts += _unasked_verdicts(calls, table)

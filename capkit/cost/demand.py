@@ -116,7 +116,8 @@ def volume(traffic: Traffic, arrivals: Arrivals | None) -> tuple[float | None, l
     timing += f", which span only {arrivals.span_s / 3600:.2g} hours"
     if (traffic.log is None and traffic.hours_per_day == 24) or not arrivals.span_s:
         return None, [
-            f"{timing}, too little for a monthly figure, so costs are per 1,000 calls. Set `calls_per_day` under `[traffic]`."
+            f"{timing}, too little for a monthly figure, so costs are per 1,000 calls. "
+            "Set `calls_per_day` under `[traffic]`."
         ]
     calls_per_day = len(arrivals) * max(1.0, traffic.hours_per_day * 3600 / min(arrivals.span_s, DAY_S))
     stretched = f"That rate is assumed to hold for {traffic.hours_per_day:g} hours a day: {calls_per_day:,.0f} calls."

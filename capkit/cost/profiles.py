@@ -7,7 +7,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from capkit.cache.calls import TEMPLATE_TOKENS, Seen, first_pass, grouped
-from capkit.cache.outcomes import FAILURES, MISSED, NOT_STORED, UNREPORTED, delivers
+from capkit.cache.outcomes import FAILURES, MISSED, NOT_STORED, READ, UNREPORTED, delivers, hides_writes
 from capkit.cost.layers import Layers
 from capkit.prices import token_prices
 
@@ -38,18 +38,19 @@ def route_profile(
     calls: list[Seen], layers: Layers, baseline: Profile | None, *, downgraded: set[int], caches: int
 ) -> Profile:
     """Profile one route. `downgraded` are the rows whose longer lifetime it shortens."""
-    table = np.full((len(layers.weights), 14), nan)
+    table = np.full((len(layers.weights), 15), nan)
     reusable = layers.sizes[:, -1].tolist()
     for by_model in grouped(calls, lambda call: call.model).values():
-        hides_writes = not any(call.written for call in by_model) and any(call.read for call in by_model)
+        hidden = hides_writes(by_model)
         for group in grouped(by_model, lambda call: call.workload).values():
             hit_rate, yield_rate = _warm_rates(group, caches > 1)
             pays = group[0].ask.rule.automatic is not None or any(call.written for call in group)
+            reports = hit_rate == 1 and any(call.outcome == READ for call in group)
             for call in group:
                 reference = call.baseline or call
                 if call.repeat or (baseline and not call.baseline) or not _is_counted(reference) or not call.rates:
                     continue
-                total, read, written = _counts(call, hides_writes)
+                total, read, written = _counts(call, hidden)
                 # A miss among several caches met a host that had not seen the prefix, which the model accounts for.
                 call_warm = 0 if caches > 1 and call.outcome == MISSED else (call.priced_like or call).warm_size
                 read, written = _when_warm(
@@ -67,10 +68,12 @@ def route_profile(
                     reference.tokens(1),
                     pays,
                     _is_unreported(call),
+                    # Some routes leave out a cold call's counters; its warm calls speak for it.
+                    not call.warm_size and reports,
                     *(nan if each is None else each * fee for each in per_token),
                     (call.rates.request_usd + call.rates.search_usd * reference.usage.server_tool_uses) * fee,
                 )
-    total, output, readable, anew, anew_long, per_byte, pays_to_write, unknown = table.T[:8]
+    total, output, readable, anew, anew_long, per_byte, pays_to_write, unknown, vouched = table.T[:9]
     unreported = unknown == 1
     honours_long = np.ones(len(table), dtype=bool)
     honours_long[list(downgraded)] = False
@@ -80,8 +83,8 @@ def route_profile(
     else:
         readable = np.where(unreported, np.minimum(layers.sizes[:, -1] * per_byte, total), readable)
     return Profile(
-        total, output, readable, anew, anew_long, per_byte, pays_to_write == 1, honours_long, unreported,
-        table[:, 8:13], table[:, 13], caches,
+        total, output, readable, anew, anew_long, per_byte, pays_to_write == 1, honours_long,
+        unreported & (vouched != 1), table[:, 9:14], table[:, 14], caches,
     )  # fmt: skip
 
 
@@ -108,7 +111,7 @@ def _is_unreported(call: Seen) -> bool:
     return silent and bool(call.ask.size or (call.baseline and delivers(call.baseline)))
 
 
-def _counts(call: Seen, hides_writes: bool) -> tuple[int, float, float]:
+def _counts(call: Seen, writes_hidden: bool) -> tuple[int, float, float]:
     """Input, reads and writes, with the baseline's standing in for any that are missing or known to be wrong."""
     like = call.priced_like or call
     total, read, written = call.usage.input_tokens or 0, float(like.read), float(like.written)
@@ -117,7 +120,7 @@ def _counts(call: Seen, hides_writes: bool) -> tuple[int, float, float]:
             total = baseline.usage.input_tokens or 0
             if call.outcome not in FAILURES and delivers(call) and read + written > total:
                 read, written = read / 2, written / 2  # summed twice along with the input
-        if hides_writes and not written:
+        if writes_hidden and not written:
             written = max(0, min(baseline.read + baseline.written - read, baseline.written))
     read = min(read, total)
     return total, read, min(written, total - read)

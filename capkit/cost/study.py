@@ -7,12 +7,11 @@ import numpy as np
 from msgspec import Struct
 
 from capkit.apis.requests import model_of
-from capkit.cache.accounting import contradiction_verdicts, count_verdicts
+from capkit.cache.accounting import count_verdicts
 from capkit.cache.calls import Seen, first_pass, grouped
-from capkit.cache.charges import charge_verdicts
-from capkit.cache.delivery import break_verdicts, delivery_verdicts, scattered_over
-from capkit.cache.lifetimes import lifetime_verdicts
-from capkit.cache.outcomes import UNREPORTED, delivers, note_outcomes
+from capkit.cache.delivery import break_verdicts, scattered_over
+from capkit.cache.judge import judge
+from capkit.cache.outcomes import delivers
 from capkit.cache.replayed import observe
 from capkit.cache.verdicts import Verdict, to_findings
 from capkit.config import Config
@@ -57,18 +56,9 @@ def study(run: Run, config: Config | None = None, demand: Demand | None = None) 
     by_model = {name: grouped(found, lambda call: call.model) for name, found in calls.items()}
     for name, models in by_model.items():
         for model, found in models.items():
-            verdicts[name, model] = [*contradiction_verdicts(found), *count_verdicts(found, run, sources)]
-        note_outcomes(calls[name])
-    for (name, model), judged in verdicts.items():
-        found = by_model[name][model]
-        elsewhere = any(
-            delivers(c) for other, models in by_model.items() if other != name for c in models.get(model, ())
-        )
-        judged += [*delivery_verdicts(found, elsewhere), *lifetime_verdicts(found), *charge_verdicts(found)]
-        judged += break_verdicts(found) if name == run.baseline else ()
-        for verdict in judged:
-            for call in verdict.calls if verdict.code == "cache_unreported" else ():
-                call.outcome = UNREPORTED  # also where the counters are zeros that other evidence contradicts
+            others = (call for other in by_model.keys() - {name} for call in by_model[other].get(model, ()))
+            verdicts[name, model] = count_verdicts(found, run, sources) + judge(found, any(map(delivers, others)))
+            verdicts[name, model] += break_verdicts(found) if name == run.baseline else ()
 
     level_shared_caches(calls)
     one_a_row = {call.row: call for found in reversed(calls.values()) for call in found if not call.repeat}

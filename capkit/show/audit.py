@@ -3,7 +3,9 @@
 import pandas as pd
 
 from capkit.cost.audit import Audit, lifetime_choice
+from capkit.files import StrPath, now_text
 from capkit.findings import Finding
+from capkit.logs import log_files
 from capkit.show import costs, page
 from capkit.text import counted, usd
 
@@ -80,15 +82,18 @@ def lifetimes(found: Audit) -> None:
     costs.choice(frame.drop(columns="route") if len(found.routes) == 1 and not frame.empty else frame, _period(found))
 
 
-def assumptions(found: Audit) -> None:
-    """What the figures assume, what was left out, and the prices."""
+def provenance(found: Audit, log: StrPath | list[StrPath]) -> None:
+    """What the figures assume, what was left out, the prices and the log."""
     left_out = "; ".join(f"{reason}, {count:,}" for reason, count in found.left_out.most_common() if count)
     page.say(
         " ".join([*found.assumptions, *costs.cache_assumptions(found.calls)]),
-        "Costs as billed are reported tokens times the prices below. The others share each prompt's tokens out by size.",
+        "Costs as billed are reported tokens times the prices below. The others share tokens out by size.",
         left_out and f"Entries left out: {left_out}.",
     )
     costs.prices(found.calls)
+    files = log_files(log)
+    names = ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
+    page.provenance({"Log": names, "Analysed": now_text()})
 
 
 def _period(found: Audit) -> str:
