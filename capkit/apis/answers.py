@@ -77,6 +77,7 @@ class Answer(msgspec.Struct, frozen=True):
     ending: str | None = None
     signatures: tuple[str, ...] = ()
     has_reasoning: bool = False
+    shows_reasoning: bool = False  # as text, and not only as a signature
     has_citations: bool = False
 
 
@@ -140,6 +141,7 @@ def read_answer(body: Any) -> Answer:
         ending="tool_call" if ending == "finished" and calls else ending,  # Gemini and Responses have no such reason
         signatures=tuple(found["signatures"]),
         has_reasoning="reasoning" in found or bool(found["signatures"]),
+        shows_reasoning="reasoning text" in found,
         has_citations="citations" in found,
     )
 
@@ -174,8 +176,15 @@ def _search(node: Any, found: dict[str, Any], depth: int) -> None:
                 found["signatures"].update(dict.fromkeys(filter(as_text, value if type(value) is list else [value])))
             elif meaning:
                 found[meaning] = True
+            if type(value) is str and (meaning == "reasoning" or (key in _PROSE and _is_thought(node))):
+                found["reasoning text"] = True
             if type(value) is not str:
                 _search(value, found, depth + 1)
+
+
+def _is_thought(block: dict[str, Any]) -> bool:
+    """Say whether a block's text is reasoning."""
+    return bool(block.get("thought")) or str(block.get("type")).startswith(("reasoning", "summary"))
 
 
 _Read = tuple[Any, list[Any], list[ToolCall], Any]  # where the answer is, its texts, its calls, its stop reason

@@ -95,6 +95,7 @@ _ROLES: dict[str | None, dict[str, str]] = {
         "cacheWriteInputTokens cacheWriteInputTokenCount",
         cache_write_short="ephemeral_5m_input_tokens ttl_30m_tokens",
         cache_write_long="ephemeral_1h_input_tokens ttl_12h_tokens",
+        cost="cost cost_in_usd_ticks total_cost",
         searches="web_search_requests num_requests web_search_calls",
         detail="system_fingerprint inference_geo avgLogprobs finishMessage request_id padding obfuscation p seed",
     ),
@@ -118,9 +119,12 @@ _PATTERN_ROLES = {
     ".choices[].stop_reason": "stop_sequence",  # vLLM
     ".serviceTier.type": "service_tier",
 }
+_OTHER_USAGE = re.compile(
+    r"^\.usage.*([dD]etails|iterations|server_tool_use|_time$|audio|num_s|_miss_|toolUsePrompt|cost|is_byok|speed)"
+)
 _REQUEST_ROLES = _by_name(
-    framing="type role index",
-    text="text content system instructions input output thinking",
+    framing="type role index status",
+    text="text content system instructions input output thinking reasoning_content",
     output_limit="max_tokens max_completion_tokens max_output_tokens maxTokens maxOutputTokens",
     stop_sequence="stop stop_sequences stopSequences",
     tool_schema="input_schema inputSchema parameters",
@@ -138,7 +142,7 @@ _REQUEST_ROLES = _by_name(
 )
 USAGE_ROLES = words(
     "input_tokens output_tokens total_tokens reasoning_tokens cache_read cache_write cache_write_short "
-    "cache_write_long searches usage"
+    "cache_write_long searches cost usage"
 )
 # Where Responses gives a reason for stopping, its status no longer is one.
 OVERRULED = {".status": ".incomplete_details.reason"}
@@ -154,7 +158,7 @@ BLOCK_LISTS = (".content", ".output", ".candidates[].content.parts", ".output.me
 
 
 def kind_of(parent_key: str, keys: tuple[str, ...], named_type: str | None) -> str:
-    """Name the kind of a list item, from its `type` or else its keys."""
+    """Name the kind of a list item, from its `type` or `role`, or else its keys."""
     if parent_key == "tool_calls":  # some servers leave out "type": "function"
         return ""
     return named_type or next((key for key in _KIND_KEYS.split() if key in keys), "")
@@ -181,8 +185,7 @@ def answer_label(pattern: str, key: str) -> tuple[str | None, str | None]:
     if pattern in _PATTERN_ROLES:
         return _PATTERN_ROLES[pattern], None
     role = None if ".iterations[" in pattern else _ROLES[None].get(key)
-    counts = root in ("usage", "usageMetadata") and re.search(r"[tT]oken|_time|iterations|_requests", pattern)
-    return role or ("usage" if counts else None), None
+    return role or ("usage" if _OTHER_USAGE.search(pattern) else None), None
 
 
 @lru_cache(maxsize=8192)
@@ -192,6 +195,8 @@ def request_label(pattern: str, key: str) -> tuple[str | None, str | None]:
         return "cache_marker", None
     if pattern.endswith((".tool_choice.type", ".thinking.type")):
         return "tool_choice" if "tool_choice" in pattern else "thinking", None
+    if pattern.endswith(("[function_call].id", "[message].id", "[reasoning].id", "format.name", "json_schema.name")):
+        return "id", None
     if pattern.endswith("[tool_use].input"):
         return "tool_arguments", None
     return "signature" if SIGNATURE_KEY.search(key) else _REQUEST_ROLES.get(key), None

@@ -13,7 +13,7 @@ _FAMILIES = re.compile(
     r"\b(claude|sonnet|opus|haiku|(chat)?gpt|o\d|gemini|gemma|(meta-)?llama|(mi|mini|magi|code|dev|pix)[sx]?tral"
     r"|deepseek|qwen|qwq|grok|kimi|glm|command|nova|phi|sonar|minimax|smol)"
 )
-_NAME_PART = re.compile(r"[a-z]{1,9}\d{0,2}|[a-z]?\d{1,8}[a-z]{0,2}")
+_NAME_PART = re.compile(r"[a-z]{1,9}\d{0,4}|[a-z]?\d{1,8}[a-z]{0,2}")
 
 
 def served_model(headers: Mapping[str, str]) -> str | None:

@@ -64,7 +64,7 @@ def _both_modes_as_one(findings: list[Finding]) -> list[Finding]:
     """Add up a finding that reads the same for streamed and unstreamed calls."""
     alike: dict[tuple[str | None, ...], list[Finding]] = defaultdict(list)
     for finding in findings:
-        alike[finding.code, finding.severity, finding.path, finding.message].append(finding)
+        alike[finding.code, finding.severity, finding.message].append(finding)
     joined = []
     for same in alike.values():
         if sorted(bool(finding.stream) for finding in same) != [False, True]:

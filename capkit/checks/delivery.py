@@ -1,26 +1,29 @@
 """Did the answer arrive: whole, as it was written, and as often as it does directly?"""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from statistics import median
 
 from capkit.apis.answers import read_answer
-from capkit.checks.evidence import Compared, from_calls
+from capkit.checks.evidence import Compared, Pair, from_calls
 from capkit.diff.chance import UNLIKELY, chance
 from capkit.findings import Finding, Severity
 from capkit.runs import Call, Run
 
 _MIN_SPREAD_S = 0.03  # a quicker stream can arrive in one read on any route
 _MIN_EVENTS = 4
+_CHARS_PER_TOKEN = 4
 _BURST = 0.15  # of the time over which the other side's content arrived
 
 
 def buffered_findings(compared: Compared) -> Iterator[Finding]:
     """Report streams whose content arrives late and all at once. Added latency alone shifts a stream intact."""
     timed = [pair for pair in compared.pairs if compared.stream and pair.base.stream and pair.call.ttft_s is not None]
-    could = [pair for pair in timed if _could_show(pair.base, pair.call)]
-    held = [pair for pair in could if _is_held(pair.base, pair.call)]
-    against = sum(_could_show(pair.call, pair.base) and _is_held(pair.call, pair.base) for pair in timed)
+    expected = [(pair, spread_s) for pair in timed if (spread_s := _expected_s(pair.base, pair.call, _shown(pair)))]
+    could = [pair for pair, _ in expected]
+    held = [pair for pair, spread_s in expected if _is_held(pair.base, pair.call, spread_s)]
+    against = sum(_is_held(pair.call, pair.base, _expected_s(pair.call, pair.base, 1)) for pair in timed)
     nearly_all = len(held) >= 0.8 * len(could) and len(held) > 3 * against
     steady = chance(len(held), against) < UNLIKELY and len(held) >= 0.2 * len(could)
     if held and (nearly_all or steady):
@@ -41,17 +44,24 @@ def _spread_s(call: Call) -> float:
     return (call.last_content_s or 0) - (call.ttft_s or 0)
 
 
-def _could_show(flowing: Call, other: Call) -> bool:
-    """Say whether one stream lasted long enough, and the other answer was long enough, to tell them apart."""
+def _shown(pair: Pair) -> float:
+    """Return the share of the baseline's stream that the route must stream too; it may keep thinking to itself."""
+    if pair.after.shows_reasoning or not pair.before.shows_reasoning:
+        return 1.0
+    return min(1.0, len(pair.after.text) / _CHARS_PER_TOKEN / (pair.base.usage.output_tokens or math.inf))
+
+
+def _expected_s(flowing: Call, other: Call, share: float) -> float:
+    """Return how long the other stream should have lasted, or 0 where either is too short to tell."""
     ours, theirs = flowing.usage.output_tokens, other.usage.output_tokens
-    comparable = not ours or not theirs or 2 * theirs >= ours
-    return comparable and flowing.content_events >= _MIN_EVENTS and _spread_s(flowing) >= _MIN_SPREAD_S
+    spread_s = _spread_s(flowing) * min(share, theirs / ours if ours and theirs else 1)
+    return spread_s if flowing.content_events >= _MIN_EVENTS and spread_s >= _MIN_SPREAD_S else 0.0
 
 
-def _is_held(flowing: Call, other: Call) -> bool:
+def _is_held(flowing: Call, other: Call, expected_s: float) -> bool:
     """Say whether the other stream began late and then took no time; a faster host would not begin late."""
-    late = (other.ttft_s or 0) >= (flowing.ttft_s or 0) + 0.3 * _spread_s(flowing)
-    return late and _spread_s(other) <= _BURST * _spread_s(flowing)
+    late = (other.ttft_s or 0) >= (flowing.ttft_s or 0) + 0.3 * expected_s
+    return late and _spread_s(other) < _BURST * expected_s
 
 
 def _side_by_side(run: Run, route: str) -> list[tuple[Call, Call]]:

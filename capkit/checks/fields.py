@@ -32,6 +32,7 @@ _DETAILS = ("detail", "echo", "time", "id", "model", "service_tier", "native_sto
 _CHANGES = {
     "reordered": ("blocks_rearranged", "Blocks come back in another order, which can break signed reasoning."),
     "merged": ("blocks_rearranged", "Separate text blocks are joined, so what belonged to each is no longer clear."),
+    "exposed": ("blocks_rearranged", "Tools that the provider has already run come back as calls for the client."),
     "rewritten": ("tool_id_rewritten", "Tool-call ids are not the provider's. They must map back on the next turn."),
 }
 _MAX_UNKNOWN = 20  # findings; the path report has every line
@@ -76,7 +77,7 @@ def _topic(line: Any) -> str | None:
         return "usage"
     if line.role in _DETAILS or line.note == "collapsed":
         return "detail"
-    if line.part and line.note == "fewer":
+    if line.part and line.note == "fewer" and (line.change == "iterable_item_removed" or line.role != line.part):
         return "tool_call" if line.role in ("tool_id", "tool_name") else "fewer"
     if line.role.startswith("tool_"):
         return "tool_field"
@@ -91,7 +92,7 @@ def _change(compared: Compared, line: Any) -> Finding | None:
         return compared.from_line("type_changed", "loss" if proven else "review", message, line, OWN_API)
     if line.note in _CHANGES:
         code, message = _CHANGES[line.note]
-        matters = line.note == "reordered" or (line.note == "merged" and line.same_api)
+        matters = line.note in ("reordered", "exposed") or (line.note == "merged" and line.same_api)
         return compared.from_line(code, "review" if matters else "info", message, line, OWN_API if matters else None)
     # Input and cache counts are priced by the cost study, and two APIs count output differently.
     counted = line.role in USAGE_ROLES and (line.role not in ("output_tokens", "reasoning_tokens") or not line.same_api)

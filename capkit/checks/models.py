@@ -52,6 +52,8 @@ def _model_case(
         kind = None
     elif sent and same_model(now, sent) and not (base_sent and same_model(sent, base_sent)):
         kind = "asked" if is_other_model(was, now) else "alias" if now == said else "unclear"
+    elif set(_words(now)) < set(_words(was)) and not re.search(r"\d", now):
+        kind = "alias"
     else:
         kind = "other" if is_other_model(was, now) else "unclear"
     kind = "fallback" if fallback and kind != "other" else kind
@@ -66,10 +68,15 @@ def is_other_model(one: str | None, other: str | None) -> bool:
     if not (ours and theirs and re.search(r"\d", ours) and re.search(r"\d", theirs)) or same_model(ours, theirs):
         return False
     # One name may only add words that are no model's size, such as a deployment's region.
-    extra = set(re.split(r"[-._:@]", ours)) ^ set(re.split(r"[-._:@]", theirs))
+    extra = set(_words(ours)) ^ set(_words(theirs))
     telling = re.compile(r"[a-z]?\d{1,3}[a-z]?|mini|nano|lite|flash|pro|turbo|haiku|sonnet|opus|small|medium|large")
     undated = extra - set(re.findall(r"\d+", " ".join(re.findall(r"20\d\d-\d\d-\d\d|v\d+:\d+", f"{ours} {theirs}"))))
     return ours[:3] != theirs[:3] or not extra or any(map(telling.fullmatch, undated - {"v1", "v2"}))
+
+
+def _words(name: str) -> list[str]:
+    """Split a model's name."""
+    return re.split(r"[-._:@/]", name.lower())
 
 
 def _snapshot(name: str) -> str | None:

@@ -12,6 +12,7 @@ from capkit.apis.requests import features, output_limit
 from capkit.apis.streams.responses import only_in_ending
 from capkit.checks.evidence import Compared, Pair, request_of
 from capkit.checks.models import is_other_model
+from capkit.diff import diff_paths
 from capkit.diff.chance import NEVER_DELIVERED, is_sure
 from capkit.diff.matching import SIGNATURE_ROLES
 from capkit.findings import Finding, Severity
@@ -37,17 +38,18 @@ def signature_findings(compared: Compared) -> Iterator[Finding]:
     lines = [line for line in compared.lines if line.role in SIGNATURE_ROLES]
     lost = [line for line in lines if line.verdict == "lost"]
     remedy = signature_setting(signed[0].call.headers) or OWN_API
-    where = {"path": (lost or lines)[0].path if lines else None, "remedy": remedy}
     short = [pair for pair in signed if len(pair.after.signatures) < len(pair.before.signatures) and _gone(pair)]
     unsigned = [pair for pair in short if not pair.after.signatures]
-    proven = bool(short) and (any(line.sure for line in lost) or _must_be_stripped(compared, unsigned, len(signed)))
-    if proven or (short and lost):
+    proven = short if any(line.sure for line in lost) else _stripped(compared, unsigned, len(signed))
+    if shown := proven or (short if lost else []):
         message = f"Signatures are missing: {_NO_WAY_BACK}"
         if not proven:
             message = f"Too few calls to rule out chance, but signatures are missing. If that is steady, {_NO_WAY_BACK}"
-        yield compared.from_pairs("signature_lost", _severity(proven), message, unsigned or short, len(signed), **where)
+        where = {"path": _signature_path(shown), "remedy": remedy}
+        yield compared.from_pairs("signature_lost", _severity(bool(proven)), message, shown, len(signed), **where)
     elif damaged := _damaged([pair for pair in signed if pair.after.signatures]):
         message = f"Signatures come back cut short or replaced by a constant: {_NO_WAY_BACK}"
+        where = {"path": _signature_path(damaged), "remedy": remedy}
         yield compared.from_pairs("signature_lost", "loss", message, damaged, len(signed), **where)
     elif moved := [line for line in lines if line.verdict == "moved" and line.same_api and line.count == line.of]:
         message = f"Signatures come back at `{moved[0].to_path}`. A client that rebuilds the turn will leave them out."
@@ -79,18 +81,25 @@ def _gone(pair: Pair) -> bool:
     return not all(signature in text for signature in pair.before.signatures)
 
 
-def _must_be_stripped(compared: Compared, unsigned: list[Pair], signed: int) -> bool:
-    """Say whether the model must have signed: it reasoned or was made to, and directly it always signs when it does."""
-    gained = sum(bool(pair.after.signatures) and not pair.before.signatures for pair in compared.pairs)
-    if is_sure(len(unsigned), gained, signed):
-        return True
-    optional = any(
-        pair.after.signatures and not pair.before.signatures and _reasoned(pair.before.has_reasoning, pair.base)
-        for pair in compared.pairs
-    )
-    reasoned = any(_reasoned(pair.after.has_reasoning, pair.call) for pair in unsigned)
-    forced = not gained and any(must_think(request_of(pair.call)) for pair in unsigned)
-    return not optional and (reasoned or forced)
+def _signature_path(pairs: list[Pair]) -> str | None:
+    """Return where the baseline has the signatures of these pairs."""
+    lines = diff_paths([(pair.base.body, pair.call.body) for pair in pairs[:20]]).itertuples()
+    return next((str(line.path) for line in lines if line.role in SIGNATURE_ROLES), None)
+
+
+def _stripped(compared: Compared, unsigned: list[Pair], signed: int) -> list[Pair]:
+    """Return the answers that must have been signed: the model reasoned or was made to, and then it always signs."""
+    gained = [pair for pair in compared.pairs if pair.after.signatures and not pair.before.signatures]
+    if is_sure(len(unsigned), len(gained), signed):
+        return unsigned
+    may_skip = {pair.base.model for pair in gained}
+    may_not_sign = {pair.base.model for pair in gained if _reasoned(pair.before.has_reasoning, pair.base)}
+    return [
+        pair
+        for pair in unsigned
+        if (_reasoned(pair.after.has_reasoning, pair.call) and pair.base.model not in may_not_sign)
+        or (must_think(request_of(pair.call)) and pair.base.model not in may_skip)
+    ]
 
 
 def _reasoned(has_reasoning: bool, call: Call) -> bool:
@@ -124,7 +133,8 @@ def ending_findings(compared: Compared) -> Iterator[Finding]:
     hidden = [pair for pair in cut if pair.after.ending in ("finished", "tool_call") and _beyond_limit(pair) == 0]
     if hidden:
         # An answer can also finish on its last allowed token, so one that does proves little if others are marked.
-        proven = len(hidden) > 2 or not any(pair.after.ending == "length" for pair in compared.pairs)
+        torn = any(isinstance(call.arguments, str) for pair in hidden for call in pair.after.tool_calls)
+        proven = torn or len(hidden) > 2 or not any(pair.after.ending == "length" for pair in compared.pairs)
         path = next((line.path for line in compared.lines if line.role == "stop_reason"), None)
         message = f"{_ENDINGS['length']} is reported as finished, so the application uses it as if it were whole."
         remedy = f"{OWN_API} Until then, compare output tokens with the limit."

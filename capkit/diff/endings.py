@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from capkit.apis.answers import ENDINGS, SAY_TOOL_CALL
 from capkit.diff.chance import UNLIKELY, chance, is_sure
+from capkit.diff.hits import SAME_CALL, SAME_TEXT, Hit, pair_count
 from capkit.diff.lines import Line, line_of, mapping_text
-from capkit.diff.tally import SAME_CALL, SAME_TEXT, Hit, pair_count
 
 _ORDINARY = ("finished", "tool_call")
 _UNANNOUNCED = "finished, with a tool call waiting"
@@ -19,7 +19,8 @@ def ending_lines(hits: list[Hit], has_repeats: bool) -> Iterator[Line]:
     for (_, _, was, now), same in cases.items():
         flows[was, now] += pair_count(same)
     for (old, new, was, now), same in cases.items():
-        verdict, note, sure = "changed", "renamed", False
+        one_meaning = _ending(new, was == "tool_call") == was
+        verdict, note, sure = "changed", "renamed" if one_meaning else "the original is in another field", False
         if was != now:
             verdict, note, sure = _other_ending(was, now, same, flows, has_repeats)
         mapping = mapping_text(old, new) if verdict != "noise" and old != new else ""
@@ -40,6 +41,7 @@ def _cases(hits: list[Hit]) -> dict[tuple[str, str, str, str], list[Hit]]:
             after = hit.pick(group.after[roles["stop_reason"][0].position])
         natives = [hit.pick(group.after[leaf.position]) for leaf in roles.get("native_stop_reason", ())]
         had_calls, has_calls = (bool(shape.features["tool_call"]) for shape in (group.shape, group.routed_shape))
+        has_calls = has_calls and (had_calls or group.routed_shape.api not in SAY_TOOL_CALL)
         for (old, new, *kept), part in hit.split(before, after, *natives).items():
             was = _ending(old, had_calls)
             survives = any(_ending(reason, has_calls) == was for reason in kept)
@@ -74,6 +76,6 @@ def _other_ending(
     if now not in ENDINGS.values():
         shared = any(routed == now and ending != was for ending, routed in flows)
         return ("lost", "collapsed", sure) if shared and was not in _ORDINARY else ("changed", "renamed", False)
-    if was in _ORDINARY or not (sure or count > 1):
+    if was in _ORDINARY or (was == "length" and not sure and count == 1):
         return "changed", "ended differently", sure
     return "lost", "collapsed", sure

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import msgspec
 
 from capkit.apis.correspondences import ENUMERATIONS
+from capkit.diff.hits import Hit
 from capkit.diff.shapes import Node
-from capkit.diff.tally import Hit
 
 
 class Line(msgspec.Struct, frozen=True):

@@ -57,6 +57,7 @@ def match_shapes(before: Shape, after: Shape, requests: bool, seen: Seen) -> Mat
         unmatched.update(olds, nows)
         if old and now and not old.empty and not now.empty and (same_api or not (old.children or now.children)):
             steps.append(Step("retyped", change, old, now))
+            gone += [(change, leaf, old) for leaf in olds if old.children and leaf.role != "framing"]
         elif old and now and old.empty and now.empty:
             steps.append(Step("empty", change, old, now))
         else:
@@ -82,7 +83,8 @@ def match_shapes(before: Shape, after: Shape, requests: bool, seen: Seen) -> Mat
         else:
             steps.append(Step("missing", change, leaf, note="" if requests else _choice(leaf, top, after, same_api)))
     for change, leaf, top in new:
-        note = "" if requests else _choice(leaf, top, before, same_api)
+        is_copy = leaf.role in _ONE_EACH and not leaf.empty and not _same_copy(leaf, after.roles[leaf.role][0])
+        note = "" if requests or is_copy else _choice(leaf, top, before, same_api)
         steps.append(Step("empty" if leaf.empty else "added", change, leaf, note=note))
     steps += _reordered(before, after) if same_api else [] if requests else _regrouped(before, after)
     return Match(steps, fresh)

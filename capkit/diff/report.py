@@ -11,9 +11,10 @@ import orjson
 import pandas as pd
 from deepdiff import DeepDiff
 
+from capkit.diff.hits import SAME_CALL, Hit, pair_count
 from capkit.diff.lines import Line
 from capkit.diff.shapes import shape_reader
-from capkit.diff.tally import SAME_CALL, Hit, Tally, pair_count, tally_pairs
+from capkit.diff.tally import Tally, tally_pairs
 from capkit.diff.verdicts import judge, noise_of
 from capkit.errors import CapkitError
 from capkit.findings import MAX_EXAMPLES
@@ -24,7 +25,7 @@ COLUMNS = (
     *("change", "path", "verdict", "to_path", "count", "of"),
     *("values", "note", "part", "role", "same_api", "sure", "examples"),
 )
-_OWN_LINE = ("rewritten", "reordered", "merged", "collapsed", "retyped")
+_OWN_LINE = ("rewritten", "reordered", "merged", "exposed", "collapsed", "retyped")
 _KEY = re.compile(r"\['([^']+)'\]")
 Pairs = Iterable[tuple[Any, Any]]
 

@@ -85,7 +85,7 @@ def shape_reader(requests: bool) -> Callable[..., tuple[Shape, list[Any]]]:
                 else:
                     add(_EMPTY_TEXT if not value else _JSON_TEXT if value.startswith(JSON_STARTS) else str)
             elif kind is dict:
-                named = value.get("type")
+                named = value.get("type") or value.get("role")
                 add((named if type(named) is str else None, *value))
                 if whole_keys.isdisjoint(value):
                     values += value.values()
@@ -157,6 +157,9 @@ def _describe(
                 shape.hosts.append(node)
             if not node.empty:
                 shape.leaves.append(node)
+    if hosts_read:  # what a string holds is as near the root as the string
+        starts = {host.path: host.position for host in shape.hosts}
+        shape.leaves.sort(key=lambda leaf: starts.get(leaf.path, leaf.position))
     patterns = {leaf.pattern for leaf in shape.leaves}
     for leaf in shape.leaves:
         if OVERRULED.get(leaf.pattern) in patterns:

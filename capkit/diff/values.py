@@ -11,8 +11,8 @@ import msgspec
 from capkit.apis.answers import SIGNED_ID
 from capkit.apis.values import parsed
 from capkit.diff.chance import UNLIKELY, chance, is_sure
+from capkit.diff.hits import SAME_CALL, Hit, pair_count
 from capkit.diff.lines import Line, line_of, mapping_text, size_text
-from capkit.diff.tally import SAME_CALL, Hit, pair_count
 
 _ALWAYS_NEW = ("id", "time")
 _FOLLOW_THE_ANSWER = ("output_tokens", "reasoning_tokens", "total_tokens", "searches", "detail")
@@ -69,6 +69,10 @@ def _moved_lines(hits: list[Hit]) -> Iterator[Line]:
         yield line_of(hits, "moved", line.note, line.sure, line.values)
     else:
         yield line_of(hits, "moved")
+    if hits[0].step.leaf.role == "server_input" and (
+        exposed := [hit for hit in hits if hit.step.to and hit.step.to.feature == "tool_call"]
+    ):
+        yield line_of(exposed, "changed", "exposed", True)
     if merged := [hit for hit in hits if hit.step.note == "merged"]:
         line = line_of(merged, "changed", "merged", any(hit.group.sameness for hit in merged))
         yield msgspec.structs.replace(line, change="iterable_item_removed")

@@ -7,8 +7,9 @@ import msgspec
 
 from capkit.diff.chance import UNLIKELY, chance, is_sure
 from capkit.diff.endings import ending_lines
+from capkit.diff.hits import SAME_CALL, SAME_TEXT, Hit, pair_count
 from capkit.diff.lines import Line, line_of
-from capkit.diff.tally import SAME_CALL, SAME_TEXT, Hit, Tally, pair_count
+from capkit.diff.tally import Tally
 from capkit.diff.values import value_lines
 
 

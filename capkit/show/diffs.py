@@ -61,7 +61,13 @@ def _readable(lines: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-_NOTES = {"absent": "no block of this kind came back", "fewer": "fewer came back", "retyped": "", "shifted": "steadily"}
+_NOTES = {
+    "absent": "no block of this kind came back",
+    "fewer": "fewer came back",
+    "retyped": "",
+    "exposed": "shown as a call for the client",
+    "shifted": "steadily",
+}
 
 
 def payloads(run: Run, diffs: pd.DataFrame, line: int, example: int = 0) -> None:
