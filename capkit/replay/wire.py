@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import inspect
 import os
+import re
 import ssl
 import time
 from base64 import b64encode
@@ -26,7 +27,8 @@ from capkit.runs.records import Exchange
 
 MAX_RESPONSE_BYTES = 64 * 2**20
 _KEPT_OF_OVERSIZED_BYTES = 2**16
-_SHORTEST_SECRET = 8  # blanking a shorter one would damage answers that happen to contain it
+# Blanking a short string or a plain word, such as a provider's name, would damage answers that contain it.
+_NO_SECRET = re.compile(r".{0,7}|[a-z]{8,11}")
 
 
 class Endpoint(Struct, frozen=True):
@@ -71,7 +73,7 @@ def endpoint_of(name: str, route: Route) -> Endpoint:
         url=url._replace(netloc=url.netloc.rpartition("@")[2]).geturl(),
         defaults=default_headers(route.api),
         headers=headers,
-        secrets=tuple(secret for secret in secrets if len(secret) >= _SHORTEST_SECRET),
+        secrets=tuple(secret for secret in secrets if not _NO_SECRET.fullmatch(secret)),
         proxy=f"http://{proxy}" if proxy and "://" not in proxy else proxy,
         function=load_function(route.call) if route.call else None,
     )

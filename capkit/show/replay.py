@@ -143,7 +143,7 @@ def capkits_doing(found: Investigation) -> None:
     page.say(
         "The responses were recorded, so capkit sent nothing."
         if run.plan.recorded
-        else f"{tagged:,} of {counted(len(run.calls), 'call')} began with a short tag that keeps each route's cache apart."
+        else f"{tagged:,} of {counted(len(run.calls), 'call')} had a tag that keeps each route's cache apart."
         + " The rest went untagged, so one route may have warmed the cache for another." * (tagged < len(run.calls)),
         None if lines else "No row was skipped, and no field was dropped or added.",
     )

@@ -16,7 +16,8 @@ import orjson
 from aiohttp import web
 
 LATENCY_S = 0.2
-WORDS = ["the", "order", "left", "our", "depot", "on", "monday", "and", "should", "reach", "you", "within", "three", "working", "days"]
+TEXT = "the order left our depot on monday and should reach you within three working days"
+WORDS = TEXT.split()
 numbers = count()
 
 
