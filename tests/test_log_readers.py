@@ -110,6 +110,9 @@ def test_a_broken_line_or_time_is_named():
     with pytest.raises(CapkitError, match="line 2"):
         list(read_logs(path))
     assert skips(path)[1] == [(BROKEN, "torn.jsonl, line 2")]
+    path.write_text("time,model\n1,gpt\n", encoding="utf-8")
+    with pytest.raises(CapkitError, match="line 1: not valid JSON"):
+        skips(path)
     with pytest.raises(CapkitError, match="line 1: the time"):
         read({"request": CHAT, "timestamp": "01/02/2027"})
 
@@ -161,6 +164,8 @@ def test_helicone():
     assert whole.conversation and not whole.response_cached and hit.response_cached and hit.failed
     assert (bodiless.problem, bodiless.usage.input_tokens, cut.problem) == (entry.ELSEWHERE, 2010, entry.ASSET_CUT)
     assert read(row, workload_field="request_properties.App")[0].workload == "shop"
+    with pytest.raises(CapkitError, match="no entry has a name at"):
+        read(row, workload_field="properties.Ap")
 
 
 def test_overlapping_exports_count_each_call_once():

@@ -95,7 +95,7 @@ def test_structure_ids_signatures_and_media_stay_valid():
         "model": "m",
         "tools": [{"name": "find", "input_schema": schema}],
         "messages": [{"role": "assistant", "content": blocks, "tool_calls": calls}],
-        "mcp_servers": [{"name": "s", "authorization_token": "opaque"}],
+        "mcp_servers": [{"name": "s", "authorization_token": "opaque", "headers": {"X-Team": "opaque"}}],
     }
     before = json.dumps(request)
     result = Redactor().request(request)
@@ -122,6 +122,9 @@ def test_user_ids_keep_who_is_who():
 
 
 def test_own_patterns():
+    assert re.fullmatch(
+        r'{"account":(?!12345678)\d{8}}', redacted('{"account":12345678}', Redactor([re.compile(r"\d{8}")]))
+    )
     text = redacted("Acme holds ACC-123456 and ACC-123456.", Redactor([re.compile(r"Acme|ACC-\d+"), re.compile("z*")]))
     assert re.fullmatch(r"(?!Acme)[A-Z][a-z]{3} holds (?!ACC-123456)([A-Z]{3}-\d{6}) and \1\.", text)
 

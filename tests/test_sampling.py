@@ -177,3 +177,8 @@ def test_the_example_log_is_whole_timed_and_marked_as_simulated():
     for arrival in arrivals():
         prefixes[arrival["workload"]].add(arrival["prefix"])
     assert len(prefixes["support"]) == 1 < len(prefixes["drafting"])
+
+
+def test_numbers_at_the_edge_of_64_bits_can_be_written():
+    sample_logs(write(call(n, user=2**64 - 1 - n) | {"weight": 1e308} for n in range(3)), "s.jsonl")
+    assert all(row.request["user"] < 2**63 for row in read_sample("s.jsonl").rows)

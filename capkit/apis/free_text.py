@@ -18,8 +18,18 @@ _FIXED = _SIGNED | {
     *("tool_use_id", "tool_call_id", "call_id", "file_id", "previous_response_id", "container_id", "cachedContent"),
     *("encrypted_index", "bytes", "file_data", "media_type", "mime_type", "mimeType", "format", "definition"),
 }
-_SCHEMAS = frozenset({"input_schema", "inputSchema", "parameters", "schema", "responseSchema", "responseJsonSchema"})
-_SCHEMA_TEXT = frozenset({"description", "title", "enum", "const", "default", "example", "examples"})
+_SCHEMAS = frozenset(
+    {
+        "input_schema",
+        "inputSchema",
+        "parameters",
+        "schema",
+        "responseSchema",
+        "responseJsonSchema",
+        "parametersJsonSchema",
+    }
+)
+_SCHEMA_TEXT = frozenset({"description", "title", "enum", "const", "default", "example", "examples", "$comment"})
 _SCHEMA_MAPS = frozenset({"properties", "$defs", "definitions"})
 _DATA = frozenset({"input", "args", "arguments", "json", "response", "metadata", "requestMetadata", "variables"})
 
@@ -27,7 +37,7 @@ _DATA = frozenset({"input", "args", "arguments", "json", "response", "metadata",
 def edit_request(body: Body, edit: Edit) -> Body:
     """A copy in which `edit` has seen all free text. Keys, their order, ids, signatures and media stay as they are."""
     return {
-        key: edit(value, USER_FIELD) if key in _USER_FIELDS and isinstance(value, str) else _field(body, key, edit)
+        key: edit(value, USER_FIELD) if key in _USER_FIELDS and type(value) in (str, int) else _field(body, key, edit)
         for key, value in body.items()
     }
 
@@ -57,7 +67,9 @@ def _field(parent: Body, key: str, edit: Edit) -> Any:
         return value if value.startswith("data:") and ";base64," in value[:200] else edit(value, key)
     if key in _SCHEMAS:
         return _schema(value, edit)
-    if isinstance(value, dict) and (key in _DATA or key == "headers"):
+    if isinstance(value, dict) and key == "headers":  # for a remote tool server, under any name
+        return {name: edit_data(item, edit, "authorization") for name, item in value.items()}
+    if isinstance(value, dict) and key in _DATA:
         return edit_data(value, edit)
     return _envelope(value, edit)
 

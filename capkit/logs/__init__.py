@@ -54,7 +54,7 @@ def read_logs(
     workload. `on_skip(reason, where)` hears of entries that are no call; without it, a broken line is an error.
     """
     files = log_files(paths)
-    namer, position = WorkloadNamer(), 0
+    namer, position, field_found = WorkloadNamer(), 0, False
     seen: set[int] = set()
     skip = on_skip or (lambda reason, where: None)
     for where, value, entry in _joined_entries(files, on_skip):
@@ -64,17 +64,23 @@ def read_logs(
                 skip(REPEATED, where)
                 continue
             seen.add(key)
-        if entry and workload_field:
-            entry.workload = _field(value, workload_field) or entry.workload
+        if entry and workload_field and isinstance(given := _field(value, workload_field), str | int):
+            entry.workload, field_found = given, True
         if call := entry and interpret(entry, where, position + 1, namer, answers):
             position += 1
             yield call
         else:
             skip(NOT_A_CALL, where)
     if not position:
+        for file in files:
+            next(json_rows(file), None)  # a file that is not JSON at all gets that as its error
         raise CapkitError(
             f"{', '.join(map(str, files[:3]))}: no call to a model found. A log is JSON Lines of requests or "
             "responses, a batch file, a LiteLLM, Helicone or Bedrock log, or a HAR file."
+        )
+    if workload_field and not field_found:
+        raise CapkitError(
+            f"{files[0]}: no entry has a name at `{workload_field}`. Join the keys that lead to it by dots."
         )
 
 

@@ -112,7 +112,8 @@ def read_har(value: Body) -> Entry | None:
     sent, received = as_dict(value.get("request")), as_dict(value.get("response"))
     request = parsed(as_dict(sent.get("postData")).get("text"))
     whole = is_request(request)
-    if sent.get("method") != "POST" or not (whole or (request is None and api_of_url(str(sent.get("url"))))):
+    body_left_out = request is None and sent.get("method") == "POST" and api_of_url(str(sent.get("url")))
+    if not (whole or body_left_out):
         return None
     content = as_dict(received.get("content"))
     text = content.get("text")

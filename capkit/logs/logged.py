@@ -20,6 +20,7 @@ from capkit.logs.entry import NO_REQUEST, Entry
 from capkit.logs.names import WorkloadNamer, digest, shareable_id, shareable_label
 
 _NO_USAGE = Usage()
+_MAX_WEIGHT = 1e12
 _FAILURES = frozenset({"error", "errored", "failed", "failure", "timeout"})
 _NOT_A_CONVERSATION = ("/embeddings", "/moderations", "/count_tokens", "/input_tokens", ":counttokens", "/speech")
 # Arguments of an SDK's method that are no part of the body. Some hold credentials.
@@ -112,7 +113,7 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer, ans
         _is_true(entry.response_cached),
         entry.problem or (NO_REQUEST if request is None else None),
         _is_true(entry.simulated),
-        _number(entry.weight) or 1.0,
+        min(_number(entry.weight) or 1.0, _MAX_WEIGHT),
     )
 
 

@@ -2,6 +2,7 @@
 
 import calendar
 import re
+import unicodedata
 from functools import lru_cache
 from typing import Any
 
@@ -40,6 +41,7 @@ def shareable_id(given: Any, position: int) -> str:
 @lru_cache(maxsize=4096)
 def shareable_label(kind: str, given: str) -> str:
     """A short name as the log gave it; a sentence, an address or a number is replaced by its digest."""
+    given = unicodedata.normalize("NFC", given)
     plain = len(given) <= 60 and _LABEL.fullmatch(given) and not re.search(r"\d{7}", given)
     return given if plain and not sensitive_spans(given) else digest(kind, given)[:-8]
 

@@ -53,7 +53,7 @@ _SAYS_PHONE = re.compile(r"(?i)(?:phone|\btel|mobile|\bcell|\bfax|whatsapp|\bcal
 _NAMES = {
     CREDENTIAL: r".*(password|passwd|pwd|passphrase|secret|(api|access|secret|private|account|subscription)key"
     r"|(?<!page)(?<!next)token|credentials?)|authorization|cookie|sig|x.*signature",
-    USER_ID: r".*(user|customer|member|session)id|username",
+    USER_ID: r".*(user|customer|member|account|session)id|user(name)?",
     PHONE: r".*(phone|phonenumber|mobile)",
     CARD: r".*cardnumber|cvv|cvc",
 }

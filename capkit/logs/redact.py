@@ -12,7 +12,7 @@ from capkit.apis.free_text import edit_data, edit_request, end_users
 from capkit.apis.requests import Body
 from capkit.apis.values import parsed
 from capkit.files import too_deep
-from capkit.logs.patterns import CARD, CREDENTIAL, EMAIL, USER_ID, Span, kind_of_name, sensitive_spans
+from capkit.logs.patterns import CREDENTIAL, EMAIL, USER_ID, Span, kind_of_name, sensitive_spans
 
 OWN_PATTERN = "match of your patterns"
 
@@ -44,14 +44,12 @@ class Redactor:
         return edit_request(body, self._value)
 
     def _value(self, value: str | int, name: str) -> Any:
-        if (kind := kind_of_name(name)) and value != "":
-            if isinstance(value, int):
-                return int(self._stand_in(str(value), kind))
-            if not value.startswith("{"):
-                return self._stand_in(value, kind)
-        if isinstance(value, int):
-            is_card = value >= 10**12 and any(span[2] == CARD for span in sensitive_spans(str(value)))
-            return int(self._stand_in(str(value), CARD)) if is_card else value
+        kind = kind_of_name(name)
+        if isinstance(value, int):  # a card or account number may be written as one
+            number = int(self._stand_in(str(value), kind) if kind else self._prose(str(value)))
+            return number if number == value or abs(number) < 2**63 else number // 100  # JSON writers stop at 64 bits
+        if kind and value:
+            return self._stand_in(value, kind)
         text = self._text(value)
         for user in self._users:
             if user in text:

@@ -51,6 +51,8 @@ def sample_logs(
     files, sample_path = log_files(logs), Path(output)
     arrivals_path, coverage_path = sample_path.with_suffix(".arrivals.csv"), sample_path.with_suffix(".coverage.json")
     for target in (sample_path, arrivals_path, coverage_path):
+        if target.exists() and not target.is_file():
+            raise CapkitError(f"{target}: not an ordinary file. Name a file for the sample, such as s.jsonl.")
         if target.exists() and any(file.exists() and target.samefile(file) for file in files):
             raise CapkitError(f"{target}: this is one of the logs, and would be overwritten. Name another output.")
     coverage, draw = Coverage(seed=seed), Draw(size)

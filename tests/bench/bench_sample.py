@@ -10,13 +10,13 @@ from itertools import count
 from pathlib import Path
 
 import orjson
-
 from timing import Result, run_measured
 
 LOG_BYTES = 10**9
 PAYLOADS = Path(__file__).parents[1] / "fixtures" / "logs" / "litellm_payloads.jsonl.gz"
 ONLY_PARSE = "import sys, orjson\nfor line in open(sys.argv[1], 'rb'): orjson.loads(line)"
-WORDS = "the order task risk of a customer's refund, key policy: account and to is shipped within 30 days. We".split()
+TEXT = "the order task risk of a customer's refund, key policy: account and to is shipped within 30 days. We"
+WORDS = TEXT.split()
 
 
 def prose(rng, size_bytes):
