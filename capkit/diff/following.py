@@ -56,7 +56,7 @@ def _find(search: Search, step: Step) -> _Found:
     leaf, group = step.leaf, search.group
     column = group.before[leaf.position]
     expected = group.after[step.to.position] if step.to else None
-    if column == expected:
+    if column == expected or (expected and leaf.role == "stop_reason"):  # clients read the API's own stop reason
         return {}
     if leaf.type_name in ("dict", "list"):
         return {} if step.to else _find_whole(search, leaf)

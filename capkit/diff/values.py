@@ -66,7 +66,7 @@ def _moved_lines(hits: list[Hit]) -> Iterator[Line]:
     numbers = [hit for hit in hits if hit.step.to and hit.step.to.type_name == hit.step.leaf.type_name == "number"]
     if hits[0].step.leaf.role not in _ALWAYS_NEW and (differing := _differing(numbers)):
         line = _number_line(differing, True)
-        yield line_of(hits, "moved", line.note, line.sure, line.values)
+        yield line_of(hits, "moved", line.note, line.sure, line.values if line.verdict != "noise" else "")
     else:
         yield line_of(hits, "moved")
     if hits[0].step.leaf.role == "server_input" and (

@@ -1,6 +1,7 @@
 """Show the path report, and in JupyterLab the payloads behind a line of it."""
 
 from html import escape
+from typing import Any
 
 import orjson
 import pandas as pd
@@ -15,6 +16,13 @@ from capkit.show import page
 from capkit.text import counted
 
 _MAX_SHOWN_CHARS = 50_000
+_NOTES = {
+    "absent": "no block of this kind came back",
+    "fewer": "fewer came back",
+    "retyped": "",
+    "exposed": "shown as a call for the client",
+    "shifted": "steadily",
+}
 
 
 def path_report(run: Run, diffs: pd.DataFrame, verdicts: tuple[str, ...] = ("lost", "changed", "moved")) -> None:
@@ -32,9 +40,11 @@ def path_report(run: Run, diffs: pd.DataFrame, verdicts: tuple[str, ...] = ("los
 
 
 def _counts(lines: pd.DataFrame) -> str:
-    """Count lines by verdict, as in "3 paths lost, 1 changed"."""
+    """Count lines by verdict, as in "3 paths lost, 1 path changed"."""
     counts = lines["verdict"].value_counts(sort=False).items()
-    return ", ".join(f"{size:,} {verdict}" for verdict, size in counts)
+    return ", ".join(
+        f"{counted(size, 'path')} {'of noise' if verdict == 'noise' else verdict}" for verdict, size in counts
+    )
 
 
 def _left_out(lines: pd.DataFrame, shown: pd.DataFrame) -> str:
@@ -45,29 +55,24 @@ def _left_out(lines: pd.DataFrame, shown: pd.DataFrame) -> str:
 
 def _readable(lines: pd.DataFrame) -> pd.DataFrame:
     """Choose the columns that a reader needs; `line` is the number that `payloads` takes."""
-    details = [
-        "; ".join(filter(None, (to_path and f"to `{to_path}`", values, _NOTES.get(note, note))))
-        for to_path, values, note in zip(lines["to_path"], lines["values"], lines["note"], strict=True)
-    ]
     return pd.DataFrame(
         {
             "line": lines.index,
             "verdict": lines["verdict"],
             "path": "`" + lines["path"] + "`",
             "pairs": [f"{count:,}/{of:,}" for count, of in zip(lines["count"], lines["of"], strict=True)],
-            "detail": details,
+            "detail": [_detail(line) for line in lines.itertuples()],
             "change": lines["change"],
         }
     )
 
 
-_NOTES = {
-    "absent": "no block of this kind came back",
-    "fewer": "fewer came back",
-    "retyped": "",
-    "exposed": "shown as a call for the client",
-    "shifted": "steadily",
-}
+def _detail(line: Any) -> str:
+    """Say where a value went and what became of it."""
+    note = _NOTES.get(line.note, line.note)
+    if line.role == "input_tokens" and line.values and not line.same_api:
+        note = "some APIs include cached tokens in this count and others do not"
+    return "; ".join(filter(None, (line.to_path and f"to `{line.to_path}`", line.values, note)))
 
 
 def payloads(run: Run, diffs: pd.DataFrame, line: int, example: int = 0) -> None:
