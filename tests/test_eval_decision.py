@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 from capkit.config.evals import Rule
 from capkit.evals.compare import consistency, gap_over, pair_tasks, pass_rates, workload_gaps
 from capkit.evals.decision import decide
-from capkit.evals.findings import route_findings
+from capkit.evals.findings import route_findings, sharing_the_blame
 from capkit.evals.replayed import NOT_REPLAYED, Replayed, WorkloadReplay
 from capkit.evals.results import read_results
 from capkit.evals.trials import Trial, trial_table
+from capkit.findings import Finding
 
 MARKS = {"1": (1, "answered"), "0": (0, "answered"), "e": (None, "error"), "c": (1, "cached")}
 SAME, LOST = ("111", "111"), ("111", "000")
@@ -183,6 +184,12 @@ def test_findings(tasks, expected):
     paired = pair_tasks(table, "direct", "gateway")
     found = route_findings("gateway", paired, workload_gaps(paired), consistency(table, "direct", "gateway"), Rule())
     assert [(finding.code, finding.severity) for finding in found] == expected
+
+
+@pytest.mark.parametrize(("translated", "severity"), [("gateway", "review"), ("other", "loss")])
+def test_a_route_is_not_blamed_for_what_translation_dropped(translated, severity):
+    finding = Finding("eval_worse", "gateway", "loss", "Worse.")
+    assert sharing_the_blame(finding, {translated: {"root['top_k']": 5}}).severity == severity
 
 
 @pytest.fixture(scope="module")

@@ -79,12 +79,17 @@ def test_ways_of_saving_give_the_same_trials(name, content):
         ("1,direct,1,1,a\n1,direct,1,0,a", "line 3: an earlier row has the same task"),
         ("1,direct,1,1,a\n1,gateway,1,1,b", "another workload"),
         ("", "holds no results"),
+        pytest.param("\n".join(f"1,r{number},1,1,a" for number in range(101)), "101 routes", id="too many routes"),
     ],
 )
 def test_bad_rows_are_refused_by_line(rows, message):
     with pytest.raises(CapkitError, match=message) as refusal:
         read(write("bad.csv", f"task_id,route,run,passed,workload\n{rows}\n"))
     assert "private" not in str(refusal.value)
+
+
+def test_an_id_for_each_call_is_not_a_run_of_the_suite():
+    assert list(read(write("r.csv", "task_id,run_id,passed\n1,a,1\n1,b,1\n2,c,1\n2,d,1\n"))["run"]) == [1, 2, 1, 2]
 
 
 def test_workloads_may_number_their_tasks_alike():

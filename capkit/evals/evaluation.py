@@ -19,7 +19,7 @@ from capkit.evals.compare import (
     workload_level,
 )
 from capkit.evals.decision import Decision, decide
-from capkit.evals.findings import route_findings, trial_findings
+from capkit.evals.findings import route_findings, sharing_the_blame, trial_findings
 from capkit.evals.replayed import NOT_REPLAYED, Replayed, check_routes, read_replay
 from capkit.evals.results import Files
 from capkit.evals.rule import Standing, in_force_at, read_register, register_path, stamp, standing
@@ -113,6 +113,8 @@ def evaluate(
     )
     for route, each in comparisons.items():
         findings += route_findings(route, each.pairs, each.workloads, each.consistency, config.rule)
+    if scores.run:
+        findings = [sharing_the_blame(finding, scores.run.not_carried) for finding in findings]
     before_replay = in_force_at(registered, parse_time(plan.created)) if plan else None
     return Evaluation(
         scores=scores,

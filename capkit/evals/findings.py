@@ -1,6 +1,7 @@
 """What an eval shows, as findings."""
 
 import pandas as pd
+from msgspec.structs import replace
 
 from capkit.config.evals import Rule
 from capkit.evals.compare import Consistency, Gap, gap_over
@@ -73,6 +74,16 @@ def route_findings(
         message = f"{len(unequal):,} tasks ran more often on one route. Each task still counts once."
         findings.append(_about(unequal, "eval_unequal_runs", route, "info", message, len(pairs), None))
     return findings
+
+
+def sharing_the_blame(finding: Finding, not_carried: dict[str, dict[str, int]]) -> Finding:
+    """Worse answers prove nothing against a route if capkit's own translation dropped part of its requests."""
+    if finding.code != "eval_worse" or not not_carried.get(finding.route):
+        return finding
+    message = f"{finding.message} The cause may be capkit's translation, which dropped fields from these requests."
+    return replace(
+        finding, severity="review", message=message, remedy="Give each task a body for this route in `requests`."
+    )
 
 
 def _worse(route: str, pairs: pd.DataFrame, workloads: dict[str, Gap], rule: Rule | None) -> list[Finding]:

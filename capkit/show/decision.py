@@ -1,5 +1,6 @@
 """The eval notebook's verdict in words: the answer on top, and the rule and its exceptions at the end."""
 
+from collections import Counter
 from datetime import UTC, datetime
 
 import pandas as pd
@@ -22,7 +23,7 @@ _CAUSES: dict[Cause, tuple[str, str]] = {
     "reasoning": ("reasoning is lost between turns", "a loss of reasoning is not ruled out"),
     "cost": ("the extra cost is over the limit", "the monthly cost was not measured"),
 }
-_TIMINGS = {"before": "before the data", "after": "after the data", "changed": "changed since", "none": "no rule"}
+_TIMINGS = {"before": "in advance", "after": "afterwards", "changed": "changed since", "none": "no rule"}
 
 
 def points(share: float) -> str:
@@ -46,6 +47,11 @@ def answer(evaluation: Evaluation) -> None:
     """The first screen."""
     comparisons = evaluation.comparisons
     headline = " ".join(_headline(route, each, evaluation.baseline) for route, each in comparisons.items())
+    if len(comparisons) > 2:
+        verdicts = Counter(each.decision.verdict for each in comparisons.values() if each.decision)
+        tally = ", ".join(f"`{verdict}` for {count}" for verdict, count in verdicts.items())
+        outcome = f"The rule gives {tally}." if tally else "There is no rule, so there is no decision."
+        headline = f"{len(comparisons)} routes are compared with {evaluation.baseline}. {outcome}"
     if evaluation.standing.timing in ("after", "changed"):
         late = evaluation.standing.timing == "after"
         headline += (
@@ -126,8 +132,15 @@ def _headline(route: str, each: Comparison, baseline: str) -> str:
 def _moved(decided: Decision) -> str:
     if not decided.workloads:
         return ""
-    cost = "" if decided.monthly_gap_usd is None else f", at an extra {page.usd(decided.monthly_gap_usd)} a month"
-    return f"What moves has a gap of {gap_text(decided.gap)}{cost}."
+    return f"What moves has a gap of {gap_text(decided.gap)}.{_cost(decided.monthly_gap_usd)}"
+
+
+def _cost(monthly_gap_usd: float | None) -> str:
+    if monthly_gap_usd is None:
+        return ""
+    if round(monthly_gap_usd, 2) == 0:
+        return " That costs the same."
+    return f" That {'adds' if monthly_gap_usd > 0 else 'saves'} {page.usd(abs(monthly_gap_usd))} a month."
 
 
 def _exception(stay: Stay) -> dict[str, object]:
@@ -161,6 +174,8 @@ def _timing(evaluation: Evaluation) -> list[str]:
             earlier = _rule_text(standing.in_force.rule, evaluation)
             what = "The choice of score or filter" if standing.in_force.rule == evaluation.rule else "The rule"
             sentences.append(f"{what} has changed since the data began. As fixed on {fixed}, the rule was: {earlier}")
+        elif scores.run and scores.dated:
+            sentences.append(f"It was fixed before the data, in the run's plan on {fixed}, and has not changed.")
         elif scores.dated:
             sentences.append(f"It was fixed before the data, on {fixed}, and has not changed. {began}")
         else:
@@ -186,6 +201,10 @@ def _next_steps(evaluation: Evaluation) -> list[str]:
         if each.decision
         for step in _route_steps(route, each, each.decision, evaluation)
     ]
+    if evaluation.replay is None and any(
+        each.decision and each.decision.workloads for each in evaluation.comparisons.values()
+    ):
+        steps.append("This weighs answers only. To weigh cost, caching and reasoning too, pass a `replay_run`.")
     if evaluation.standing.timing != "before":
         steps.append("For a decision that was fixed in advance, run `capkit register` and then collect new results.")
     return list(dict.fromkeys(steps))
@@ -204,8 +223,8 @@ def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Ev
 
     steps = []
     if decided.workloads:
-        cost = "" if decided.monthly_gap_usd is None else f" That adds {page.usd(decided.monthly_gap_usd)} a month."
-        steps.append(f"Move {_names(decided.workloads) if decided.exceptions else 'the traffic'} to {route}.{cost}")
+        moving = _names(decided.workloads) if decided.exceptions else "the traffic"
+        steps.append(f"You can move {moving} to {route}.{_cost(decided.monthly_gap_usd)}")
     if lost := list(dict.fromkeys(held_by("cache", True) + held_by("reasoning", True) + held_by("cost", True))):
         steps.append(f"For {_names(lost)}, apply the remedies in the replay's report to {route}, then replay again.")
     if decided.answers == "failed" or held_by("answers", True):

@@ -7,12 +7,20 @@ import pandas as pd
 from capkit.errors import CapkitError
 from capkit.evals.trials import DEFAULT_WORKLOAD
 
+MAX_ROUTES = 100
+MAX_WORKLOADS = 1000
+
 
 def combine(tables: list[pd.DataFrame]) -> pd.DataFrame:
     """One table in which each task has one workload, and its runs on a route are numbered from 1."""
     trials = pd.concat(tables, ignore_index=True)
-    for name in ("route", "workload"):
+    for name, most in (("route", MAX_ROUTES), ("workload", MAX_WORKLOADS)):
         trials[name] = _one_spelling(trials[name])
+        if (count := trials[name].nunique()) > most:
+            raise CapkitError(
+                f"{trials['file'][0]}: the results name {count:,} {name}s, and the limit is {most:,}. "
+                f"Check what the `{name}` column holds, or merge some."
+            )
     trials["task"] = _distinct_tasks(trials)
     trials["workload"] = trials.groupby("task", sort=False)["workload"].transform("first").fillna(DEFAULT_WORKLOAD)
     _check_questions(trials)
@@ -68,7 +76,10 @@ def _runs(trials: pd.DataFrame) -> pd.Series:
         raise CapkitError(
             f"{_place(twice.iloc[0])}: an earlier row has the same task, route and run. Remove one, or renumber it."
         )
-    trials["run"] = trials.groupby(["file", "route"], sort=False)["run"].rank(method="dense").astype(int)
+    in_file = trials.groupby(["file", "route"], sort=False)["run"].rank(method="dense").astype(int)
+    in_task = trials.groupby(keys, sort=False)["run"].rank(method="dense").astype(int)
+    # Labels that no task has all of, such as an id for each call, are not passes over the suite.
+    trials["run"] = in_file if in_file.max() == in_task.max() else in_task
     last = trials.groupby(keys, sort=False)["run"].max()
     earlier = last.groupby(["route", "task"], sort=False).cumsum() - last
     return trials["run"] + trials.join(earlier.rename("earlier"), on=keys)["earlier"]
