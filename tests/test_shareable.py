@@ -70,8 +70,8 @@ def server(monkeypatch):
     with serve(echo) as server:
         url = server.url.replace("//", f"//{MARK}:{MARK}-password@")
         routes = (
-            f'[routes.{name}]\napi = "messages"\nbase_url = "{url}/{name}/token-{MARK}?key={MARK}-query"\nkey_env = "KEY"\n'
-            f'headers = {{ x-team = "{MARK}" }}\n'
+            f'[routes.{name}]\napi = "messages"\nbase_url = "{url}/{name}/token-{MARK}?key={MARK}-query"\n'
+            f'key_env = "KEY"\nheaders = {{ x-team = "{MARK}" }}\n'
             for name in ("direct", "gateway")
         )
         rest = "[traffic]\ncalls_per_day = 1000\n[rule]\nmargin_points = 5\n[replay]\nretries = 0\nmax_usd = 500"
