@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from capkit.apis.answers import read_answer
+from capkit.apis.http import replayable_headers
 from capkit.apis.prompt import Block, prompt_blocks
 from capkit.apis.requests import Body, model_of, objects, output_limit
 from capkit.apis.values import as_dict, as_text
@@ -16,6 +17,13 @@ _MEDIA = {
     **dict.fromkeys(("document", "file", "input_file"), "document"),
 }
 _ANY_TOOL = "*"
+_DEFAULTS: Body = {
+    **dict.fromkeys(("stream", "logprobs", "strict", "defer_loading", "background"), False),
+    **dict.fromkeys(("temperature", "top_p", "n"), 1),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty"), 0),
+    **dict.fromkeys(("tool_choice", "service_tier"), "auto"),
+    "parallel_tool_calls": True,
+}
 
 
 class Tool(NamedTuple):
@@ -88,7 +96,7 @@ def read_request(api: str, body: Body, headers: Mapping[str, str] | None = None)
         budget_tokens=budget if isinstance(budget, int) else None,
         effort=as_text(output.get("effort") or body.get("reasoning_effort") or reasoning.get("effort")),
         thinks=thinking.get("type") in ("enabled", "adaptive"),
-        temperature=body.get("temperature"),
+        temperature=None if body.get("temperature") == _DEFAULTS["temperature"] else body.get("temperature"),
         user_id=as_dict(body.get("metadata")).get("user_id") or body.get("user") or body.get("safety_identifier"),
         betas=frozenset(str(flag).strip() for flag in flags) - {""},
         media=[kind for part in parts if (kind := _MEDIA.get(str(part.get("type"))))],
@@ -96,6 +104,28 @@ def read_request(api: str, body: Body, headers: Mapping[str, str] | None = None)
         failed_results=sum(part.get("is_error") is True for part in parts),
         signatures=read_answer({"content": _assistant_turns(body)}).signatures,
     )
+
+
+def essentials(body: Body, api: str) -> Body:
+    """A copy without what a gateway may leave out on the way to `api`: defaults, and another API's switches."""
+    foreign = {"chat": (), "responses": ("stream_options",)}.get(api, ("stream_options", "store", "prompt_cache_key"))
+    kept = {name: value for name, value in _set_fields(body).items() if name not in (*foreign, "anthropic_beta")}
+    if kept.get("tool_choice") == {"type": "auto"}:
+        del kept["tool_choice"]
+    return kept | {"tools": [_set_fields(tool) for tool in objects(body["tools"])]} if body.get("tools") else kept
+
+
+def _set_fields(fields: Body) -> Body:
+    return {
+        name: _set_fields(value) if name == "function" and isinstance(value, dict) else value
+        for name, value in fields.items()
+        if name not in _DEFAULTS or value != _DEFAULTS[name]
+    }
+
+
+def versions_and_betas(request: Asked, headers: Mapping[str, str]) -> dict[str, str]:
+    """Those headers, with the beta flags in one order, whether they travel in a header or in the body."""
+    return replayable_headers(headers) | ({"anthropic-beta": ",".join(sorted(request.betas))} if request.betas else {})
 
 
 def block_order(body: Body) -> list[str]:

@@ -98,11 +98,11 @@ def spelt_for(api: str, model: str, body: Body, stream: bool) -> Body:
     """A composed request as a client of that API and model would write it. What it cannot say is left out."""
     limit = output_limit(body) or (LONG_LIMIT if api == "messages" else None)  # Messages demands one
     body = with_model(body, model)
-    if api == "messages":
-        body = {name: value for name, value in body.items() if name not in CACHE_KEY}
+    if api != "messages" and cache_rule(model).automatic:
+        body = _without(body, (*MARKED, "thinking"))  # such a model's own API refuses both
     else:
-        if cache_rule(model).automatic:
-            body = _without(body, (*MARKED, "thinking"))  # such a model's own API refuses both
+        body = _without(body, (*CACHE_KEY,))
+    if api != "messages":
         extras = {name: body[name] for name in (*CACHE_KEY, *UNKNOWN_FIELD) if name in body}
         body = translate(_without(body, ("max_tokens",)), "messages", api, limit or 1)[0] | extras
     return with_streaming(api, with_output_limit(api, body, limit) if limit else body, stream)

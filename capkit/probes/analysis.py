@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from capkit.config import Config
 from capkit.cost.study import Study, study
 from capkit.findings import MAX_EXAMPLES, Finding, rank
+from capkit.prices import freeze_prices
 from capkit.probes.capabilities import CAPABILITIES
 from capkit.probes.differences import DIFF_COLUMNS, Tally, diff_sides, follow_sample
 from capkit.probes.evidence import gather, match_upstream
@@ -65,7 +66,7 @@ def analyse(folder: Path, manifest: Manifest, config: Config, runs: dict[str, Ru
     seen = gather(probing, match_upstream(probing, evidence, manifest.nonce) if wire else None)
     prices: PriceBook = {route: {} for route in manifest.routes}
     for run in probing:
-        for route, rates in run.prices.items():
+        for route, rates in _repriced(run, config).prices.items():
             prices[route] |= rates
     cells = fill_matrix(manifest, seen, prices)
     frames = [
@@ -75,7 +76,7 @@ def analyse(folder: Path, manifest: Manifest, config: Config, runs: dict[str, Ru
     sample = None
     if SAMPLE in runs:
         diffs, tallies, billed = follow_sample(runs[SAMPLE], evidence)
-        sample = Followed(runs[SAMPLE], diffs, tallies, study(billed, config))
+        sample = Followed(runs[SAMPLE], diffs, tallies, study(_repriced(billed, config), config))
     probed = Probed(
         path=folder,
         manifest=manifest,
@@ -90,10 +91,21 @@ def analyse(folder: Path, manifest: Manifest, config: Config, runs: dict[str, Ru
     return probed
 
 
+def _repriced(run: Run, config: Config) -> Run:
+    """Use the config's prices as they are now, which may have been added or mended since the run."""
+    if not config.prices and not config.routes:
+        return run
+    original = {call.row.id: call.model or "" for call in run.calls if call.route == run.baseline}
+    wanted: dict[str, dict[str, str]] = {route: {} for route in run.routes}
+    for call in run.calls:
+        wanted[call.route].setdefault(call.model or "", original.get(call.row.id, call.model or ""))
+    return replace(run, prices=freeze_prices(config, wanted))
+
+
 def _route_figures(route: str, probing: list[Run], cells: list[Cell], sample: Followed | None) -> dict[str, Any]:
     """With a sample, the figures are the sample's. The probes' own would say nothing about any traffic."""
     stats = call_stats(
-        [call for run in ([sample.run] if sample else probing) for call in run.calls if call.route == route]
+        [call for run in ([sample.study.run] if sample else probing) for call in run.calls if call.route == route]
     )
     costs = sample.study.routes.get(route, {}) if sample else {"cached_share": None, "monthly_usd": None}
     return stats | costs | {"levels": dict(Counter(cell.level for cell in cells if cell.route == route))}
@@ -126,12 +138,14 @@ def _with_sample(probed: dict[tuple[str, str], Finding], sample: Followed | None
 
 
 def _lost_fields(diffs: pd.DataFrame) -> list[Finding]:
-    gone = diffs[(diffs["side"] == "request") & (diffs["verdict"] == "lost")]
+    """Headers are left to the check of beta flags."""
+    in_body = ~diffs["path"].astype(str).str.startswith("root['headers']")
+    gone = diffs[(diffs["side"] == "request") & (diffs["verdict"] == "lost") & in_body]
     return [
         Finding(
             code="field_lost",
             route=line["route"],
-            severity="loss",
+            severity="review" if line["translated"] else "loss",  # two translations may differ and both be right
             message=f"`{line['path']}` never arrived intact at the provider in {line['count']:,} sample rows.",
             count=line["count"],
             of=line["of"],

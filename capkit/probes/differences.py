@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,9 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capkit.apis.asked import read_request
-from capkit.apis.http import replayable_headers
+from capkit.apis.asked import essentials, read_request, versions_and_betas
 from capkit.apis.requests import Body
+from capkit.apis.translate import Untranslatable, translate
 from capkit.apis.usage import read_usage
 from capkit.diff import diff_paths
 from capkit.diff.report import VERDICTS
@@ -22,7 +23,19 @@ from capkit.probes.records import Seen, Upstream
 from capkit.probes.upstream import by_stamp, records
 from capkit.runs import Call, Run
 
-DIFF_COLUMNS = ("route", "side", "verdict", "path", "to_path", "note", "values", "count", "of", "examples")
+DIFF_COLUMNS = (
+    "route",
+    "side",
+    "translated",
+    "verdict",
+    "path",
+    "to_path",
+    "note",
+    "values",
+    "count",
+    "of",
+    "examples",
+)
 _BATCH = 200  # the differ holds what it is given, and arrived prompts share nothing
 
 
@@ -42,15 +55,13 @@ def diff_sides(route: str, steps: Iterable[Seen]) -> pd.DataFrame:
     total = 0
     while batch := list(islice(whole, _BATCH)):
         total += len(batch)
-        requests = [
-            (_with_headers(step.sent.body, step.call.row.headers), _with_headers(up.arrived.body, up.headers))
-            for step, up in batch
-        ]
+        requests = [_request_pair(step, up) for step, up in batch]
+        translated = any(step.sent.api != up.arrived.api for step, up in batch)
         responses = [(up.body, step.call.body) for step, up in batch]
         for side, frame in (("request", diff_paths(requests, requests=True)), ("response", diff_paths(responses))):
-            for line in frame[frame["verdict"] != "noise"].to_dict("records"):
+            for line in frame[(frame["verdict"] != "noise") & (frame["role"] != "framing")].to_dict("records"):
                 key = (side, line["verdict"], line["path"], line["note"])
-                blank = {"route": route, "side": side, "count": 0, "examples": ()}
+                blank = {"route": route, "side": side, "translated": translated, "count": 0, "examples": ()}
                 kept = lines.setdefault(key, {str(name): value for name, value in line.items()} | blank)
                 rows = [batch[index][0].call.row for index in line["examples"]] if side == "request" else []
                 kept["count"] += line["count"]
@@ -59,12 +70,17 @@ def diff_sides(route: str, steps: Iterable[Seen]) -> pd.DataFrame:
     return pd.DataFrame([line | {"of": total} for line in ordered], columns=DIFF_COLUMNS)
 
 
-def _with_headers(body: Body, headers: dict[str, str]) -> Body:
-    """Each beta flag is a leaf of its own, since their order means nothing."""
-    flags = replayable_headers(headers).items()
-    return body | {
-        "headers": {name: dict.fromkeys(sorted(map(str.strip, text.split(","))), True) for name, text in flags}
-    }
+def _request_pair(step: Seen, upstream: Upstream) -> tuple[Body, Body]:
+    """What should arrive in the provider's API, and what did, each with its version and beta headers."""
+    body, api = step.sent.body, upstream.arrived.api
+    with suppress(Untranslatable):
+        respelt, not_carried = translate(body, step.sent.api, api, 0)
+        # A top-level field that capkit cannot respell stays as it is, and so still gets its line.
+        body = respelt | {name: value for name, value in body.items() if f"root['{name}']" in not_carried}
+    return (
+        essentials(body, api) | {"headers": versions_and_betas(step.sent, step.call.row.headers)},
+        essentials(upstream.arrived.body, api) | {"headers": versions_and_betas(upstream.arrived, upstream.headers)},
+    )
 
 
 def follow_sample(run: Run, folder: Path) -> tuple[pd.DataFrame, dict[tuple[str, str], Tally], Run]:

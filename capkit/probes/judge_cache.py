@@ -65,7 +65,7 @@ def lives_an_hour(seen: list[Seen], base: list[Seen]) -> Verdict:
     written = [step.billed for step in seen[:4] if step.billed.cache_write_tokens]
     splits = [usage.long_write_tokens for usage in written if usage.long_write_tokens is not None]
     idle = list(zip(seen[1:4:2], seen[4:], strict=False))
-    waited = idle and all(EXPIRY_WAIT_S <= late.call.started_s - early.call.started_s < 3300 for early, late in idle)
+    waited = idle and all(EXPIRY_WAIT_S <= _idle_s(early, late) < 3300 for early, late in idle)
     if waited and _hits(idle):
         return Verdict("honoured", "The entry was still read after six idle minutes.")
     if waited and _hits(_in_twos(seen[:4])) == len(idle):
@@ -81,10 +81,13 @@ def lives_an_hour(seen: list[Seen], base: list[Seen]) -> Verdict:
 
 def _unjudgeable(pairs: list[Pair]) -> Verdict | None:
     for earlier, later in pairs:
-        idle_s = later.call.started_s - earlier.call.started_s
-        if later.call.sitting != earlier.call.sitting or idle_s > 0.9 * USUAL_TTL_S:
+        if later.call.sitting != earlier.call.sitting or _idle_s(earlier, later) > 0.9 * USUAL_TTL_S:
             return _GONE_COLD
     return _NO_COUNTERS if all(later.billed.cache_read_tokens is None for _, later in pairs) else None
+
+
+def _idle_s(earlier: Seen, later: Seen) -> float:
+    return (later.call.started_s or 0) - (earlier.call.started_s or 0)
 
 
 def _missed(seen: list[Seen], evidence: str) -> Verdict:

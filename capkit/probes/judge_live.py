@@ -33,7 +33,9 @@ def second_turns(seen: list[Seen], control: bool = False) -> list[Body]:
         return []
     results = {call.id or "": "4 degrees and clear." for call in step.answer.tool_calls}
     variants = (True, False) if control else (True,)
-    return [handed_back(step.sent.api, step.sent.body, step.call.body, results, reasoning=kept) for kept in variants]
+    return [
+        handed_back(step.sent.api, step.sent.body, step.call.body or {}, results, reasoning=kept) for kept in variants
+    ]
 
 
 def signed_turn(seen: list[Seen], base: list[Seen]) -> Verdict:
@@ -130,7 +132,7 @@ def one_call_only(seen: list[Seen], base: list[Seen]) -> Verdict:
 
 def calls_forced_tool(seen: list[Seen], base: list[Seen]) -> Verdict:
     """The question has no use for the tool."""
-    if _count(seen, lambda step: step.answer.ending == "finished"):
+    if all(step.answer.ending == "finished" for step in seen):
         return lost("The model answered in words although a tool was forced.")
     called = _count(seen, lambda step: step.answer.tool_calls)
     return Verdict("honoured" if called == len(seen) else "accepted", f"{called} of {len(seen)} answers called it.")

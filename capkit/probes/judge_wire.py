@@ -15,6 +15,7 @@ from capkit.probes.records import Judge, Seen, Upstream, Verdict, failed, lost, 
 
 _NOT_CACHED = unverified("The provider cached nothing, so there was no count to pass on.")
 _NO_SUCH_THING = unverified("The provider's API has no exact counterpart, or what it depends on is already lost.")
+_TEMPLATE_TOKENS = 8  # what a gateway may count for its own framing
 _TEMPLATE_WORDS = 3  # a role label or a separator is not an instruction
 
 
@@ -151,7 +152,10 @@ def passes_totals(seen: list[Seen], base: list[Seen]) -> Verdict:
         told, billed = step.call.usage, step.billed
         if told.input_tokens is None or told.output_tokens is None:
             return lost("The answer carried no token counts.")
-        if (told.input_tokens, told.output_tokens) != (billed.input_tokens, billed.output_tokens):
+        if (
+            abs(told.input_tokens - (billed.input_tokens or 0)) > _TEMPLATE_TOKENS
+            or told.output_tokens != billed.output_tokens
+        ):
             counts = [
                 f"{usage.input_tokens or 0:,} in and {usage.output_tokens or 0:,} out" for usage in (billed, told)
             ]
@@ -181,10 +185,12 @@ def returns_signature(seen: list[Seen], base: list[Seen]) -> Verdict:
 
 def keeps_block_order(seen: list[Seen], base: list[Seen]) -> Verdict:
     """Reasoning between texts must go back in its place."""
-    first = _provider(seen[0])
-    if len(seen) < 2 or first.arrived.api != "messages":
+    first = seen[0].upstream
+    if seen[0].call.error or not first:
+        return failed(seen[0])
+    if len(seen) < 2 or not seen[1].upstream or first.arrived.api != "messages":
         return _NO_SUCH_THING
-    back = _provider(seen[1]).arrived
+    back = seen[1].upstream.arrived
     if not set(read_answer(first.body).signatures) <= set(back.signatures):
         return unverified("The reasoning did not go back, so it has no order.")
     issued, returned = _merged(block_order(first.body)), _merged(block_order(back.body))

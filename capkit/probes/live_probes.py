@@ -46,7 +46,7 @@ LIVE_PROBES = (
         judge_cache.lives_an_hour,
         PLAIN,
         asks=lambda sent: sent.markers,
-        then=lambda seen: [step.sent.body for step in seen[::2]],
+        later=lambda tokens: prompts.long_lived(tokens, (2,)),
         wait_s=judge_cache.EXPIRY_WAIT_S,
     ),
     Probe(
@@ -104,12 +104,13 @@ LIVE_PROBES = (
     ),
     Probe(
         "stop_sequences",
-        lambda _: [prompts.counting(30, 256) | compose.stop_at(f" {prompts.STOP_NUMBER}")],
+        lambda _: [prompts.counting(30, 256) | compose.stop_at(str(prompts.STOP_NUMBER))],
         judge.stops,
         asks=lambda sent: sent.stop_sequences,
     ),
     Probe("truncation", lambda _: [prompts.counting(500, prompts.SHORT_LIMIT)], judge.reports_truncation),
-    Probe("no_output_cap", lambda _: [prompts.counting(2000, None)], judge.runs_long, STREAMED),
+    # Last, since the worst case of a call with no limit may not fit under a small cap.
+    Probe("no_output_cap", lambda _: [prompts.counting(2000, None)], judge.runs_long, STREAMED, stage="last"),
     Probe(
         "stream_pacing",
         lambda _: [prompts.counting(last, 1024) for last in (300, 301)],

@@ -71,7 +71,7 @@ def plan_probes(config: Config, sample: Sample | None) -> Manifest:
             f"{config.path}: live probes compare routes, and there is only one. Add the direct route before it, "
             "or set `upstream_port` under [probe] for the wire test."
         )
-    models = list(dict.fromkeys(settings.models)) or [_usual_model(config, sample)]
+    models = list(dict.fromkeys(settings.models)) or [_usual_model(config, sample, wire)]
     for name, route in config.routes.items():
         if route.model and len(models) > 1:
             raise CapkitError(
@@ -88,13 +88,14 @@ def plan_probes(config: Config, sample: Sample | None) -> Manifest:
     )
 
 
-def _usual_model(config: Config, sample: Sample | None) -> str:
+def _usual_model(config: Config, sample: Sample | None, wire: bool) -> str:
     """The sample's commonest model, one that the routes name, or else a usual one for the baseline's API."""
     routes = list(config.routes.values())
     counts = Counter(model_of(row.request) for row in (sample.rows if sample else ()))
     named = [model for model, _ in counts.most_common()]
     named += [*(route.model for route in routes[:1]), *(model for route in routes for model in route.models)]
-    return next(filter(None, named), USUAL_MODELS[routes[0].api if routes else "messages"])
+    # On the wire any model is free, and a Messages model has the most to lose.
+    return next(filter(None, named), USUAL_MODELS[routes[0].api if routes and not wire else "messages"])
 
 
 def load_manifest(folder: Path) -> Manifest | None:

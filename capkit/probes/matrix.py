@@ -58,7 +58,7 @@ def _obstacle(probe: Probe, steps: list[Seen], manifest: Manifest) -> Verdict | 
     if not manifest.complete and len(steps) < len(probe.steps(1)):
         return unverified("The spending cap stopped the run first.")
     if not steps:
-        return unverified("capkit has no way to ask for this in the route's API.")
+        return unverified("capkit has no way to ask this of that model in that API.")
     if probe.judges_errors:
         return None
     if failure := next((step for step in steps if step.call.error), None):

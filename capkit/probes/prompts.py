@@ -145,9 +145,9 @@ def _history(tokens: int) -> list[Body]:
     return [turn("user", text(handbook(tokens)) | MARKED), turn("assistant", "Noted.")]
 
 
-def long_lived(tokens: int) -> list[Body]:
+def long_lived(tokens: int, steps: tuple[int, ...] = (0, 1)) -> list[Body]:
     """Two one-hour entries, each written and then read."""
-    return [marked_system(tokens, step, MARKED_1H, part) for part in (1, 2) for step in (0, 1)]
+    return [marked_system(tokens, step, MARKED_1H, part) for part in (1, 2) for step in steps]
 
 
 def write_read_pairs(tokens: int) -> list[Body]:

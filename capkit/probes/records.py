@@ -17,7 +17,8 @@ Level = Literal["rejected", "accepted", "round_tripped", "honoured", "equivalent
 # From worst to best. `not_verified` has no place among them.
 LEVELS: tuple[Level, ...] = ("rejected", "accepted", "round_tripped", "honoured", "equivalent")
 WORKING: tuple[Level, ...] = ("honoured", "equivalent")
-PLAIN, STREAMED = (False,), (True,)
+PLAIN: tuple[bool, ...] = (False,)
+STREAMED: tuple[bool, ...] = (True,)
 
 
 class Upstream(Struct, frozen=True):
@@ -68,11 +69,12 @@ class Probe(Struct, frozen=True):
     judge: Judge
     streams: tuple[bool, ...] = (False, True)
     asks: Callable[[Asked], Any] = bool  # false where the route's API cannot say it, and then nothing is sent
-    then: Callable[[list[Seen]], list[Body]] | None = None  # later steps, in the route's own API
+    later: Callable[[int], list[Body]] | None = None  # more steps like `steps`, after a wait
+    then: Callable[[list[Seen]], list[Body]] | None = None  # later steps made from the answers, in the route's API
     wait_s: float = 0.0  # before the later steps
     headers: dict[str, str] = {}
     judges_errors: bool = False  # a failed step goes to the judge, rather than making the cell `rejected`
-    stage: Literal["first", "timed", "failures"] = "first"
+    stage: Literal["first", "timed", "last"] = "first"
 
 
 class Cell(Struct, frozen=True):

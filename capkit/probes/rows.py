@@ -1,6 +1,6 @@
 """Turn probes into rows for the sender."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -48,30 +48,37 @@ def trials(probes: Iterable[Probe], models: Iterable[str]) -> Iterator[tuple[Pro
 
 
 def first_rows(probes: Iterable[Probe], models: Iterable[str], config: Config, nonce: str) -> list[Row]:
-    """The opening steps, each written in every route's own API."""
+    """The opening steps."""
     rows = []
     for probe, trial in trials(probes, models):
-        real_model = next(iter(config.routes.values())).model_for(trial.model) or trial.model
-        steps = probe.steps(_cached_from_tokens(real_model, config))
-        bodies = {}
-        for name, route in config.routes.items():
-            tagged = [with_tag("messages", step, trial.tag(nonce, name)) for step in steps]
-            spelt = [spelt_for(route.api, real_model, step, trial.stream) for step in tagged]
-            if any(probe.asks(read_request(route.api, body, probe.headers)) for body in spelt):
-                bodies[name] = spelt
-        rows += _rows(probe, trial, bodies, config, 0)
+        rows += _rows(probe, trial, _spelt(probe.steps, probe, trial, config, nonce), config, 0)
     return rows
 
 
-def later_rows(probes: Iterable[Probe], models: Iterable[str], config: Config, seen: SeenBy) -> list[Row]:
-    """The steps that are made from each route's own answers."""
+def later_rows(probes: Iterable[Probe], models: Iterable[str], config: Config, nonce: str, seen: SeenBy) -> list[Row]:
+    """The steps that follow a wait, or are made from each route's own answers."""
     rows = []
     for probe, trial in trials(probes, models):
         earlier = {name: seen[trial, name] for name in config.routes if (trial, name) in seen}
-        if probe.then and earlier:
-            bodies = {name: probe.then(steps) for name, steps in earlier.items()}
-            rows += _rows(probe, trial, bodies, config, max(map(len, earlier.values())))
+        bodies = _spelt(probe.later, probe, trial, config, nonce) if probe.later else {}
+        bodies |= {name: probe.then(steps) for name, steps in earlier.items() if probe.then}
+        rows += _rows(probe, trial, bodies, config, max(map(len, earlier.values()), default=0))
     return rows
+
+
+def _spelt(
+    make: Callable[[int], list[Body]], probe: Probe, trial: Trial, config: Config, nonce: str
+) -> dict[str, list[Body]]:
+    """Steps, tagged and written in the API of each route that can ask for the capability."""
+    real_model = next(iter(config.routes.values())).model_for(trial.model) or trial.model
+    steps = make(_cached_from_tokens(real_model, config))
+    bodies = {}
+    for name, route in config.routes.items():
+        tagged = [with_tag("messages", step, trial.tag(nonce, name)) for step in steps]
+        spelt = [spelt_for(route.api, real_model, step, trial.stream) for step in tagged]
+        if any(probe.asks(read_request(route.api, body, probe.headers)) for body in spelt):
+            bodies[name] = spelt
+    return bodies
 
 
 def _cached_from_tokens(model: str, config: Config) -> int:

@@ -18,10 +18,11 @@ from capkit.replay import send
 from capkit.runs import Call, Run
 from capkit.sample import Row
 
+Scripts = dict[str, tuple[bool, ...]]
 Watch = Callable[[Call], None] | None
 
 
-def plain_rows(scripts: dict[str, tuple[bool, ...]], models: list[str], config: Config, nonce: str) -> list[Row]:
+def plain_rows(scripts: Scripts, models: list[str], config: Config, nonce: str) -> list[Row]:
     """Harmless calls that fill no cell: for each name, that script (or none, for `hello`), streamed or not."""
 
     def probe(name: str, streams: tuple[bool, ...]) -> Probe:
@@ -36,11 +37,13 @@ def send_probes(
 ) -> dict[str, Run]:
     """Send every stage, or as many as the cap allows, and return them by name."""
     probes, runs = manifest.probes, dict[str, Run]()
-    following = [p for p in probes if p.then and (p.wait_s < EXPIRY_WAIT_S or config.probe.wait_for_expiry)]
-    for stage in ("first", "timed", "second", "failures"):
+    following = [
+        p for p in probes if (p.then or p.later) and (p.wait_s < EXPIRY_WAIT_S or config.probe.wait_for_expiry)
+    ]
+    for stage in ("first", "timed", "second", "last"):
         if stage == "second":
             seen = gather(runs.values())
-            rows = later_rows(following, manifest.models, config, seen)
+            rows = later_rows(following, manifest.models, config, manifest.nonce, seen)
             waits_s = {probe.capability: probe.wait_s for probe in following}
             steps = [(trial, step.call) for (trial, _), steps in seen.items() for step in steps]
             _wait_until(max(((c.started_s or 0) + waits_s.get(t.capability, 0) for t, c in steps), default=0))

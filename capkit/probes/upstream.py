@@ -130,7 +130,7 @@ def records(folder: Path) -> Iterator[Record]:
     decode = msgspec.json.Decoder(Record).decode
     try:
         with open(folder / UPSTREAM, "rb") as file, zstandard.ZstdDecompressor().stream_reader(file) as reader:
-            yield from map(decode, io.BufferedReader(reader, 2**20))  # type: ignore[type-var]
+            yield from map(decode, io.BufferedReader(reader, 2**20))
     except (OSError, zstandard.ZstdError, msgspec.DecodeError):
         raise CapkitError(
             f"{folder / UPSTREAM} is missing or damaged. Copy the whole folder, or start a new run."

@@ -4,25 +4,29 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
+from typing import get_args
 
 import orjson
 from msgspec.structs import replace
 
-from capkit.apis.requests import LIVE_APIS, model_of
+from capkit.apis.requests import model_of
 from capkit.config import Config, Route
+from capkit.config.sandbox import Api
 from capkit.errors import CapkitError
 from capkit.probes.manifest import SAMPLE, Manifest
 from capkit.probes.records import PLAIN
-from capkit.probes.stages import Watch, plain_rows, send_probes, send_stage
+from capkit.probes.stages import Scripts, Watch, plain_rows, send_probes, send_stage
 from capkit.probes.upstream import Recorder, recording
 from capkit.replay import send
 from capkit.replay.refusals import reason
 from capkit.runs import Call, Run, private_folder
 from capkit.sample import Row, Sample
 
-_BOTH = (False, True)
+_BOTH: tuple[bool, ...] = (False, True)
 # What makes a gateway fall back, and enough ordinary calls to meet a second deployment behind the same name.
-_BEFORE_SAMPLE = dict.fromkeys(("429", "529", "400", "refusal"), PLAIN) | {f"hello{n}": _BOTH for n in range(4)}
+_BEFORE_SAMPLE: Scripts = dict.fromkeys(("429", "529", "400", "refusal"), PLAIN) | {
+    f"hello{n}": _BOTH for n in range(4)
+}
 _KEY_REFUSED = (401, 402, 403)
 
 
@@ -57,9 +61,7 @@ def _models_by_route(rows: list[Row], routes: list[str], default: str) -> dict[s
     }
 
 
-def _for_each_model(
-    scripts: dict[str, tuple[bool, ...]], models: dict[str, list[str]], config: Config, nonce: str
-) -> list[Row]:
+def _for_each_model(scripts: Scripts, models: dict[str, list[str]], config: Config, nonce: str) -> list[Row]:
     """Harmless rows for each route, under each model's name that it will be sent."""
     rows = plain_rows(scripts, list(dict.fromkeys(chain(*models.values()))), config, nonce)
     return [replace(row, only_routes=tuple(r for r in models if model_of(row.request) in models[r])) for row in rows]
@@ -79,7 +81,7 @@ def _upstream(config: Config, folder: Path, sample_api: str | None) -> Iterator[
         own_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         if not routes:
             gateway = stack.enter_context(serve_gateway(own_url, config.sandbox.faults))
-            api = config.sandbox.direct_api or (sample_api if sample_api in LIVE_APIS else "messages")
+            api = config.sandbox.direct_api or next((one for one in get_args(Api) if one == sample_api), "messages")
             routes = {
                 "direct": simulated_route(own_url, api),
                 "gateway": simulated_route(gateway.url, config.sandbox.api or api),

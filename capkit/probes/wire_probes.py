@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from capkit.apis import compose
-from capkit.apis.requests import Body, with_output_limit
+from capkit.apis.requests import Body
 from capkit.probes import judge_cache, judge_live, prompts
 from capkit.probes import judge_wire as judge
 from capkit.probes.records import PLAIN, STREAMED, Judge, Probe
@@ -33,9 +33,7 @@ def ending(capability: str, script: str) -> Probe:
 
 def failure(capability: str, script: str, verdict: Judge, streams: tuple[bool, ...]) -> Probe:
     """A failure. These go last, since a gateway may then rest the provider for a while."""
-    return Probe(
-        capability, lambda _: [prompts.scripted(script)], verdict, streams, judges_errors=True, stage="failures"
-    )
+    return Probe(capability, lambda _: [prompts.scripted(script)], verdict, streams, judges_errors=True, stage="last")
 
 
 WIRE_PROBES = (
@@ -62,7 +60,7 @@ WIRE_PROBES = (
         lambda _: [prompts.marked_system(_SHORT, step) for step in (0, 1)],
         judge.same_prefix("system", "The same system prompt arrived changed"),
         PLAIN,
-        then=lambda seen: [with_output_limit(seen[0].sent.api, seen[0].sent.body, 65)],
+        later=lambda _: [prompts.marked_system(_SHORT, 2)],
         wait_s=1.1,  # long enough for an inserted time of day to change
     ),
     Probe(
@@ -91,6 +89,7 @@ WIRE_PROBES = (
         lambda _: [prompts.thinking_tool_turn(compose.think(1024), "interleaved")],
         judge.keeps_block_order,
         then=judge_live.second_turns,
+        judges_errors=True,
     ),
     arrival("reasoning_budget", "The budget was dropped or lowered.", prompts.puzzle(0, 8000) | compose.think(5000)),
     arrival(

@@ -9,6 +9,7 @@ from capkit import show
 from capkit.probes.analysis import Probed
 from capkit.probes.capabilities import CAPABILITIES
 from capkit.probes.records import WORKING, Cell
+from capkit.summary import call_stats
 from capkit.text import counted, usd
 
 _GOOD, _PARTLY, _LOST, _UNKNOWN = "#cfe8d5", "#fbe9bd", "#f5c6ae", "#eceef1"
@@ -40,32 +41,30 @@ def answer(probed: Probed) -> None:
     real = not all(route.simulated for route in manifest.routes.values())
     if probed.simulated and real:
         show.html(f'<p class="simulated">{escape(_STAND_IN.format(baseline))}</p>')
-    sentences, figures = [], {}
+    sentences, figures = [], dict[str, str]()
     for route in routes:
         states = _states(probed, route)
         total = states.total()
         sentences.append(
-            f"`{route}` loses {states['lost']} of {total} capabilities, and keeps {states['working']}."
+            f"The route {route} loses {states['lost']} of {total} capabilities, and keeps {states['working']}."
             if states["lost"]
-            else f"No loss was found on `{route}`: {states['working']} of {total} capabilities are shown to work."
+            else f"No loss was found on {route}: {states['working']} of {total} capabilities are shown to work."
         )
         shown = _STATES if len(routes) == 1 else _STATES[:1]
         figures |= {f"{state} on {route}": str(states[state]) for state in shown}
         if probed.sample:
-            figures |= _extra_cost(probed, route, baseline)
+            figures |= _extra_cost(probed, route)
     figures["spent on probes"] = usd(0 if probed.simulated else probed.spent_usd)
     if not manifest.complete:
         sentences.insert(0, "The spending cap stopped this run, so it is incomplete.")
     show.answer(" ".join(sentences), figures, probed.findings, _next_steps(probed), probed.simulated and not real)
 
 
-def _extra_cost(probed: Probed, route: str, baseline: str) -> dict[str, str]:
-    own, base = probed.routes[route], probed.routes[baseline]
-    if own.get("monthly_gap_usd") is not None:
-        return {f"extra a month on {route}, estimated": usd(own["monthly_gap_usd"])}
-    each = [figures.get("usd_per_1000_calls") for figures in (own, base)]
-    gap_usd = None if each[0] is None or each[1] is None else each[0] - each[1]
-    return {f"extra per 1,000 calls on {route}, estimated": usd(gap_usd)}
+def _extra_cost(probed: Probed, route: str) -> dict[str, str]:
+    figures = probed.routes[route]
+    if figures.get("monthly_gap_usd") is not None:
+        return {f"extra a month on {route}, estimated": usd(figures["monthly_gap_usd"])}
+    return {f"extra per 1,000 calls on {route}, estimated": usd(figures.get("gap_usd_per_1000_calls"))}
 
 
 def _next_steps(probed: Probed) -> list[str]:
@@ -155,6 +154,11 @@ def sample_costs(probed: Probed) -> None:
     if probed.sample is None:
         return
     frame = pd.DataFrame(probed.sample.study.workloads)
+    calls = defaultdict(list)
+    for call in probed.sample.study.run.calls:
+        calls[call.route, call.row.workload].append(call)
+    keys = zip(frame["route"], frame["workload"], strict=True)
+    frame["cached_share"] = [call_stats(calls[key])["cached_share"] for key in keys]
     monthly = frame["monthly_usd"].notna().any()
     money = {"monthly_usd": "a month", "monthly_gap_usd": "extra a month"} if monthly else {}
     money = {"usd_per_1000_calls": "per 1,000 calls"} | money

@@ -1,0 +1,98 @@
+"""The probes must find for themselves what LiteLLM and Portkey are known to lose, and nothing else."""
+
+import pytest
+
+from capkit import run_probes
+from capkit.config import Config, Replay, Route
+from capkit.config.costs import Traffic
+from capkit.config.probes import Probe
+from capkit.examples import example
+
+LITELLM_TRANSLATED = {"strict_tools", "beta_headers", "pause", "context_exceeded"}
+PORTKEY_MESSAGES = {"cache_top_level", "reasoning_effort", "structured_output"}
+PORTKEY_LAX = PORTKEY_MESSAGES | {"cache_ttl_1h", "cache_tool_result", "later_system", "usage_totals"}
+PORTKEY_LAX |= {"strict_tools", "tool_schema", "parallel_limit", "documents", "citations"}
+PORTKEY_CHAT = PORTKEY_LAX | {"reasoning_signature", "refusal", "pause", "context_exceeded"}
+
+
+def wire_test(route, port, sample=None, **more):
+    return run_probes(Config(routes={"gateway": route}, probe=Probe(upstream_port=port), **more), sample)
+
+
+def losses(probed, route="gateway"):
+    return {cell.capability for cell in probed.cells if cell.route == route and cell.severity == "loss"}
+
+
+def levels(probed, capability, route="gateway"):
+    return {cell.level for cell in probed.cells if (cell.route, cell.capability) == (route, capability)}
+
+
+def base_url(server, api):
+    return server.url if api == "messages" else f"{server.url}/v1"
+
+
+@pytest.mark.parametrize(
+    ("api", "lost", "order"),
+    [
+        ("chat", LITELLM_TRANSLATED, "round_tripped"),
+        ("responses", LITELLM_TRANSLATED, "round_tripped"),
+        ("messages", set(), "honoured"),
+    ],
+)
+def test_litellm_on_the_wire(api, lost, order, litellm, upstream_port):
+    route = Route(api=api, base_url=base_url(litellm, api), key_env=litellm.key_env, model="claude")
+    probed = wire_test(route, upstream_port)
+    assert losses(probed) == lost
+    assert levels(probed, "reasoning_order") == {order}
+    for capability in ("cache_ttl_1h", "cache_tool_result", "later_system", "reasoning_signature", "documents"):
+        assert levels(probed, capability) == {"honoured"}
+
+
+@pytest.mark.parametrize(
+    ("api", "lax", "lost"),
+    [("chat", False, PORTKEY_CHAT), ("chat", True, PORTKEY_LAX), ("messages", False, PORTKEY_MESSAGES)],
+)
+def test_portkey_on_the_wire(api, lax, lost, portkey, upstream_port):
+    headers = portkey.headers(f"http://127.0.0.1:{upstream_port}", lax=lax) | {"authorization": "Bearer dummy"}
+    probed = wire_test(Route(api=api, base_url=base_url(portkey, api), headers=headers), upstream_port)
+    assert losses(probed) == lost
+    assert levels(probed, "reasoning_signature") == {"accepted" if "reasoning_signature" in lost else "honoured"}
+
+
+def test_the_lifetime_that_portkey_strips_is_priced_although_its_usage_hides_it(portkey, upstream_port):
+    headers = portkey.headers(f"http://127.0.0.1:{upstream_port}") | {"authorization": "Bearer dummy"}
+    route = Route(api="chat", base_url=f"{portkey.url}/v1", headers=headers)
+    probed = wire_test(route, upstream_port, example("s.jsonl"), traffic=Traffic(calls_per_day=2000))
+    priced = [finding for finding in probed.findings if finding.code == "cache_ttl_downgraded" and finding.monthly_usd]
+    assert [(finding.workloads, finding.monthly_usd > 0) for finding in priced] == [(("drafting",), True)]
+
+
+def test_the_example_sample_loses_nothing_through_litellm_messages(litellm, upstream_port):
+    route = Route(api="messages", base_url=litellm.url, key_env=litellm.key_env)
+    config = Config(routes={"gateway": route}, probe=Probe(upstream_port=upstream_port, capabilities=("images",)))
+    probed = run_probes(config, example("s.jsonl"))
+    assert probed.sample.tallies["gateway", "cache_system"].asked > 50
+    assert not [finding for finding in probed.findings if finding.severity == "loss"]
+
+
+def test_live_probes_on_a_real_model(llama, litellm, portkey):
+    routes = {
+        "direct": Route(api="chat", base_url=f"{llama.url}/v1", model=llama.model),
+        "litellm": Route(api="chat", base_url=f"{litellm.url}/v1", key_env=litellm.key_env, model="smol-messages"),
+        "portkey": Route(
+            api="chat",
+            base_url=f"{portkey.url}/v1",
+            headers=portkey.headers(llama.url) | {"authorization": "Bearer dummy"},
+        ),
+    }
+    config = Config(
+        routes=routes,
+        probe=Probe(capabilities=("later_system", "truncation", "no_added_prompt", "stream_usage")),
+        prices={"input": 0, "output": 0},
+        traffic=Traffic(min_cache_tokens=300),
+        replay=Replay(concurrency=1),
+    )
+    probed = run_probes(config)
+    assert not probed.simulated
+    assert (losses(probed, "litellm"), losses(probed, "portkey")) == (set(), {"later_system"})
+    assert levels(probed, "later_system", "litellm") <= {"honoured", "equivalent"}

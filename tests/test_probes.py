@@ -1,0 +1,356 @@
+"""Whole probe runs against the sandbox and against small gateways made here."""
+
+import json
+import threading
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socket import create_server
+
+import pytest
+import zstandard
+from click.testing import CliRunner
+from msgspec.structs import replace
+
+from capkit import CapkitError, run_probes
+from capkit.cli import main
+from capkit.config import Config, Replay, Route
+from capkit.config.costs import Traffic
+from capkit.config.probes import Probe
+from capkit.config.sandbox import Sandbox
+from capkit.probes import judge_cache, stages
+from capkit.probes.capabilities import CAPABILITIES
+from capkit.probes.live_probes import LIVE_PROBES
+from capkit.probes.wire_probes import WIRE_PROBES
+from capkit.sandbox import serve_gateway, serve_provider
+
+SECRET = "zebra-confidential-7781"
+PROVIDER_KEY = "sk-provider-9f8e7d6c5b4a"
+NOWHERE = Route(api="messages", base_url="http://127.0.0.1:9", key_env="A_KEY_THAT_IS_NOT_SET")
+
+
+def sandboxed(*capabilities, faults=(), api="messages", live=False, **more):
+    return Config(sandbox=Sandbox(faults=faults, api=api), probe=Probe(capabilities=capabilities, live=live), **more)
+
+
+def levels(probed, route="gateway"):
+    return {(cell.capability, cell.level, cell.severity) for cell in probed.cells if cell.route == route}
+
+
+def write_sample(path, rows=6, **fields):
+    marker = {"type": "ephemeral", "ttl": "1h"}
+    system = [{"type": "text", "text": f"{SECRET} rules. " * 400, "cache_control": marker}]
+    tool = {"name": SECRET, "input_schema": {"type": "object", "properties": {SECRET: {"minLength": 2}}}}
+    body = {"model": "claude-sonnet-4-6", "max_tokens": 50, "system": system, "tools": [tool], **fields}
+    lines = [json.dumps(body | {"messages": [{"role": "user", "content": f"Hello {n}"}]}) for n in range(rows)]
+    path.write_text("\n".join(lines), encoding="utf-8")
+    return path
+
+
+def post(url, body):
+    headers = {"x-api-key": PROVIDER_KEY, "x-odd-name": PROVIDER_KEY}
+    request = urllib.request.Request(f"{url}/v1/messages", json.dumps(body).encode(), headers)
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+            return response.status, response.read()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read()
+
+
+@contextmanager
+def own_gateway(forward, *capabilities):
+    """A config for the wire test of a gateway whose behaviour is `forward(body, upstream_url)`, and its calls."""
+    with create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    calls = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            calls.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            status, data = forward(calls[-1], f"http://127.0.0.1:{port}")
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(data)
+
+        def log_message(self, *_):
+            pass
+
+    ThreadingHTTPServer.request_queue_size = 64
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        gateway = Route(api="messages", base_url=f"http://127.0.0.1:{server.server_port}")
+        probe = Probe(upstream_port=port, capabilities=capabilities or ("cache_system",))
+        try:
+            yield Config(routes={"direct": NOWHERE, "gateway": gateway}, probe=probe), calls
+        finally:
+            server.shutdown()
+
+
+def faithful(body, upstream):
+    return post(upstream, body)
+
+
+@contextmanager
+def hosted(*capabilities, faults=(), clock=time.monotonic, **more):
+    """Live probes over routes that capkit takes for real ones, the gateway under an alias."""
+    with serve_provider(clock=clock) as provider, serve_gateway(provider.url, faults) as gateway:
+        routes = {
+            "direct": Route(api="messages", base_url=provider.url),
+            "gateway": Route(api="chat", base_url=f"{gateway.url}/v1", model="claude"),
+        }
+        yield Config(routes=routes, probe=Probe(capabilities=capabilities), **more)
+
+
+def test_every_capability_has_a_wire_probe_and_most_a_live_one():
+    assert [probe.capability for probe in WIRE_PROBES] == list(CAPABILITIES)
+    assert len({probe.capability for probe in LIVE_PROBES} & CAPABILITIES.keys()) == len(LIVE_PROBES) >= 20
+
+
+@pytest.mark.parametrize("api", ["messages", "chat", "responses"])
+def test_a_faithful_gateway_loses_nothing_on_the_wire(api):
+    probed = run_probes(sandboxed(api=api))
+    assert not [finding for finding in probed.findings if finding.severity == "loss"]
+    assert len({name for name, level, _ in levels(probed) if level == "honoured"}) >= 44
+
+
+@pytest.mark.parametrize("api", ["messages", "chat", "responses"])
+def test_a_faithful_gateway_is_equivalent_live(api):
+    probed = run_probes(sandboxed(api=api, live=True))
+    assert not probed.findings
+    assert len({name for name, level, _ in levels(probed) if level == "equivalent"}) >= 24
+    assert ("pause", "not_verified", None) in levels(probed)
+    assert "equivalent" not in {level for _, level, _ in levels(probed, "direct")}
+
+
+def test_a_model_that_caches_by_itself_is_sent_no_markers():
+    config = sandboxed("cache_system", "cache_ttl_1h", live=True)
+    probed = run_probes(
+        replace(config, sandbox=Sandbox(faults=(), direct_api="chat"), probe=replace(config.probe, models=("gpt-5.4",)))
+    )
+    assert levels(probed, "direct") == {("cache_system", "honoured", None), ("cache_ttl_1h", "not_verified", None)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "capability", "level"),
+    [
+        ("marker-stripped", "cache_system", "accepted"),
+        ("marker-partial", "cache_conversation", "round_tripped"),
+        ("prefix-volatile", "cache_system", "round_tripped"),
+        ("ttl-downgraded", "cache_ttl_1h", "accepted"),
+        ("system-hoisted", "later_system", "round_tripped"),
+        ("usage-double-counted", "usage_totals", "round_tripped"),
+        ("stream-usage-lost", "stream_usage", "accepted"),
+        ("signature-dropped", "reasoning_signature", "accepted"),
+        ("reasoning-not-replayed", "reasoning_signature", "round_tripped"),
+        ("strict-dropped", "strict_tools", "accepted"),
+        ("param-dropped", "parallel_limit", "accepted"),
+        ("param-dropped", "stop_sequences", "accepted"),
+        ("default-injected", "no_output_cap", "accepted"),
+        ("content-dropped", "documents", "accepted"),
+        ("prompt-injected", "no_added_prompt", "accepted"),
+        ("citations-dropped", "citations", "accepted"),
+        ("stop-reason-collapsed", "truncation", "accepted"),
+        ("tool-calls-merged", "parallel_tools", "accepted"),
+        ("response-cached", "fresh_answers", "accepted"),
+    ],
+)
+def test_live_probes_find_a_fault_from_answers_alone(fault, capability, level):
+    assert (capability, level, "loss") in levels(
+        run_probes(sandboxed(capability, faults=(fault,), api="chat", live=True))
+    )
+
+
+def test_live_probes_never_accuse_on_what_they_cannot_see():
+    faults = ("cache-usage-hidden", "reasoning-setting-lost")
+    probed = run_probes(sandboxed("cache_system", "reasoning_effort", faults=faults, live=True))
+    assert levels(probed) == {("cache_system", "not_verified", "review"), ("reasoning_effort", "accepted", None)}
+
+
+def test_a_history_that_is_never_cached_is_not_blamed_on_the_later_system_message():
+    probed = run_probes(sandboxed("later_system", faults=("marker-stripped",), live=True))
+    assert levels(probed) == {("later_system", "not_verified", None)}
+
+
+def test_nothing_is_held_against_a_route_where_the_baseline_shows_no_effect():
+    too_short = Traffic(min_cache_tokens=100)
+    probed = run_probes(sandboxed("cache_system", faults=("marker-stripped",), live=True, traffic=too_short))
+    assert levels(probed) == {("cache_system", "not_verified", None)}
+
+
+def test_a_fee_is_honoured_but_not_equivalent():
+    with hosted("cache_system") as config:
+        assert levels(run_probes(config)) == {("cache_system", "equivalent", None)}
+        dearer = replace(config.routes["gateway"], prices={"fee_percent": 20})
+        probed = run_probes(replace(config, routes=config.routes | {"gateway": dearer}))
+    assert levels(probed) == {("cache_system", "honoured", None)}
+    assert not probed.simulated
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"), [((), ("equivalent", None)), (("ttl-downgraded",), ("accepted", "loss"))]
+)
+def test_waiting_shows_whether_an_entry_outlives_five_minutes(faults, expected, monkeypatch):
+    skipped_s, wall = [], time.time
+    monkeypatch.setattr(stages, "_wait_until", lambda moment_s: skipped_s.append(moment_s - wall()))
+    monkeypatch.setattr(time, "time", lambda: wall() + sum(skipped_s))
+    with hosted("cache_ttl_1h", faults=faults, clock=lambda: time.monotonic() + sum(skipped_s)) as config:
+        probed = run_probes(replace(config, probe=replace(config.probe, wait_for_expiry=True)))
+    assert skipped_s == [pytest.approx(judge_cache.EXPIRY_WAIT_S, abs=10)]
+    assert levels(probed) == {("cache_ttl_1h", *expected)}
+    assert all("six idle minutes" in cell.evidence for cell in probed.cells)
+
+
+def test_the_cap_holds_across_stages_and_the_run_resumes(tmp_path):
+    with hosted("truncation", "no_output_cap", replay=Replay(max_usd=0.1)) as config:
+        stopped = run_probes(config, run_dir=tmp_path / "run")
+        paid = (tmp_path / "run/live/first/calls.jsonl").read_bytes()
+        resumed = run_probes(replace(config, replay=Replay()), run_dir=tmp_path / "run")
+    assert 0 < stopped.spent_usd <= 0.1
+    assert not stopped.manifest.complete
+    assert levels(stopped) == {("truncation", "equivalent", None), ("no_output_cap", "not_verified", None)}
+    assert levels(resumed) == {("truncation", "equivalent", None), ("no_output_cap", "equivalent", None)}
+    assert (tmp_path / "run/live/first/calls.jsonl").read_bytes() == paid
+
+
+def test_live_probes_ask_for_a_price_before_spending():
+    with hosted("truncation") as config, pytest.raises(CapkitError, match="No price is known"):
+        run_probes(replace(config, probe=replace(config.probe, models=("house-model",))))
+
+
+def test_the_wire_test_needs_no_key_or_price_and_one_route_is_enough():
+    with own_gateway(faithful) as (config, _):
+        probe = replace(config.probe, models=("house-model",))
+        probed = run_probes(Config(routes={"mine": config.routes["gateway"]}, probe=probe, replay=Replay(max_usd=0)))
+    assert levels(probed, "mine") == {("cache_system", "honoured", None)}
+    assert probed.simulated
+
+
+def test_a_gateway_that_points_elsewhere_gets_one_canary_and_nothing_more(tmp_path):
+    with (
+        serve_provider() as real,
+        own_gateway(lambda body, _: post(real.url, body)) as (config, calls),
+        pytest.raises(CapkitError, match=rf"(?s)did not come from.*:{config.probe.upstream_port}.*fallbacks off"),
+    ):
+        run_probes(config, write_sample(tmp_path / "s.jsonl"))
+    assert len(calls) == 1
+    assert calls[0]["max_tokens"] <= 32
+
+
+@pytest.mark.parametrize("leak", ["on 529", "on 400", "with a bad key", "one call in five", "for one model"])
+def test_no_row_of_the_sample_reaches_a_gateway_that_can_leak(leak, tmp_path):
+    def forward(body, upstream):
+        status, data = post(upstream, body)
+        if leak == "with a bad key" and status == 429:
+            return 401, b"{}"
+        spread = leak == "one call in five" and len(calls) >= 5
+        if spread or leak == f"on {status}" or (leak == "for one model" and "opus" in body["model"]):
+            return post(real.url, json.loads(json.dumps(body).replace("SANDBOX:", "")))
+        return status, data
+
+    sample = write_sample(tmp_path / "s.jsonl")
+    rare = {"model": "claude-opus-4-6", "max_tokens": 9, "messages": [{"role": "user", "content": SECRET}]}
+    sample.write_text(f"{sample.read_text(encoding='utf-8')}\n{json.dumps(rare)}", encoding="utf-8")
+    with (
+        serve_provider() as real,
+        own_gateway(forward) as (config, calls),
+        pytest.raises(CapkitError, match="fallbacks off"),
+    ):
+        run_probes(config, sample)
+    assert SECRET not in json.dumps(calls)
+
+
+def test_a_gateway_that_is_down_is_named_and_the_same_folder_then_serves(tmp_path):
+    down = [True]
+    with own_gateway(lambda body, upstream: (502, b"") if down else post(upstream, body)) as (config, _):
+        with pytest.raises(CapkitError, match=r"`gateway`.*failed its canary: HTTP 502"):
+            run_probes(config, run_dir=tmp_path / "run")
+        down.clear()
+        assert levels(run_probes(config, run_dir=tmp_path / "run")) == {("cache_system", "honoured", None)}
+
+
+def test_a_refusal_is_a_loss_only_where_the_baseline_takes_the_request():
+    def forward(body, upstream):
+        return (400, b"{}") if "tools" in body else (503, b"{}") if "system" in body else post(upstream, body)
+
+    with own_gateway(forward, "strict_tools", "cache_system") as (config, _):
+        assert levels(run_probes(config)) == {
+            ("strict_tools", "rejected", "loss"),
+            ("cache_system", "not_verified", None),
+        }
+
+
+def test_the_sample_shows_what_never_arrives_and_what_that_costs(tmp_path):
+    def forward(body, upstream):
+        sent = json.loads(json.dumps(body).replace(', "ttl": "1h"', "").replace('"minLength": 2', ""))
+        sent = {name: value for name, value in sent.items() if name not in ("top_k", "top_p")}
+        status, data = post(upstream, sent | {"api_key": PROVIDER_KEY})
+        return status, data.replace(b"cache_creation", b"hidden")
+
+    sample, folder = write_sample(tmp_path / "s.jsonl", top_k=5, top_p=1), tmp_path / "run"
+    with own_gateway(forward) as (config, calls):
+        config = replace(config, traffic=Traffic(calls_per_day=200))
+        probed = run_probes(config, sample, folder)
+        sent = len(calls)
+        assert run_probes(config, sample, folder).findings == probed.findings
+        assert run_probes(Config(), None, folder).cells == probed.cells
+        assert len(calls) == sent
+        with pytest.raises(CapkitError, match="the sample changed"):
+            run_probes(config, write_sample(tmp_path / "other.jsonl"), folder)
+
+    losses = [finding for finding in probed.findings if finding.severity == "loss"]
+    assert [f.monthly_usd > 1 for f in losses if f.code == "cache_ttl_downgraded" and f.monthly_usd] == [True]
+    assert [(f.count, f.of) for f in losses if f.code == "schema_altered"] == [(6, 6)]
+    assert [f.path for f in losses if "top_" in (f.path or "")] == ["root['top_k']"]  # a top_p of 1 is the default
+
+    for name in ("summary.json", "matrix.csv", "differences.csv"):
+        assert SECRET not in (folder / name).read_text(encoding="utf-8")
+    with zstandard.open(folder / "wire/upstream.jsonl.zst") as file:
+        stored = file.read() + b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    assert SECRET.encode() in stored
+    assert PROVIDER_KEY.encode() not in stored
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (sandboxed("cache_sytem"), "Did you mean `cache_system`"),
+        (Config(routes={"direct": NOWHERE}), "there is only one"),
+        (
+            Config(routes={"a": replace(NOWHERE, model="m"), "b": NOWHERE}, probe=Probe(models=("x", "y"))),
+            "one `model`",
+        ),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_made(config, message, tmp_path):
+    with pytest.raises(CapkitError, match=message):
+        run_probes(config)
+    assert not list(tmp_path.iterdir())
+
+
+def test_compare_shows_what_an_upgrade_broke(tmp_path):
+    def compare(*names):
+        return CliRunner().invoke(main, ["compare", *(str(tmp_path / name) for name in names)])
+
+    for name, faults in {"old": ("strict-dropped",), "new": ("ttl-downgraded",)}.items():
+        run_probes(sandboxed("strict_tools", "cache_ttl_1h", "images", faults=faults), run_dir=tmp_path / name)
+    run_probes(sandboxed("strict_tools", api="chat"), run_dir=tmp_path / "chat")
+    upgrade = compare("old", "new/summary.json")
+    assert upgrade.exit_code == 1
+    assert upgrade.output.startswith("regressed   gateway claude-sonnet-4-6 cache_ttl_1h: honoured -> accepted.")
+    assert upgrade.output.endswith("2 regressed, 2 improved\n")
+    assert (compare("old", "old").exit_code, compare("old", "old").output) == (0, "No cell changed.\n")
+    assert [compare("old", other).exit_code for other in ("chat", "old/probe.json", "missing")] == [2, 2, 2]
+
+
+def test_the_notebook_shows_the_matrix_and_no_text_of_the_sample(run_notebook, tmp_path):
+    notebook = run_notebook("probe", tmp_path, sample=write_sample(tmp_path / "s.jsonl"), run_dir=tmp_path / "run")
+    summary = json.loads((tmp_path / "run/summary.json").read_text(encoding="utf-8"))
+    matrix = {(cell["route"], cell["capability"]): cell["level"] for cell in summary["matrix"]}
+    assert summary["simulated"] is True
+    assert (matrix["direct", "cache_system"], matrix["gateway", "cache_system"]) == ("honoured", "accepted")
+    page = json.dumps(notebook)
+    assert "Simulated" in page
+    assert "accepted, lost" in page
+    assert SECRET not in page
