@@ -94,12 +94,14 @@ def test_few_shot_prompts_are_no_conversation():
     assert {row.conversation for row in read_sample("s.jsonl").rows} == {None}
 
 
-def test_the_prefix_of_an_arrival_ends_at_the_marker():
-    def system(marked, after):
-        return [{"type": "text", "text": marked, **MARKER}, {"type": "text", "text": after}]
+@pytest.mark.parametrize("place", ["system", "messages"])
+def test_the_prefix_of_an_arrival_ends_at_the_marker(place):
+    def prompt(marked, after):
+        blocks = [{"type": "text", "text": marked, **MARKER}, {"type": "text", "text": after}]
+        return {place: blocks if place == "system" else [{"role": "user", "content": blocks}]}
 
     texts = [("Help.", "09:00"), ("Help.", "09:01"), ("Help. 09:02", "")]
-    sample_logs(write(call(0, system=system(*pair)) for pair in texts), "s.jsonl")
+    sample_logs(write(call(0, **prompt(*pair)) for pair in texts), "s.jsonl")
     first, second, third = (arrival["prefix"] for arrival in arrivals())
     assert first == second != third
 

@@ -56,7 +56,7 @@ def tool_names(tools: list[Any]) -> list[str]:
 
 
 def prefix_key(model: str | None, body: Body) -> str:
-    """Equal for requests that can share a cache entry for their tools and system prompt."""
+    """Equal for requests that can share a cache entry for their tools and system prompt, or a marked document."""
     tools, system = stable_start(body)
     # Whatever follows the last marker, such as today's date, is not part of the entry.
     for end in range(len(system), 0, -1):
@@ -64,9 +64,24 @@ def prefix_key(model: str | None, body: Body) -> str:
             return xxh3_64_hexdigest(orjson.dumps((model, tools, system[:end])))
     if tools and isinstance(tools[-1], dict) and not _MARKERS.isdisjoint(tools[-1]):
         return xxh3_64_hexdigest(orjson.dumps((model, tools)))
+    if document := _marked_opening(_turns(body)):
+        return xxh3_64_hexdigest(orjson.dumps((model, tools, system, document)))
     data = orjson.dumps((model, tools, system))
     # Automatic caches match any long enough start. Claude's needs all that precedes the marker.
     return xxh3_64_hexdigest(data if "claude" in (model or "") else data[:_SHORTEST_CACHED_BYTES])
+
+
+def _marked_opening(turns: list[Any]) -> list[Any]:
+    """The first message up to a marker that is not at the request's end: a document that several questions share."""
+    for turn in turns:
+        if isinstance(turn, dict) and turn.get("role") not in _SYSTEM_ROLES:
+            blocks = turn.get("content")
+            if isinstance(blocks, list):
+                for end, block in enumerate(blocks[:-1] if turn is turns[-1] else blocks, 1):
+                    if isinstance(block, dict) and not _MARKERS.isdisjoint(block):
+                        return blocks[:end]
+            break
+    return []
 
 
 def turn_keys(body: Body) -> tuple[int, int | None]:
