@@ -214,6 +214,23 @@ def test_a_baseline_that_began_warm_neither_prices_nor_accuses_a_cold_run(provid
     assert abs(report["monthly_usd"]) < 20  # of a bill of about USD 400
 
 
+def test_tokens_that_the_request_does_not_hold_still_point_at_the_route():
+    def log(cached):
+        usage = {"prompt_tokens": 10_000, "completion_tokens": 9, "prompt_tokens_details": {"cached_tokens": cached}}
+        stored_file = {"role": "user", "content": [{"type": "file", "file": {"file_id": "f"}}]}
+        requests = [
+            {"model": "gpt-4.1", "messages": [stored_file, {"role": "user", "content": n * 99}]} for n in "abcde"
+        ]
+        return write("calls.jsonl", *({"request": body, "response": {"usage": usage}} for body in requests))
+
+    limits = {"minimum_cached_input_ratio": 0.7, "calls_per_day": 4000}
+    write("contract.json", {"contract_id": "c", "stable_segments": ["knowledge_pack"]} | limits)
+    bless(log(9000))
+    report = check(log(4200)).json
+    assert report["cause"] == "route"
+    assert report["monthly_usd"] == pytest.approx(4800 * 1.5e-6 * 4000 * 30, rel=0.01)
+
+
 def edited(change):
     rows = [json.loads(line) for line in Path("calls.jsonl").read_text(encoding="utf-8").splitlines()]
     return write("edited.jsonl", *(change(rows) or rows))
@@ -249,8 +266,12 @@ def test_a_log_without_prompts_blames_nobody(blessed):
     assert (report["verdict"], codes(report), report["cause"]) == ("fail", {"prompts_unrecorded"}, None)
 
 
-def test_a_secret_echoed_as_the_model_is_not_repeated(blessed):
-    secret = "sk-ant-api03-Zx8Kq2Lm9Pw4Rt7Yv1Bn5Cd3Fg6Hj0"
+def test_the_vendors_name_before_a_model_is_no_change(blessed):
+    assert check(edited(lambda rows: rows[0]["response"].update(model="deepseek/DeepSeek-V4-Pro"))).json["issues"] == []
+
+
+@pytest.mark.parametrize("secret", ["sk-ant-api03-Zx8Kq2Lm9Pw4Rt7Yv1Bn5Cd3Fg6Hj0", "zx8k", "zx8k/qwen3"])
+def test_a_secret_echoed_as_the_model_is_not_repeated(blessed, secret):
     result = check(edited(lambda rows: rows[0]["response"].update(model=secret)))
     assert "resolved_model_changed" in codes(result.json)
     assert "Zx8K".lower() not in result.output.lower()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capkit.apis.routing import read_routing
+from capkit.apis.routing import gateway_retries
 from capkit.apis.segments import BUILT_IN, parse_path
 from capkit.apis.tags import route_tag, with_tag
 from capkit.apis.translate import translate
@@ -155,11 +155,6 @@ def test_any_path_is_refused_or_followed(path):
         assert ("mine" in record.segment_fingerprints) != ("mine" in record.missing_segments)
 
 
-def test_routing_headers():
-    headers = {"x-litellm-model-name": "anthropic/claude-x", "x-litellm-attempted-fallbacks": "1"}
-    assert read_routing(headers | {"x-litellm-attempted-retries": "2"}) == ("claude-x", 2, True)
-    assert read_routing({"x-portkey-retry-attempt-count": "0", "x-litellm-attempted-fallbacks": "0"}) == (
-        None,
-        0,
-        False,
-    )
+def test_retries_that_a_gateway_discloses():
+    assert gateway_retries({"x-litellm-attempted-retries": "2"}) == 2
+    assert gateway_retries({"x-portkey-retry-attempt-count": "0", "x-litellm-attempted-retries": "many"}) == 0

@@ -109,10 +109,10 @@ def test_responses_spelling():
         "user",
         "system",
     ]
-    assert lost == ["root['stop_sequences']"]
+    assert lost == ["root['messages'][*]['content'][*]['type']", "root['stop_sequences']"]
     assert json.dumps(body).count('"ttl": "1h"') == json.dumps(FULL).count('"ttl": "1h"')
     assert json.loads(body["input"][2]["encrypted_content"])[0] == THOUGHT
-    assert body["input"][1]["content"][3]["file_data"] == "data:text/plain;base64,Qm9keQ=="
+    assert body["input"][1]["content"][3] == {"type": "input_text", "text": "Body"}
     assert body["tool_choice"] == {"type": "function", "name": "find"}
     assert body["text"]["format"]["schema"] is SCHEMA
     assert (body["max_output_tokens"], body["reasoning"], body["store"]) == (4000, {"effort": "high"}, False)

@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from capkit.apis.answers import read_answer
+from capkit.apis.caching import model_name
+from capkit.apis.gateways import fell_back, is_stored_answer, known_model, served_model
 from capkit.apis.requests import Body
-from capkit.apis.routing import read_routing
+from capkit.apis.routing import gateway_retries
 from capkit.apis.usage import Usage
 from capkit.apis.values import as_dict
+from capkit.contracts.families import listed_family
 from capkit.contracts.record import first_value
 from capkit.errors import CapkitError, suggest
 from capkit.logs import read_logs
 from capkit.logs.names import digest, shareable_label
+from capkit.prices.lookup import same_model
 from capkit.runs import Run, load_run, recorded_run
 from capkit.runs.folder import PLAN
 from capkit.sample import read_sample
@@ -72,14 +76,18 @@ def _logged(path: Path) -> Iterator[WorkflowCall]:
     for call in read_logs([path]):
         if call.response_cached:  # No model was called, and its counts are another call's.
             continue
+        answered = read_answer(call.response or {}).model
+        # With no request in the log, its `model` may be whatever the gateway answered.
+        asked = call.model if call.request or call.model != answered else known_model(answered or "")
+        requested, resolved = _model_labels(asked, answered)
         yield WorkflowCall(
             step=call.step or _MODEL_IN_NAME.sub("prompt", call.workload),
             workload=call.workload,
             api=call.api or "",
             request=None if call.problem else call.request,
             usage=call.usage,
-            requested_model=_model_label(call.model),
-            resolved_model=_model_label(read_answer(call.response or {}).model),
+            requested_model=requested,
+            resolved_model=resolved,
             failed=call.failed,
             retries=call.retries,
             fallback=call.fallback,
@@ -91,9 +99,11 @@ def _logged(path: Path) -> Iterator[WorkflowCall]:
 def _replayed(run: Run, route: str) -> Iterator[WorkflowCall]:
     for call in run.calls:
         # The replay's own repeats would always hit, and the workflow never makes them.
-        if call.route != route or call.repeat:
+        if call.route != route or call.repeat or is_stored_answer(call.headers):
             continue
-        routing, own_body = read_routing(call.headers), call.row.requests.get(route)
+        own_body = call.row.requests.get(route)
+        answered = served_model(call.headers) or read_answer(call.body or {}).model
+        requested, resolved = _model_labels(call.model, answered)
         yield WorkflowCall(
             step=_MODEL_IN_NAME.sub("prompt", call.row.workload),
             workload=call.row.workload,
@@ -101,20 +111,27 @@ def _replayed(run: Run, route: str) -> Iterator[WorkflowCall]:
             api=call.api if own_body else call.row.api,
             request=own_body or call.row.request,
             usage=call.usage,
-            requested_model=_model_label(call.model),
-            resolved_model=_model_label(routing.model or read_answer(call.body or {}).model),
+            requested_model=requested,
+            resolved_model=resolved,
             failed=call.error is not None,
-            retries=call.attempts - 1 + routing.retries,
-            fallback=routing.fallback,
+            retries=call.attempts - 1 + gateway_retries(call.headers),
+            fallback=fell_back(call.headers),
             simulated=run.routes[route].simulated,
             weight=call.row.weight,
         )
 
 
 @lru_cache(maxsize=256)
-def _model_label(model: str | None) -> str | None:
-    """A model's name, or its digest where a gateway has put anything else in that field."""
-    if not model:
-        return None
-    undated = re.sub(r"[-@]20\d{6}(?!\d)", "", model)
-    return model if " " not in model and shareable_label("model", undated) == undated else digest("model", model)
+def _model_labels(requested: str | None, resolved: str | None) -> tuple[str | None, str | None]:
+    """Shareable names of the model asked for and the one that answered. A digest still shows a change."""
+    undated = re.sub(r"[-@]20\d{6}(?!\d)", "", requested or "")
+    asked = requested if not requested or shareable_label("model", undated) == undated else _known_or_digest(requested)
+    if not resolved or resolved == requested:
+        return asked, resolved and asked
+    if asked and asked == requested and same_model(resolved, asked):
+        return asked, model_name(resolved)
+    return asked, _known_or_digest(resolved)
+
+
+def _known_or_digest(model: str) -> str:
+    return known_model(model) or digest(listed_family(model) or "unlisted", model)[:-8]

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from capkit.apis.caching import model_name
 from capkit.contracts.contract import Contract
 from capkit.contracts.families import family_of
 from capkit.contracts.record import Record, add_up
@@ -111,13 +112,19 @@ def _identity(contract: Contract, baseline: Record | None, candidate: Record) ->
         ("resolved_model", "resolved_model_changed", "The candidate resolved to a different model route."),
     ):
         expected, observed = getattr(contract, field, None) or getattr(baseline, field, None), getattr(candidate, field)
-        if expected is not None and observed != expected:
+        # A gateway may put the vendor before the same model's name.
+        spelling = _model_names if field == "resolved_model" else str
+        if expected is not None and (observed is None or spelling(observed) != spelling(expected)):
             yield Issue("review", code, message, observed=observed or "unknown", expected=expected)
     if expected := contract.resolved_model_family:
         observed = candidate.provider_family or candidate.resolved_model or "unknown"
         if not set(map(family_of, observed.split(SEVERAL))) <= set(map(family_of, expected.split(SEVERAL))):
             message = "The model that answered is not of the contract's family."
             yield Issue("review", "model_family_changed", message, observed=observed, expected=expected)
+
+
+def _model_names(joined: str) -> set[str]:
+    return set(map(model_name, joined.split(SEVERAL)))
 
 
 def _limits(contract: Contract, candidate: Record) -> Iterator[Issue]:

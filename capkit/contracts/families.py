@@ -14,7 +14,8 @@ _FAMILIES = {
     "Kimi": "kimi moonshot",
     "Qwen": "qwen qwq alibaba",
     "ERNIE": "ernie baidu",
-    "MiniMax": "minimax abab",
+    "MiniMax": "minimax",
+    "Doubao": "doubao bytedance",
     "StepFun": "stepfun step",
     "MiMo": "mimo xiaomi",
     "Llama": "llama meta",
@@ -24,8 +25,12 @@ _FAMILIES = {
 _BY_WORD = {word: family for family, words in _FAMILIES.items() for word in words.split()}
 
 
+def listed_family(name: str) -> str | None:
+    """The well-known family that a model, a family or a maker names."""
+    words = re.findall(r"[a-z]+", model_name(name))
+    return next((_BY_WORD[word] for at, word in enumerate(words) if word in _BY_WORD and (not at or word != "o")), None)
+
+
 def family_of(name: str) -> str:
-    """The family of a model, or the usual spelling of a family or maker."""
-    words = re.findall(r"[a-z]+", model_name(name)) or [name]
-    known = [word for at, word in enumerate(words) if word in _BY_WORD and (at == 0 or len(word) > 1)]
-    return _BY_WORD[known[0]] if known else words[0].capitalize()
+    """The family of any model."""
+    return listed_family(name) or [*re.findall(r"[a-z]+", model_name(name)), name][0].capitalize()

@@ -17,6 +17,7 @@ from capkit.contracts.reuse import Prefixes
 
 Digests = tuple[int, ...]
 
+_LEAST_BYTES_A_TOKEN = 1.5
 _COLD_SHARE = 0.1  # a call that repeats less of an earlier one than this has next to nothing to read
 
 
@@ -26,6 +27,7 @@ class _Seen(NamedTuple):
     ending: int | None  # the digest of the last block, by which a retry is known
     repeated_share: float
     marked_share: float
+    size_bytes: int
 
 
 def tally(contract: Contract, calls: Iterable[WorkflowCall]) -> Record:
@@ -58,11 +60,12 @@ def tally(contract: Contract, calls: Iterable[WorkflowCall]) -> Record:
 
 def _reduce(call: WorkflowCall, selectors: dict[str, Selector], prefixes: Prefixes) -> _Seen:
     if call.request is None:
-        return _Seen(call, None, None, 0, 0)
+        return _Seen(call, None, None, 0, 0, 0)
     blocks = own_blocks(call.api, call.request)
     shares = (0.0, 0.0) if call.failed else prefixes.add(call.request, blocks)
     segments = _segments(call.request, blocks, {n: s for n, s in selectors.items() if s.step in (None, call.step)})
-    return _Seen(call._replace(request=None), segments, blocks[-1].digest if blocks else None, *shares)
+    ending, size_bytes = blocks[-1].digest if blocks else None, sum(block.size_bytes for block in blocks)
+    return _Seen(call._replace(request=None), segments, ending, *shares, size_bytes)
 
 
 def _segments(request: Body, blocks: list[Block], selectors: dict[str, Selector]) -> dict[str, Digests]:
@@ -149,14 +152,22 @@ def _reuse(by_step: dict[str, list[_Seen]]) -> Reuse | None:
     long_lived = any(one.call.usage.long_write_tokens for one in calls)
     repeated_share = share(lambda one: one.repeated_share)
     marked_share = share(lambda one: one.marked_share)
+    input_tokens = sum(one.call.usage.input_tokens or 0 for one in calls)
     cached, unearned = sum(usage.cache_read_tokens or 0 for usage in warm), 0
-    if min(repeated_share, *(one.call.usage.cached_share or 0 for one in calls)) > _COLD_SHARE:
-        # An earlier run of the same requests warmed even the parts that production sends only once.
-        unearned = max(0, cached - round(repeated_share * sum(one.call.usage.input_tokens or 0 for one in calls)))
+    cold_start_ratio = share(lambda one: one.call.usage.cached_share or 0)
+    began_warm = all((one.call.usage.cached_share or 0) > _COLD_SHARE for one in calls)
+    if began_warm and sum(one.size_bytes for one in calls) < _LEAST_BYTES_A_TOKEN * input_tokens:
+        # Stored files or state hold most of the tokens, so shares of bytes say nothing about them.
+        cold_start_ratio = round(cold_start_ratio * (1 - 1 / len(calls)), 4)
+    elif began_warm:
+        cold_start_ratio = min(cold_start_ratio, repeated_share)
+        if repeated_share > _COLD_SHARE:
+            # An earlier run of the same requests warmed even the parts that production sends only once.
+            unearned = max(0, cached - round(repeated_share * input_tokens))
     return Reuse(
         repeated_share=repeated_share,
         marked_share=marked_share,
-        cold_start_ratio=min(repeated_share, share(lambda one: one.call.usage.cached_share or 0)),
+        cold_start_ratio=cold_start_ratio,
         long_lived=long_lived,
         warm_calls=len(warm),
         warm_input_tokens=sum(usage.input_tokens or 0 for usage in warm),

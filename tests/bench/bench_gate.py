@@ -36,7 +36,7 @@ def measure() -> Iterator[Result]:
                 file.write(json.dumps(call) + "\n")
         gate_s = best_s(lambda: check(contract, Source(log), baseline, "observe", Path(folder, "evidence")))
         work = f"`capkit check` on a log of {LOGGED_CALLS:,} calls with 120 KB prompts"
-        yield Result(work, gate_s, best_s(lambda: common_recipe(log), repeats=1), "s", "the common recipe", 0.5)
+        yield Result(work, gate_s, best_s(lambda: common_recipe(log), repeats=1), "s", "the common recipe")
 
 
 def common_recipe(log):

@@ -1,7 +1,5 @@
 """Chat Completions to OpenAI Responses; gateway extensions go along in the spelling that they have there."""
 
-import base64
-
 import msgspec
 
 from capkit.apis.translate import chat
@@ -87,7 +85,7 @@ def _part(part: Json, role: str, lost: set[str]) -> Json:
         if fields.get("file_data", "").startswith(("http://", "https://")):
             fields["file_url"] = fields.pop("file_data")
     elif kind == "document":
-        fields = _document(part["source"], part.get("title"))
+        fields = _document(part, lost)
     else:
         raise no_spelling("a content part", kind)
     own = ("source", "title") if kind == "document" else (kind,)
@@ -95,17 +93,20 @@ def _part(part: Json, role: str, lost: set[str]) -> Json:
     return fields | pick(part, _PART_MARKERS)
 
 
-def _document(source: Json, title: str | None) -> Json:
-    if source["type"] == "url":
-        file = {"type": "input_file", "filename": title, "file_url": source["url"]}
-        return pick(file, file)
+def _document(document: Json, lost: set[str]) -> Json:
+    source = document["source"]
     if source["type"] == "text":
-        data, name = (base64.b64encode(source["data"].encode(errors="replace")).decode(), "document.txt")
+        # As a file it would reach Anthropic in base64, which is refused for anything but a PDF.
+        note_others(pick(document, ("type", "title")), (), chat.PART, lost)
+        return {"type": "input_text", "text": source["data"]}
+    if source["type"] == "url":
+        file = {"filename": document.get("title"), "file_url": source["url"]}
     elif source["type"] == "base64":
-        data, name = source["data"], FILE_NAME
+        data = f"data:{source['media_type']};base64,{source['data']}"
+        file = {"filename": document.get("title") or FILE_NAME, "file_data": data}
     else:
         raise no_spelling("a source", source["type"])
-    return {"type": "input_file", "filename": title or name, "file_data": f"data:{source['media_type']};base64,{data}"}
+    return {"type": "input_file"} | pick(file, file)
 
 
 def _function_call(call: Json, lost: set[str]) -> Json:
