@@ -9,6 +9,10 @@ from xxhash import xxh3_64_intdigest
 _MARKERS = frozenset({"cache_control", "prompt_cache_breakpoint"})
 _TTL_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200}
 _SYSTEM_ROLES = ("system", "developer")
+# Keys whose values are still the API's own wrapping, in which order means nothing and a marker may sit.
+_ENVELOPES = frozenset(
+    {"content", "output", "function", "tool_calls", "thinking_blocks", "source", "toolSpec", "toolUse"}
+)
 _MESSAGE_ENVELOPE = frozenset({"role", "content", "parts", "type", *_MARKERS})
 
 
@@ -111,9 +115,6 @@ def _bare(value: Any, markers: list[int]) -> Any:
     if ttl_s := _marker_ttl_s(value):
         markers.append(ttl_s)
     return bare
-
-
-_ENVELOPES = frozenset({"content", "function", "tool_calls", "thinking_blocks", "source", "toolSpec", "toolUse"})
 
 
 def _marker_ttl_s(block: Any) -> int | None:
