@@ -6,7 +6,9 @@ from typing import Any
 import orjson
 
 from capkit.apis.translate import Untranslatable, translate
+from capkit.apis.translate.chat import REQUEST_FIELDS
 from capkit.apis.translate.fields import pick
+from capkit.sandbox.chat import THINKING, without
 from capkit.sandbox.errors import Json, Refused
 from capkit.sandbox.prompt import to_json
 
@@ -15,8 +17,18 @@ _SHARED = (
     *("model", "stream", "temperature", "top_p", "top_k", "parallel_tool_calls", "thinking", "cache_control"),
     *("user", "safety_identifier", "service_tier"),
 )
-# Messages fields that have no other spelling, so a client sends them as they are.
-_PASSED_ON = ("context_management", "output_config")
+# Any field that is neither shared nor respelt goes upstream as it came.
+_RESPELT = (
+    *REQUEST_FIELDS,
+    "stop",
+    "input",
+    "instructions",
+    "max_output_tokens",
+    "text",
+    "store",
+    "include",
+    "metadata",
+)
 
 
 def as_messages(api: str, body: Json) -> Json:
@@ -24,10 +36,11 @@ def as_messages(api: str, body: Json) -> Json:
     if api == "messages":
         return body
     try:
-        request, _ = translate(body if api == "chat" else _as_chat(body), "chat", "messages", MAX_OUTPUT_TOKENS)
+        chat = body | {"messages": list(map(_in_order, body["messages"]))} if api == "chat" else _as_chat(body)
+        request, _ = translate(chat, "chat", "messages", MAX_OUTPUT_TOKENS)
     except Untranslatable as error:
         raise Refused(error.reason) from None
-    return pick(body, _PASSED_ON) | request
+    return without(body, (*_SHARED, *_RESPELT)) | request
 
 
 def as_understood(api: str, body: Json) -> Json:
@@ -46,6 +59,14 @@ def as_understood(api: str, body: Json) -> Json:
     return request | {"prompt_cache_key": body.get("prompt_cache_key")}
 
 
+def _in_order(message: Json) -> Json:
+    """A Chat message with its thinking back between its texts, if the client returned the gateway's note of that."""
+    blocks = (message.get("provider_specific_fields") or {}).get("content_blocks")
+    if not blocks or any(block["type"] not in (*THINKING, "text", "tool_use") for block in blocks):
+        return message
+    return message | {"content": [block for block in blocks if block["type"] != "tool_use"], "thinking_blocks": None}
+
+
 def _as_chat(body: Json) -> Json:
     """A Responses request as a Chat request."""
     messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
@@ -53,7 +74,7 @@ def _as_chat(body: Json) -> Json:
     for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
         message = _message(item)
         if message["role"] == "assistant" and messages and messages[-1]["role"] == "assistant":
-            for field in ("thinking_blocks", "content", "tool_calls"):  # the items of one turn
+            for field in ("content", "tool_calls"):  # the items of one turn
                 messages[-1][field] = messages[-1].get(field, []) + message.get(field, [])
         else:
             messages.append(message)
@@ -86,7 +107,7 @@ def _message(item: Json) -> Json:
     if kind == "function_call_output":
         return {"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"]), **marker}
     if kind == "reasoning":
-        return {"role": "assistant", "thinking_blocks": _thinking(item.get("encrypted_content"))}
+        return {"role": "assistant", "content": _thinking(item.get("encrypted_content"))}
     return {"role": "user", "content": to_json(item)}
 
 

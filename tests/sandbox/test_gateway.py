@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -12,6 +13,8 @@ from capkit.errors import CapkitError
 from capkit.sandbox import serve_gateway, serve_provider
 
 MARKER = {"type": "ephemeral", "ttl": "1h"}
+# Stamps, signatures, filler and the counts that follow from its length.
+VARYING = re.compile(r'rcpt\w+|EsBx[^"]+|Let me[^"]+|"(created|\w*(completion|total|reasoning)_tokens)":\d+')
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +25,10 @@ def upstream():
 
 @pytest.fixture
 def request_body(asking, weather):
-    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "Dry."}}
+    source = {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0="}
     question = {"type": "text", "text": "What is the weather in Oslo and Lima?", "cache_control": MARKER}
     return asking(
-        [document | {"title": "Notes"}, question],
+        [{"type": "document", "source": source, "title": "Notes"}, question],
         system=[{"type": "text", "text": "Be brief. " * 500, "cache_control": MARKER}],
         tools=[weather | {"strict": True}],
         thinking={"type": "enabled", "budget_tokens": 2000},
@@ -85,3 +88,25 @@ def test_there_are_thirty_kinds_and_no_other_name_is_taken(tmp_path):
     (tmp_path / "capkit.toml").write_text('[sandbox]\nfaults = ["ttl-downgrade"]\n', encoding="utf-8")
     with pytest.raises(CapkitError, match=r"capkit\.toml.*unknown fault `ttl-downgrade`"):
         load_config()
+
+
+@pytest.mark.parametrize("switch", sorted({*LOOK_ALIKES.values()} - {None, "latency-added"}))
+def test_each_look_alike_really_changes_something(upstream, post, request_body, weather, switch):
+    """Or the test that it is not reported could not fail."""
+    source = {"type": "text", "media_type": "text/plain", "data": "Dry."}
+    question = {"type": "text", "text": "Reply with exactly: dry", "cache_control": {"type": "ephemeral"}}
+    cited = [{"type": "document", "source": source, "citations": {"enabled": True}}, question]
+    tools = [weather | {"strict": False, "input_schema": weather["input_schema"] | {"$comment": "A note."}}]
+    turns = [{"role": "user", "content": cited}, {"role": "system", "content": "It is late."}]
+    other = request_body | {"messages": turns, "tools": tools, "system": "Be brief. " * 500}
+    cases = [("chat", request_body), ("chat", other), ("messages", request_body | {"stream": True, "max_tokens": 1})]
+
+    def traces(faults):
+        with serve_gateway(upstream.url, faults) as gateway:
+            for api, body in cases * 2:  # the second time round, the cache is warm
+                text = post(gateway.url, translate(body, "messages", api, 0)[0], api, {"anthropic-beta": "one"}).text
+                arrived = upstream.exchanges[-1]
+                yield arrived.raw, [name for name, _ in arrived.headers], VARYING.sub("", text)
+
+    plain = list(traces([]))[3:]
+    assert plain == list(traces([]))[3:] != list(traces([switch]))[3:]
