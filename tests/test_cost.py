@@ -132,10 +132,10 @@ def test_each_of_many_prefixes_gets_its_share_of_the_calls():
 
 
 def test_prefixes_seen_once_are_not_assumed_to_be_reused():
-    sample = [replace(rows(1, start=f"{n:02} ")[0], id=str(n)) for n in range(4)]
+    sample = [replace(rows(1, start=f"{word} ")[0], id=word) for word in ("hats", "cars", "figs", "maps")]
     route = studied(sample, faithful(1) * 4, stripped(4)).routes["gateway"]
     assert route["monthly_gap_usd"] == pytest.approx(-2700)
-    assert route["monthly_gap_usd_range"][1] == pytest.approx(9324, abs=2)
+    assert route["monthly_gap_usd_range"][1] == pytest.approx(LOSS, abs=2)
 
 
 def test_upstream_caches_are_declared_or_inferred_from_misses_that_die_out():

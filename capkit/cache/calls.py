@@ -80,6 +80,11 @@ class Seen(Struct, kw_only=True, gc=False):
         """Tokens written, likewise."""
         return self.usage.cache_write_tokens or 0
 
+    @property
+    def shared_size(self) -> int:
+        """The part of its cached prefix that other conversations could share, were it stable."""
+        return min(self.ask.size, self.prompt.head_size or self.ask.size)
+
     def tokens(self, size: float) -> float:
         """About how many tokens a prefix of this size holds."""
         return size * tokens_per_byte(

@@ -197,8 +197,8 @@ def _partial(counted: list[Seen], failed: list[Seen], paired: bool, *, sure: boo
     if not paired and share < 0.05 and not _first_visits(counted, missed):
         return  # with nothing to compare, occasional eviction explains this much
     against = "on the baseline" if paired else "its prompts allow"
-    if len(missed) > len(failed) / 2 and len(failed) < len(chances):
-        hosts = len({call.upstream for call in counted})
+    hosts = len({call.upstream for call in counted})
+    if (missed and hosts > 1) or (len(missed) > len(failed) / 2 and len(failed) < len(chances)):
         message = f"Hits are scattered: the same prefix still missed on {_ASKED}, so the cause is the route."
         remedy = "Pin each conversation or prefix to one upstream, and keep the order of tools and keys stable."
         detail = f" It used {hosts} upstream hosts, each with its own cache." if hosts > 1 else ""

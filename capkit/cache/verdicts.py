@@ -21,9 +21,9 @@ class Verdict(NamedTuple):
 
 
 def to_findings(
-    verdicts: Iterable[Verdict], candidates: list[Seen], price: Callable[[Verdict], float | None], several_models: bool
+    verdicts: Iterable[Verdict], everything: list[Seen], price: Callable[[Verdict], float | None], several_models: bool
 ) -> list[Finding]:
-    """One finding for each kind of verdict on one route and model. `candidates` are the calls that could show it."""
+    """One finding for each kind of verdict on `everything`, the calls of one route and model."""
     merged: dict[tuple[str, str, str | None, str], list[Verdict]] = {}
     for verdict in verdicts:
         merged.setdefault((verdict.code, verdict.message, verdict.path, verdict.severity), []).append(verdict)
@@ -32,6 +32,7 @@ def to_findings(
         largest = max(alike, key=lambda verdict: len(verdict.calls))
         whole = largest._replace(calls=[call for verdict in alike for call in verdict.calls])
         calls = first_pass(whole.calls)
+        candidates = [call for call in everything if call.ask.size] if whole.code.startswith("cache") else everything
         modes = {call.stream for call in calls}
         workloads = sorted({call.workload for call in calls})
         # Streaming is named as the cause only where the same workloads also ran the other way.

@@ -13,7 +13,7 @@ from capkit.cache.calls import Seen, grouped
 from capkit.cache.delivery import break_verdicts, wasted_write_verdicts
 from capkit.cache.judge import judge
 from capkit.cache.logged import Observed, observe_log
-from capkit.cache.outcomes import FAILURES, NEVER_ASKED, UNREPORTED, delivers
+from capkit.cache.outcomes import CHANGED, FAILURES, NEVER_ASKED, UNREPORTED, delivers
 from capkit.cache.tables import cached_share
 from capkit.cache.verdicts import Verdict, to_findings
 from capkit.config import Config
@@ -134,8 +134,8 @@ def _costs(calls: list[Seen], weights: np.ndarray) -> pd.DataFrame:
     usd = {"actual": what_if.actual, "uncached": what_if.uncached, "all read": what_if.all_read()}
     timed = calls[0].time_s is not None
     usd |= {name: what_if.delivered(one) if timed else np.nan * weights for name, one in _SCENARIOS.items()}
-    unasked = timed and calls[0].ask.rule.automatic is False and any(call.outcome == NEVER_ASKED for call in calls)
-    usd["marked"] = what_if.delivered(Scenario(), mark_heads=True) if unasked else usd["as asked"]
+    mendable = timed and any(call.outcome in (NEVER_ASKED, CHANGED) for call in calls)
+    usd["mended"] = what_if.delivered(Scenario(), mended=True) if mendable else usd["as asked"]
     usd["charged"] = np.array([call.charged_usd or np.nan for call in calls])
     silent = np.array([call.outcome == UNREPORTED for call in calls])
     usd["least"] = np.where(silent, usd["as asked" if timed else "all read"], what_if.actual)
@@ -147,9 +147,12 @@ def _costs(calls: list[Seen], weights: np.ndarray) -> pd.DataFrame:
 def _unasked_verdicts(calls: list[Seen], table: pd.DataFrame) -> list[Verdict]:
     """Workloads that never ask for caching, although a marker would have paid at their real times."""
     verdicts = []
-    for group in grouped((call for call in calls if call.outcome == NEVER_ASKED), lambda call: call.workload).values():
+    for group in grouped(
+        (call for call in calls if call.outcome == NEVER_ASKED and call.ask.rule.automatic is False),
+        lambda call: call.workload,
+    ).values():
         sums = table.loc[[call.row for call in group]].sum(min_count=1)
-        if sums["marked"] < 0.9 * sums["actual"]:
+        if sums["mended"] < 0.9 * sums["actual"]:
             message = "{count} calls never asked for caching, although their tools and system prompt repeat."
             verdicts.append(Verdict("cache_not_asked", "info", message, "Mark the end of the system prompt.", group))
     return verdicts
@@ -164,12 +167,14 @@ def _pricer(table: pd.DataFrame, *, monthly: bool) -> Callable[[Verdict], float 
             "cache_not_delivered": ("actual", "as asked"),
             "cache_partial": ("actual", "as asked"),
             "cache_never_read": ("actual", "as asked" if by_route else "uncached"),
-            "cache_prefix_changed": ("actual", "all read"),
+            "cache_prefix_changed": ("actual", "mended"),
             "cache_ttl_downgraded": ("short", "as asked"),
-            "cache_not_asked": ("actual", "marked"),
+            "cache_not_asked": ("actual", "mended"),
             "cost_mispriced": ("charged", "actual"),
         }.get(verdict.code)
-        if not monthly or columns is None:
+        # Writes wasted on a changing prompt are priced once, in the finding that names the change.
+        twice = verdict.code == "cache_never_read" and any(call.outcome == CHANGED for call in verdict.calls)
+        if not monthly or columns is None or (twice and not by_route):
             return None
         rows = table.loc[[call.row for call in verdict.calls]]
         usd = (rows[columns[0]] - rows[columns[1]]).sum(min_count=1)

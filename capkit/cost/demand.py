@@ -111,7 +111,7 @@ def volume(traffic: Traffic, arrivals: Arrivals | None) -> tuple[float | None, l
         return calls_per_day, [f"{timing}, and the volume, {calls_per_day:,.0f} calls a day, from `[traffic]`. {month}"]
     if days := days_covered(np.sort(arrivals.ticks) / TICKS_PER_S):
         return len(arrivals) / days, [
-            f"{timing}: {len(arrivals) / days:,.0f} calls a day over {days:.3g} days. {month}"
+            f"{timing}: {len(arrivals) / days:,.0f} calls a day over {days * 24:,.0f} hours. {month}"
         ]
     timing += f", which span only {arrivals.span_s / 3600:.2g} hours"
     if (traffic.log is None and traffic.hours_per_day == 24) or not arrivals.span_s:

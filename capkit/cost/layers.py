@@ -71,7 +71,7 @@ def find_layers(rows: list[Row], calls: dict[int, Seen], demand: Demand) -> Laye
         opens = conversations[place] not in begun
         begun.add(conversations[place])
         alone = len(speakers[call.workload]) == 1
-        layers = _layers(place, call, nodes, answered, alone=alone, resumes=opens and call.workload not in volatile)
+        layers = _layers(place, call, nodes, answered, alone=alone, opens=opens, volatile=call.workload in volatile)
         while len(layers) > MAX_LAYERS:  # the thinnest joins the layer inside it
             del layers[min(range(len(layers) - 1), key=lambda at: layers[at][0] - (layers[at - 1][0] if at else 0))]
         layers += layers[-1:] * (MAX_LAYERS - len(layers))
@@ -103,9 +103,20 @@ def _own_reuse(place: int, call: Seen, nodes: dict[int, _Node]) -> int:
 
 
 def _layers(
-    place: int, call: Seen, nodes: dict[int, _Node], answered: dict[str | None, float], *, alone: bool, resumes: bool
+    place: int,
+    call: Seen,
+    nodes: dict[int, _Node],
+    answered: dict[str | None, float],
+    *,
+    alone: bool,
+    opens: bool,
+    volatile: bool,
 ) -> list[tuple[int, Clock]]:
-    """One row's layers. `alone`: its workload has no other conversation. `resumes`: earlier turns may be unsampled."""
+    """One row's layers.
+
+    `alone`: its workload has no other conversation. `opens`: it is the first sampled turn of its own, so earlier ones
+    may exist. `volatile`: its workload's head changes with every call.
+    """
     ask, prompt, rule = call.ask, call.prompt, call.ask.rule
 
     def layer(size: int, kind: str, workload: str | None, share: float, is_head: bool) -> tuple[int, Clock]:
@@ -139,11 +150,15 @@ def _layers(
     shared = layers[-1][0] if layers else 0
 
     own = _own_reuse(place, call, nodes)
-    if own or resumes:
+    if own or (opens and not volatile):
         follows = rule.any_prefix or ask.size > prompt.head_size or head_size > shared
         own = max(own, min(prompt.earlier_size, ask.size) if follows else 0)
     if own > shared:
         layers.append(layer(own, "conversation", call.workload, 1.0, False))
-    elif head_size > shared and (in_head or head_size < prompt.size):
-        layers.append(layer(head_size, "one-off", call.workload, share_of(head), bool(in_head) and head is named))
+    elif not volatile:  # what is marked ahead of the question is meant for reuse, though the sample shows none
+        marked = max((size for size, _ in points if size < prompt.size and not rule.any_prefix), default=0)
+        for size in sorted({head_size if in_head else 0, marked}):
+            if size > shared:
+                is_head = bool(in_head) and size == head_size and head is named
+                layers.append(layer(size, "one-off", call.workload, 1.0, is_head))
     return layers or [layer(0, "shared", call.workload, 1.0, False)]

@@ -1,5 +1,6 @@
 """The expected tokens and cost of each row in production, from a route's profile and the traffic."""
 
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ class Scenario(NamedTuple):
 
     refresh: bool | None = None  # None: each provider's own rule
     lifetime: Literal["short", "long"] | None = None  # None: as the requests ask
-    one_offs_reused: bool = False  # a prefix that the sample shows once gets its share of production
+    reused: bool = False  # prefixes whose timing the sample cannot show are as warm as their whole workload
 
 
 class Expected(NamedTuple):
@@ -36,7 +37,8 @@ class CostModel:
 
     def __init__(self, layers: Layers, demand: Demand) -> None:
         self.layers, self.demand = layers, demand
-        self._rates: dict[tuple[Clock, int], float] = {}
+        self._has_prefixes = bool(demand.arrivals and demand.arrivals.has("prefix"))
+        self.miss_rate = cache(partial(miss_rate, demand))
 
     def expected(self, profile: Profile, scenario: Scenario = Scenario()) -> Expected:  # noqa: B008
         """Each row's tokens and cost: a layer that is still cached is read, and one that is not is written."""
@@ -84,19 +86,18 @@ class CostModel:
         return dict(zip(PARTS, np.diff([self.expected(step).total_usd for step in steps], axis=0), strict=True))
 
     def _miss(self, clocks: list[Clock], caches: int) -> Floats:
-        for clock in clocks:
-            if (clock, caches) not in self._rates:
-                self._rates[clock, caches] = miss_rate(self.demand, clock, caches)
-        return np.array([self._rates[clock, caches] for clock in clocks] or [0.0])[self.layers.clock_of]
+        return np.array([self.miss_rate(clock, caches) for clock in clocks] or [0.0])[self.layers.clock_of]
 
-    @staticmethod
-    def _changed(clock: Clock, scenario: Scenario) -> Clock:
+    def _changed(self, clock: Clock, scenario: Scenario) -> Clock:
         if scenario.refresh is not None:
             clock = clock._replace(refresh=scenario.refresh)
         if scenario.lifetime:
             long = scenario.lifetime == "long" and clock.long_ttl_s
             clock = clock._replace(ttl_s=long or clock.usual_ttl_s)
-        return clock._replace(kind="shared") if scenario.one_offs_reused and clock.kind == "one-off" else clock
+        timed = clock.is_head and (clock.kind == "shared" or self._has_prefixes)
+        if scenario.reused and clock.kind != "conversation" and not timed:
+            return clock._replace(kind="shared", share=1.0, is_head=False)
+        return clock
 
 
 def uncached(profile: Profile, rows: np.ndarray) -> Profile:

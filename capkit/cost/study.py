@@ -15,7 +15,7 @@ from capkit.cache.outcomes import delivers
 from capkit.cache.replayed import observe
 from capkit.cache.verdicts import Verdict, to_findings
 from capkit.config import Config
-from capkit.cost.demand import Demand, read_demand
+from capkit.cost.demand import Clock, Demand, read_demand
 from capkit.cost.layers import find_layers
 from capkit.cost.model import BUCKETS, CostModel
 from capkit.cost.profiles import Flags, Profile, level_shared_caches, route_profile
@@ -68,11 +68,8 @@ def study(run: Run, config: Config | None = None, demand: Demand | None = None) 
     findings = []
     for (name, model), judged in verdicts.items():
         found = by_model[name][model]
-        asked = [call for call in found if call.ask.size]
-        for is_cache, candidates in ((True, asked), (False, found)):
-            chosen = [verdict for verdict in judged if verdict.code.startswith("cache") == is_cache]
-            price = _pricer(cost_model, priced[name], found, is_baseline=name == run.baseline)
-            findings += to_findings(chosen, candidates, price, several_models=len(by_model[name]) > 1)
+        price = _pricer(cost_model, priced[name], found, is_baseline=name == run.baseline)
+        findings += to_findings(judged, found, price, several_models=len(by_model[name]) > 1)
 
     baseline, everything = priced[run.baseline], np.ones(len(run.rows), dtype=bool)
     names, place = np.unique([row.workload for row in run.rows], return_inverse=True)
@@ -136,9 +133,9 @@ def _pricer(
         if verdict.mix_up:
             rate, used = map(BUCKETS.index, verdict.mix_up)
             each_usd = expected.tokens[rows, rate] * (prices[:, used] - prices[:, rate])
-        elif verdict.code == "cache_prefix_changed":  # what those calls pay beyond a read
+        elif verdict.code == "cache_prefix_changed":  # what one stable prefix for each workload would save
             broken = {call.row: call for call in verdict.calls}
-            lost = [call.tokens(call.ask.size) - call.read if (call := broken.get(row)) else 0 for row in rows]
+            lost = [_readable_if_stable(model, broken[row]) if row in broken else 0 for row in rows]
             missed_price = np.where(route.profile.pays_to_write[rows], prices[:, 2], prices[:, 0])
             each_usd = np.array(lost) * (missed_price - prices[:, 1])
         elif verdict.code in _PART_OF and not is_baseline:
@@ -148,3 +145,10 @@ def _pricer(
         return round(month * float(weights @ np.nan_to_num(each_usd)), 2) + 0.0
 
     return price
+
+
+def _readable_if_stable(model: CostModel, call: Seen) -> float:
+    """The further tokens that a call would read, on average, if its whole workload shared its prefix."""
+    rule, ttl_s = call.ask.rule, max(call.ask.ttls_s)
+    clock = Clock("shared", call.workload, 1.0, False, ttl_s, rule.ttl_s, rule.long_ttl_s, rule.refresh)
+    return max(0.0, call.tokens(call.shared_size) - call.read) * (1 - model.miss_rate(clock))

@@ -43,7 +43,7 @@ def price_route(
     others = {
         "fixed": (profile, Scenario(refresh=False)),
         "refresh": (profile, Scenario(refresh=True)),
-        "reused": (profile, Scenario(one_offs_reused=True)),
+        "reused": (profile, Scenario(reused=True)),
         "uncached": (uncached(profile, profile.unreported), Scenario()),
         "downgraded": (replace(profile, honours_long=doubted), Scenario()),
     }

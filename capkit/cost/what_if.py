@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from capkit.cache.calls import Seen
-from capkit.cache.outcomes import FAILURES, NEVER_ASKED, delivers
+from capkit.cache.outcomes import CHANGED, FAILURES, NEVER_ASKED, delivers
 from capkit.cost.model import Scenario
 from capkit.cost.profiles import Floats
 from capkit.cost.ttl import PrefixCache
@@ -49,17 +49,20 @@ class WhatIf:
         self._per_byte, self._read_tokens = table[:, 2], table[:, 6]
         self._beyond_input = table[:, 3:6]  # what a token read, written and written for long costs beyond a plain one
 
-    def delivered(self, scenario: Scenario, denser: float = 1.0, mark_heads: bool = False) -> Floats:
+    def delivered(self, scenario: Scenario, denser: float = 1.0, mended: bool = False) -> Floats:
         """With everything delivered as asked, on traffic `denser` times as dense.
 
-        With `mark_heads`, calls that never asked mark the end of their tools and system prompt.
+        If `mended`, calls that never asked mark the end of their tools and system prompt, and those whose prompt
+        changed share one prefix with the rest of their workload.
         """
         sizes = np.zeros((len(self.calls), 3))  # read, stored, stored for long
         cache = PrefixCache(self.calls[0].ask.rule.refresh if scenario.refresh is None else scenario.refresh)
         for place, call in enumerate(self.calls):
             ask, rule, head = call.ask, call.ask.rule, call.prompt.head_size
-            if mark_heads and call.outcome == NEVER_ASKED and call.tokens(head) >= rule.min_tokens:
+            if mended and call.outcome == NEVER_ASKED and call.tokens(head) >= rule.min_tokens:
                 ask = replace(ask, keys=[call.prompt.head_key], sizes=[head], ttls_s=[rule.ttl_s], size=head)
+            elif mended and call.outcome == CHANGED:
+                ask = replace(ask, keys=[hash(call.workload)], sizes=[call.shared_size], ttls_s=[max(ask.ttls_s)])
             if not ask.size:
                 continue
             long_size, chosen_s = ask.long_size, None

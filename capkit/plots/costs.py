@@ -23,6 +23,7 @@ def log_density(found: audit.Audit) -> Figure | None:
 
 
 def _plot(curves: pd.DataFrame, across: str, today: float | None, simulated: bool) -> Figure | None:
+    curves = curves.dropna()
     if curves.empty:
         return None
     plot, axes = figure(height_in=3.8)
@@ -38,7 +39,12 @@ def _plot(curves: pd.DataFrame, across: str, today: float | None, simulated: boo
     axes.plot([], [], "--", color=GREY, label="if a read did not restart the lifetime")
     if today:
         axes.axvline(today, color=GREY, linewidth=1, linestyle=":", label="your traffic")
-    axes.set(xscale="log", xlabel=across, ylabel="USD per 1,000 calls", ylim=(0, None))
+    axes.set(
+        xscale="log",
+        xlabel=across,
+        ylabel="USD per 1,000 calls",
+        ylim=(0, 1.08 * curves["usd_per_1000_calls"].max() or 1),
+    )
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}"))
     axes.set_title(f"Cost against traffic density{' (simulated)' * simulated}", loc="left", fontsize=11)
     plot.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)

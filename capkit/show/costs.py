@@ -30,7 +30,7 @@ def delivery(by_route: Calls) -> None:
     say(" ".join(sentences) or "No call succeeded, so nothing is known about caching.")
     frame = delivery_table(by_route)
     if not frame.empty:
-        same = [name for name in ("model", "streamed") if frame[name].nunique() == 1]
+        same = [name for name in ("route", "model", "streamed") if frame[name].nunique() == 1]
         table(frame.drop(columns=same), {"cached_share": ".1%"})
     untagged = [
         call
@@ -58,7 +58,7 @@ def causes(by_route: Calls) -> None:
         "Calls that missed, by cause. "
         + " ".join(f"{str(cause).capitalize()}: {calls:,}." for cause, calls in totals.items())
     )
-    table(frame.loc[:, (frame != "").any()])
+    table(frame.loc[:, (frame != "").any()].drop(columns=["route"] * (len(by_route) == 1)))
 
 
 def gap_sentence(study: Study, route: str) -> str:
@@ -88,17 +88,16 @@ def working(study: Study) -> None:
     """The gap, then each step from the price of a call to the cost of a month, then the gap's parts and workloads."""
     for route in list(study.routes)[1:]:
         later_s = work.ttft_gap_s(study.calls[route])
-        wait = (
-            ""
-            if later_s is None
-            else f" Its first token comes {abs(later_s):.2f} s {'later' if later_s >= 0 else 'sooner'} at the median."
-        )
-        say(gap_sentence(study, route) + wait)
+        wait = later_s and f"{1000 * abs(later_s):,.0f} ms {'later' if later_s > 0 else 'sooner'}"
+        say(gap_sentence(study, route) + (f" At the median its first token comes {wait}." if wait else ""))
     if all(figures["usd_per_1000_calls_range"] is None for figures in study.routes.values()):
         return
     steps = work.working(study)
-    say("Writes times the written price, reads times the read price, and so on, add up to the total.")
-    table(steps.apply(lambda row: row.map(lambda value: _amount(str(row.name), value)), axis=1))
+    say(
+        "The working, for a mean call. Writes times the written price, reads times the read price, and so on, add up "
+        "to the total. Other input includes what is written anew on every call."
+    )
+    table(steps, dict.fromkeys(steps.columns, _amount))
     parts = work.gap_parts(study)
     if not parts.empty and parts["gap"].abs().max() > 0.005:
         say(f"The gap and its parts, {_period(study)}:")
@@ -106,12 +105,15 @@ def working(study: Study) -> None:
     if len(study.rows_of) > 1:
         monthly = study.model.demand.calls_per_day is not None
         cost, gap = ("monthly_usd", "monthly_gap_usd") if monthly else ("usd_per_1000_calls", "gap_usd_per_1000_calls")
-        frame = pd.DataFrame(study.workloads).sort_values("workload", kind="stable")
-        frame = frame[["workload", "share", "route", cost, gap]].set_axis(
-            ["workload", "share of calls", "route", "cost", "gap"], axis=1
-        )
+        rows: dict[str, dict[str, Any]] = {}
+        for entry in sorted(study.workloads, key=lambda entry: -entry["share"]):
+            row = rows.setdefault(entry["workload"], {"workload": entry["workload"], "share of calls": entry["share"]})
+            row[f"cost on {entry['route']}"] = entry[cost]
+            if entry["route"] != study.run.baseline:
+                row[f"gap on {entry['route']}"] = entry[gap]
+        frame = pd.DataFrame(rows.values())
         say(f"By workload, {_period(study)}:")
-        table(frame, {"share of calls": ".1%", "cost": usd, "gap": usd})
+        table(frame, {"share of calls": ".1%", **dict.fromkeys(frame.columns[2:], usd)})
 
 
 def lifetimes(study: Study) -> None:
@@ -167,7 +169,8 @@ def assumptions(study: Study) -> None:
         notes.append(
             "Nothing gives the pauses within conversations, so each turn is taken to come within the lifetime."
         )
-    if "one-off" in kinds and not (model.demand.arrivals and model.demand.arrivals.has("prefix")):
+    named = model.demand.arrivals and model.demand.arrivals.has("prefix")
+    if any(clock.kind == "one-off" and not (named and clock.is_head) for clock in model.layers.clocks):
         notes.append(
             "A prefix that the sample shows only once is taken to be used only once; the range allows for reuse."
         )
@@ -205,10 +208,7 @@ def _period(study: Study) -> str:
     return "per 1,000 calls" if study.model.demand.calls_per_day is None else "a month"
 
 
-def _amount(step: str, value: Any) -> str | None:
+def _amount(value: float) -> str:
     """A figure with enough digits to redo the next step."""
-    if pd.isna(value):
-        return None
-    if step.startswith("USD for"):
-        return f"{value:.5f}"
-    return f"{round(value, 2) + 0.0:,.2f}" if step.startswith("USD") else f"{value:,.1f}".removesuffix(".0")
+    rounded = round(value, 6 if abs(value) < 0.5 else 2) + 0.0
+    return f"{rounded:,f}".rstrip("0").rstrip(".") if abs(value) < 0.5 else f"{rounded:,.2f}".removesuffix(".00")
