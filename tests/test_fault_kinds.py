@@ -1,6 +1,7 @@
 """Plant each kind of gateway fault and see it caught; switch on its look-alike and see nothing reported lost."""
 
 import json
+import random
 from itertools import count
 from pathlib import Path
 
@@ -84,6 +85,12 @@ def request(content, **fields):
         "max_tokens": 3000,
         "messages": [{"role": "user", "content": content}],
     } | fields
+
+
+@pytest.fixture(autouse=True)
+def _same_luck():
+    """Two faults draw a host or an order at random, and may draw the same one twice."""
+    random.seed(0)
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from capkit.apis.values import as_dict
 from capkit.sandbox.errors import Json, error_body
 from capkit.sandbox.events import absorb, arguments_of
 
@@ -109,7 +110,7 @@ class ChatStream:
 
     def __init__(self, request: Json, native: bool) -> None:
         self.native = native
-        self.wants_usage = bool((request.get("stream_options") or {}).get("include_usage"))
+        self.wants_usage = bool(as_dict(request.get("stream_options")).get("include_usage"))
         self.message: Json = {}
         self.envelope: Json = {}
 

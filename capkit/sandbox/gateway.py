@@ -59,7 +59,7 @@ class _Relay:
         try:
             body = orjson.loads(raw)
             request = (as_understood if self.native else as_messages)(api, body)
-            editor = AnswerEditor(self.on, api, request["model"])
+            editor = AnswerEditor(self.on, api, str(request["model"]))
             key = _prompt_key(request) if "response-cached" in self.on else 0
             for edit in self.edits:
                 edit(request)

@@ -52,6 +52,8 @@ def read_scripts(parts: list[Part]) -> list[str]:
 
 def check(task: Task) -> None:
     """Refuse what the real API refuses and a gateway can cause."""
+    if not isinstance(limit := task.request.get("max_tokens"), int) or limit < 0:
+        raise Refused("max_tokens: Input should be a whole number, 0 or more")
     edits = task.request.get("context_management")
     if isinstance(edits, dict) and not any(beta.startswith(("context-man", "compact")) for beta in task.betas):
         raise Refused("context_management: Extra inputs are not permitted")

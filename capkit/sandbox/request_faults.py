@@ -76,11 +76,16 @@ def _tool_schemas(request: Json) -> list[Json]:
     return [schema for tool in request.get("tools") or [] for schema in _subschemas(tool.get("input_schema"))]
 
 
+def _shuffle_keys(fields: Json) -> None:
+    for key in random.sample(list(fields), len(fields)):
+        fields[key] = fields.pop(key)
+
+
 def _shuffle_tools(request: Json) -> None:
     random.shuffle(request.get("tools") or [])
     for schema in _tool_schemas(request):
-        for key in random.sample(list(schema), len(schema)):
-            schema[key] = schema.pop(key)
+        _shuffle_keys(schema)
+        _shuffle_keys(schema.get("properties") or {})
 
 
 def _alter_schemas(request: Json) -> None:
@@ -93,11 +98,6 @@ def _alter_schemas(request: Json) -> None:
 def _tidy_schemas(request: Json) -> None:
     for schema in _tool_schemas(request):
         _drop(schema, "$comment")
-
-
-def _reorder_envelope(request: Json) -> None:
-    for key in random.sample(list(request), len(request)):
-        request[key] = request.pop(key)
 
 
 def _hoist_system(request: Json) -> None:
@@ -176,7 +176,7 @@ EDITS: dict[str, Callable[[Json], object]] = {
     "prefix-volatile": lambda request: _prepend_system(request, f"trace {random.getrandbits(48):012x}"),
     "metadata-added": _add_metadata,
     "prefix-reordered": _shuffle_tools,
-    "envelope-reordered": _reorder_envelope,
+    "envelope-reordered": _shuffle_keys,
     "system-hoisted": _hoist_system,
     "system-converted": _convert_system,
     "reasoning-not-replayed": lambda request: _drop_blocks(request, THINKING),
