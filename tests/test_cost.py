@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from cache_runs import (
@@ -8,13 +10,17 @@ from cache_runs import (
     codes,
     conversation,
     faithful,
+    marked,
     rows,
     run_of,
     settings,
     stripped,
     studied,
+    text,
     usage,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from capkit import CapkitError, send
@@ -24,6 +30,7 @@ from capkit.config.sandbox import Sandbox
 from capkit.cost import working
 from capkit.cost.demand import read_demand
 from capkit.cost.study import study
+from capkit.sample import Row
 
 LOSS = 9716.9  # USD a month: a 30k-token prefix, never cached, at 4,000 calls a day
 
@@ -235,3 +242,32 @@ def test_an_hour_of_arrivals_is_no_monthly_volume_unless_the_config_says_so(tmp_
 def test_a_misspelt_workload_is_refused_before_anything_is_sent():
     with pytest.raises(CapkitError, match="defualt"):
         read_demand(settings(workloads={"defualt": 1}), rows())
+
+
+def test_documents_seen_once_in_the_sample_take_their_timing_from_the_arrivals(tmp_path):
+    def asks_about(word):
+        content = [marked(text(30_000, word)), {"type": "text", "text": "Why?"}]
+        return Row(word, "messages", {"model": MODEL, "messages": [{"role": "user", "content": content}]})
+
+    # Each document gets four questions in a row, so one call in four writes.
+    lines = [f"{START_S + 21.6 * n},Default,document-{n // 4}" for n in range(4000)]
+    (tmp_path / "a.csv").write_text("\n".join(["timestamp,workload,prefix", *lines]), encoding="utf-8")
+    sample, config = [*map(asks_about, ("hats", "cars", "figs"))], settings(log=str(tmp_path / "a.csv"))
+    assert gap(studied(sample, faithful(1) * 3, stripped(3), config)) == pytest.approx(30 * (324 - 1000 * 0.1035))
+
+
+COUNT = st.sampled_from([None, 0, 3, 900, 12_000, 30_000])
+ANSWER = st.none() | st.fixed_dictionaries(dict.fromkeys(usage(), COUNT) | {"cost": st.none() | st.just(0.01)})
+
+
+@given(st.lists(st.tuples(ANSWER, ANSWER), min_size=6, max_size=6), st.booleans())
+def test_any_counts_give_finite_figures_and_a_route_never_differs_from_itself(answers, with_traffic):
+    sample = rows(3, ttl="1h") + conversation("a", 3)
+    direct, other = map(list, zip(*answers, strict=True))
+    config = settings(calls_per_day=500) if with_traffic else settings()
+    found = study(run_of(sample, config, direct=direct, same=direct, other=other), config)
+    json.dumps([found.routes, found.workloads, [f.monthly_usd for f in found.findings]], allow_nan=False)
+    assert found.routes["same"]["gap_usd_per_1000_calls"] in (0, None)
+    assert all((route["usd_per_1000_calls"] or 0) >= 0 for route in found.routes.values())
+    for table in (working.working, working.gap_parts, working.lifetime_choice, working.lifetime_rules):
+        table(found)

@@ -87,10 +87,10 @@ def observe_log(log: StrPath | list[StrPath], config: Config) -> Observed:
     for call, (_, model) in zip(calls, origins, strict=True):
         evidence[model].append((call.prompt, call.usage))
     rules = {model: rule_for(model, found, config.traffic or Traffic()) for model, found in evidence.items()}
-    models = {model: model for model in rules}
+    models = {model: model for model in rules if model or len(rules) == 1}
     prices = {host: freeze_prices(config, {"": models}, {"": host})[""] for host in {host for host, _ in known}}
     for call, (host, model) in zip(calls, origins, strict=True):
-        call.ask, call.rates = read_ask(call.prompt, rules[model], call.usage), prices[host][model]
+        call.ask, call.rates = read_ask(call.prompt, rules[model], call.usage), prices[host].get(model)
 
     by_route = grouped(calls, lambda call: call.route)
     for route, found in by_route.items():

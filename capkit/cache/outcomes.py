@@ -10,11 +10,25 @@ CHANGED = "cold: our prompt changed"
 PARTLY = "partly delivered"
 MISSED = "same prefix, still missed"
 NOT_STORED = "never stored"
+AS_BASELINE = "missed, as on the baseline"
 UNREPORTED = "unreported"
 TOO_SHORT = "too short to cache"
 NEVER_ASKED = "never asked"
 NO_PROMPT = "prompt not logged"
-OUTCOMES = (READ, COLD, EXPIRED, CHANGED, PARTLY, MISSED, NOT_STORED, UNREPORTED, TOO_SHORT, NEVER_ASKED, NO_PROMPT)
+OUTCOMES = (
+    READ,
+    COLD,
+    EXPIRED,
+    CHANGED,
+    PARTLY,
+    MISSED,
+    NOT_STORED,
+    AS_BASELINE,
+    UNREPORTED,
+    TOO_SHORT,
+    NEVER_ASKED,
+    NO_PROMPT,
+)
 FAILURES = (PARTLY, MISSED, NOT_STORED)
 
 _STEP_TOKENS = 128  # the step in which some providers cache
@@ -78,6 +92,8 @@ def _outcome(call: Seen, baseline: Seen | None, counts_writes: bool) -> str:
         return MISSED
     if short or short_stored:
         return PARTLY
+    if baseline and baseline.outcome in (MISSED, NOT_STORED) and not hit:
+        return AS_BASELINE
     return CHANGED if _lost_to_a_change(call) else READ if hit else EXPIRED if call.expired else COLD
 
 

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from math import ceil
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from capkit.cost.expected import DAY_S
 from capkit.cost.ttl import TICKS_PER_S, tick_writes
 from capkit.errors import CapkitError
 from capkit.files import json_rows, parse_time
-from capkit.logs import read_logs
+from capkit.logs import Logged, read_logs
 from capkit.tables import read_table
 
 Integers = NDArray[np.int64]
@@ -35,13 +36,15 @@ class Arrivals:
         self.ticks: Integers = np.rint((times - times.min()) * TICKS_PER_S).astype(np.int64)
         self.span_s = float(self.ticks.max()) / TICKS_PER_S
         self._codes: dict[str, Integers] = {}  # -1 where a call has no value
-        self.workloads: dict[str, int] = {}  # calls by workload
+        self._workloads: dict[str, int] = {}  # their codes
         for column, values in columns.items():
             codes, names = pd.factorize(values)
+            if column == "workload":
+                alike = [self._workloads.setdefault(_folded(name), len(self._workloads)) for name in names]
+                codes = np.array([*alike, -1])[codes]
+                self._calls = np.bincount(codes + 1)[1:].tolist()
             if len(names):
                 self._codes[column] = codes
-            if column == "workload":
-                self.workloads = dict(zip(map(str, names), np.bincount(codes + 1)[1:].tolist(), strict=True))
         self._laid_out: dict[Hashable, tuple[Integers, int, int]] = {}
 
     def __len__(self) -> int:
@@ -51,6 +54,11 @@ class Arrivals:
         """Whether any call names its `prefix` or `conversation`."""
         return column in self._codes
 
+    def calls_of(self, workload: str | None) -> int:
+        """How many calls name this workload, in any letter case."""
+        code = self._workloads.get(_folded(workload)) if workload else None
+        return 0 if code is None else int(self._calls[code])
+
     def miss_rate(
         self, workload: str | None, by: str | None, ttl_s: float, refresh: bool, share: float = 1.0
     ) -> float | None:
@@ -59,7 +67,7 @@ class Arrivals:
         Under a `share` below 1 the calls are dealt out at random, as over separate caches or equally popular prefixes.
         A conversation's first call is not counted. None where no call qualifies.
         """
-        key = (workload if workload in self.workloads else None, by, share)
+        key = (workload if self.calls_of(workload) else None, by, share)
         if key not in self._laid_out:
             self._laid_out[key] = self._lay_out(*key)
         ticks, groups, coarser = self._laid_out[key]
@@ -75,7 +83,7 @@ class Arrivals:
         groups = self._codes[by] if by else np.zeros(len(ticks), dtype=np.int64)
         wanted = groups >= 0
         if workload is not None:
-            wanted &= self._codes["workload"] == list(self.workloads).index(workload)
+            wanted &= self._codes["workload"] == self._workloads[_folded(workload)]
         if not wanted.all():
             ticks, groups = ticks[wanted], groups[wanted]
         if not len(ticks):
@@ -92,6 +100,10 @@ class Arrivals:
         laid += ticks if coarser == 1 else ticks // coarser
         laid.sort()
         return laid, int(np.count_nonzero(np.bincount(groups))) if by == "conversation" else 0, coarser
+
+
+def _folded(name: object) -> str:
+    return normalize("NFKC", str(name)).casefold()
 
 
 def days_covered(sorted_times_s: Any) -> float | None:
@@ -129,11 +141,15 @@ def _from_json(path: Path) -> pd.DataFrame:
         table = pd.DataFrame(rows.values(), index=list(rows), columns=columns, dtype=object)
         return table.map(str, na_action="ignore")
     calls = [
-        (call.timestamp_s, call.workload, call.request and prefix_key(call.model, call.request), call.conversation)
+        (call.timestamp_s, call.workload, _prefix(call), call.conversation)
         for call in read_logs(path, answers=False, on_skip=lambda reason, where: None)
         if call.timestamp_s is not None and not (call.failed or call.response_cached)
     ]
     return pd.DataFrame(calls, columns=columns)
+
+
+def _prefix(call: Logged) -> str | None:
+    return prefix_key(call.model, call.request) if call.request and not call.problem else None
 
 
 def _seconds(column: pd.Series, path: Path) -> NDArray[np.float64]:

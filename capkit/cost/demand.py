@@ -69,11 +69,13 @@ def read_demand(config: Config, rows: list[Row], sample_path: str | Path | None 
     path = Path(traffic.log) if traffic.log else beside if beside and beside.is_file() else None
     arrivals = read_arrivals(path) if path else None
     calls_per_day, notes = volume(traffic, arrivals)
-    counted = {name: calls for name, calls in arrivals.workloads.items() if name in weights} if arrivals else {}
+    counted = {name: calls for name in weights if arrivals and (calls := arrivals.calls_of(name))}
     if arrivals and counted and not traffic.workloads and (kept := sum(counted.values()) / len(arrivals)) < 1:
         calls_per_day = calls_per_day and calls_per_day * kept
         notes.append(f"{1 - kept:.1%} of the logged calls are in workloads that the sample lacks, and are not priced.")
     amounts = traffic.workloads or counted or weights
+    if absent := [name for name in weights if not amounts.get(name)]:
+        notes.append(f"Production is taken to make no calls in {', '.join(f'`{name}`' for name in absent[:5])}.")
     if len(weights) > 1:
         source = (
             "`[traffic]`" if traffic.workloads else "the arrivals" if counted else "the weights of the sample's rows"
@@ -139,7 +141,7 @@ def miss_rate(demand: Demand, clock: Clock, caches: int = 1) -> float:
         return 1.0
     of_all = clock.share * (demand.shares[clock.workload] if clock.workload else 1.0)
     if arrivals and traffic.writes_per_day is None:
-        share = clock.share if clock.workload in arrivals.workloads else of_all
+        share = clock.share if arrivals.calls_of(clock.workload) else of_all
         share = _SHARE_STEP ** round(log(max(share, 1e-9), _SHARE_STEP)) / caches
         missed = arrivals.miss_rate(clock.workload, None, clock.ttl_s, clock.refresh, share)
         return 1.0 if missed is None else missed

@@ -133,7 +133,10 @@ def _layers(
         return [layer(0, "shared", call.workload, 1.0, False)]
     in_head = [point for point in points if point[0] <= prompt.head_size]
     head_size, head = in_head[-1] if in_head else points[0]
-    named = points[0][1] if rule.any_prefix else head  # the prefix that an arrivals file would name
+    # An arrivals file names the head, or where that has no marker a marked document after it.
+    first_marked = next((size for size, mark in zip(ask.sizes, prompt.points[2::3], strict=True) if mark > 0), 0)
+    is_named = bool(in_head) or prompt.head_size < first_marked == head_size < prompt.size
+    named = points[0][1] if rule.any_prefix else head
 
     def share_of(node: _Node) -> float:
         return node.weight / (answered[node.workload] or 1)
@@ -145,7 +148,7 @@ def _layers(
         if node.conversation is not None and not (size <= head_size and (alone or proven)):
             break
         if inner is None or inner.weight != node.weight or inner.conversation is not None:
-            is_head = bool(in_head) and node.weight == named.weight
+            is_head = is_named and node.weight == named.weight
             layers.append(layer(size, "shared", node.workload, share_of(node), is_head))
     shared = layers[-1][0] if layers else 0
 
@@ -157,8 +160,8 @@ def _layers(
         layers.append(layer(own, "conversation", call.workload, 1.0, False))
     elif not volatile:  # what is marked ahead of the question is meant for reuse, though the sample shows none
         marked = max((size for size, _ in points if size < prompt.size and not rule.any_prefix), default=0)
-        for size in sorted({head_size if in_head else 0, marked}):
+        for size in sorted({head_size if is_named else 0, marked}):
             if size > shared:
-                is_head = bool(in_head) and size == head_size and head is named
+                is_head = is_named and size == head_size and head is named
                 layers.append(layer(size, "one-off", call.workload, 1.0, is_head))
     return layers or [layer(0, "shared", call.workload, 1.0, False)]

@@ -7,13 +7,14 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from capkit.cache.calls import TEMPLATE_TOKENS, Seen, first_pass, grouped
-from capkit.cache.outcomes import FAILURES, MISSED, NOT_STORED, READ, UNREPORTED, delivers, hides_writes
+from capkit.cache.outcomes import AS_BASELINE, FAILURES, MISSED, UNREPORTED, delivers, hides_writes
 from capkit.cost.layers import Layers
 from capkit.prices import token_prices
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
+_MISSES = (MISSED, AS_BASELINE)
 _ESTIMATE_MARGIN = 1.35  # a read this far beyond what production could reuse came from another route or run
 
 
@@ -45,14 +46,14 @@ def route_profile(
         for group in grouped(by_model, lambda call: call.workload).values():
             hit_rate, yield_rate = _warm_rates(group, caches > 1)
             pays = group[0].ask.rule.automatic is not None or any(call.written for call in group)
-            reports = hit_rate == 1 and any(call.outcome == READ for call in group)
+            reports = hit_rate == 1 and any(call.read > TEMPLATE_TOKENS for call in group)
             for call in group:
                 reference = call.baseline or call
                 if call.repeat or (baseline and not call.baseline) or not _is_counted(reference) or not call.rates:
                     continue
                 total, read, written = _counts(call, hidden)
                 # A miss among several caches met a host that had not seen the prefix, which the model accounts for.
-                call_warm = 0 if caches > 1 and call.outcome == MISSED else (call.priced_like or call).warm_size
+                call_warm = 0 if caches > 1 and call.outcome in _MISSES else (call.priced_like or call).warm_size
                 read, written = _when_warm(
                     call, total, read, written, call_warm, reusable[call.row], hit_rate, yield_rate
                 )
@@ -79,9 +80,10 @@ def route_profile(
     honours_long[list(downgraded)] = False
     if baseline:
         readable = np.where(unreported, np.minimum(baseline.readable, total), readable)
-        anew = np.where(unreported, np.minimum(baseline.anew, total - readable), anew)
+        anew = np.where(unreported, baseline.anew, anew)
     else:
         readable = np.where(unreported, np.minimum(layers.sizes[:, -1] * per_byte, total), readable)
+    anew = np.minimum(anew, total - readable)
     return Profile(
         total, output, readable, anew, anew_long, per_byte, pays_to_write == 1, honours_long,
         unreported & (vouched != 1), table[:, 9:14], table[:, 14], caches,
@@ -93,7 +95,7 @@ def level_shared_caches(by_route: dict[str, list[Seen]]) -> None:
     calls = [call for found in by_route.values() for call in found if call.shares_cache and not call.repeat]
     for same_row in grouped(calls, lambda call: call.row).values():
         fine = [call for call in same_row if delivers(call) and call.outcome not in FAILURES and not call.miscounted]
-        if len(fine) > 1 and len({call.usage.input_tokens for call in fine}) == 1:
+        if len(fine) > 1 and fine[0].baseline is None and len({call.usage.input_tokens for call in fine}) == 1:
             coldest = min(fine, key=lambda call: call.read)
             for call in fine:
                 call.priced_like = coldest
@@ -129,10 +131,10 @@ def _counts(call: Seen, writes_hidden: bool) -> tuple[int, float, float]:
 def _warm_rates(group: list[Seen], scattered: bool) -> tuple[float, float]:
     """Of the calls that could read: the share that did, and the tokens read for each token expected."""
     warm = first_pass([call for call in group if call.warm_size and call.outcome != UNREPORTED])
-    warm = [call for call in warm if not (scattered and call.outcome == MISSED)]
+    warm = [call for call in warm if not (scattered and call.outcome in _MISSES)]
     if not warm:
         return 1.0, float(any(call.read > TEMPLATE_TOKENS for call in group))
-    hits = sum(call.outcome not in (MISSED, NOT_STORED) for call in warm)
+    hits = sum(call.read > TEMPLATE_TOKENS for call in warm)
     expected = sum(call.tokens(call.warm_size) for call in warm)
     return hits / len(warm), min(_ESTIMATE_MARGIN, sum(call.read for call in warm) / expected)
 

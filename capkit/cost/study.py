@@ -108,7 +108,7 @@ def _price_routes(
             return {call.row for verdict in judged if verdict.code == code for call in verdict.calls}
 
         caches = model.demand.traffic.caches_on(name)
-        if caches == 1 and rows_with("cache_partial"):
+        if caches == 1 and baseline and rows_with("cache_partial"):
             caches = scattered_over(found)
         profile = route_profile(
             found, model.layers, baseline, downgraded=rows_with("cache_ttl_downgraded"), caches=caches
