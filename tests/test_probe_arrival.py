@@ -100,8 +100,8 @@ def test_four_misses_in_eight_are_the_fewest_that_chance_cannot_explain():
     assert _chance(3, 0, 8) == pytest.approx(56 / 560)
 
 
-WORDS = """messages input system tools content role type text function name parameters input_schema properties $ref strict
-cache_control thinking budget_tokens reasoning tool_choice stop max_tokens output_config format schema signature
+WORDS = """messages input system tools content role type text function name parameters input_schema properties $ref
+strict cache_control thinking budget_tokens reasoning tool_choice stop max_tokens output_config format schema signature
 citations anthropic_beta metadata assistant"""
 KEYS = st.sampled_from(WORDS.split())
 JUNK = st.recursive(

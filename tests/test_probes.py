@@ -162,6 +162,11 @@ def test_live_probes_find_a_fault_from_answers_alone(fault, capability, level):
     )
 
 
+def test_a_dropped_beta_flag_shows_live_as_a_refusal_of_its_feature():
+    probed = run_probes(sandboxed("beta_headers", faults=("beta-dropped",), live=True))
+    assert levels(probed) == {("beta_headers", "rejected", "loss")}
+
+
 def test_live_probes_never_accuse_on_what_they_cannot_see():
     faults = ("cache-usage-hidden", "reasoning-setting-lost")
     probed = run_probes(sandboxed("cache_system", "reasoning_effort", faults=faults, live=True))

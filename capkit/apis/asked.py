@@ -123,6 +123,20 @@ def _set_fields(fields: Body) -> Body:
     }
 
 
+def with_schemas(body: Body, schemas: Mapping[str, Any]) -> Body:
+    """A copy in which the named tools have these schemas."""
+
+    def edited(entry: Body) -> Body:
+        if isinstance(entry.get("function"), dict):
+            return entry | {"function": edited(entry["function"])}
+        name = str(entry.get("name"))
+        return entry | {
+            key: schemas[name] for key in ("input_schema", "parameters") if key in entry and name in schemas
+        }
+
+    return body | {"tools": [edited(entry) for entry in objects(body.get("tools"))]} if schemas else body
+
+
 def versions_and_betas(request: Asked, headers: Mapping[str, str]) -> dict[str, str]:
     """Those headers, with the beta flags in one order, whether they travel in a header or in the body."""
     return replayable_headers(headers) | ({"anthropic-beta": ",".join(sorted(request.betas))} if request.betas else {})

@@ -16,8 +16,10 @@ USER_ID: Body = {"metadata": {"user_id": "capkit-probe"}}
 TEMPERATURE: Body = {"temperature": 0.25}
 CACHE_KEY: Body = {"prompt_cache_key": "capkit-probe"}
 UNKNOWN_FIELD: Body = {"capkit_future_field": {"enabled": True}}
-# One flag that gateways know, and one that none can know yet.
-BETA_HEADERS = {"anthropic-beta": "context-management-2025-06-27,capkit-future-2099-01-01"}
+BETA_FEATURE: Body = {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}
+FEATURE_HEADERS = {"anthropic-beta": "context-management-2025-06-27"}
+# With a flag that no gateway can know yet. A real provider would refuse it.
+BETA_HEADERS = {name: f"{flag},capkit-future-2099-01-01" for name, flag in FEATURE_HEADERS.items()}
 LONG_LIMIT = 8192  # output tokens that every current model allows
 USUAL_MODELS = {"messages": "claude-sonnet-4-6", "chat": "gpt-5.4", "responses": "gpt-5.4"}
 

@@ -11,7 +11,7 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capkit.apis.asked import essentials, read_request, versions_and_betas
+from capkit.apis.asked import essentials, read_request, versions_and_betas, with_schemas
 from capkit.apis.requests import Body
 from capkit.apis.translate import Untranslatable, translate
 from capkit.apis.usage import read_usage
@@ -20,6 +20,7 @@ from capkit.diff.report import VERDICTS
 from capkit.findings import MAX_EXAMPLES
 from capkit.probes.arrival import CHECKS
 from capkit.probes.records import Seen, Upstream
+from capkit.probes.schemas import same_schema
 from capkit.probes.upstream import by_stamp, records
 from capkit.runs import Call, Run
 
@@ -77,8 +78,12 @@ def _request_pair(step: Seen, upstream: Upstream) -> tuple[Body, Body]:
         respelt, not_carried = translate(body, step.sent.api, api, 0)
         # A top-level field that capkit cannot respell stays as it is, and so still gets its line.
         body = respelt | {name: value for name, value in body.items() if f"root['{name}']" in not_carried}
+    sent = {tool.name: tool.schema for tool in step.sent.tools}
+    tidied = {
+        t.name: t.schema for t in upstream.arrived.tools if t.name in sent and same_schema(sent[t.name], t.schema)
+    }
     return (
-        essentials(body, api) | {"headers": versions_and_betas(step.sent, step.call.row.headers)},
+        essentials(with_schemas(body, tidied), api) | {"headers": versions_and_betas(step.sent, step.call.row.headers)},
         essentials(upstream.arrived.body, api) | {"headers": versions_and_betas(upstream.arrived, upstream.headers)},
     )
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
 
 from capkit.apis.asked import read_request
@@ -29,7 +30,7 @@ def match_upstream(runs: list[Run], folder: Path, nonce: str) -> dict[CallKey, U
     stamped = by_stamp(calls)
     found: dict[CallKey, Upstream] = {}
     unclaimed: list[Record] = []
-    for record in records(folder):
+    for record in takewhile(lambda record: not record.of_sample, records(folder)):
         if call := stamped.get(record.stamp):
             found[call.key] = record.read()
         else:

@@ -4,9 +4,11 @@ that the baseline showed the effect."""
 import re
 from collections.abc import Callable
 
-from capkit.apis.compose import LONG_LIMIT, handed_back
+from capkit.apis.compose import BETA_FEATURE, LONG_LIMIT, handed_back
 from capkit.apis.requests import Body
+from capkit.apis.usage import CACHE_OUTSIDE_INPUT, COUNTERS_DISAGREE
 from capkit.apis.values import parsed
+from capkit.findings import Severity
 from capkit.prices.lookup import look_up, same_model
 from capkit.probes import prompts
 from capkit.probes.records import Seen, Verdict, failed, lost, unverified
@@ -202,12 +204,25 @@ def adds_no_prompt(seen: list[Seen], base: list[Seen]) -> Verdict:
     return lost(evidence) if tokens > 1.4 * base_tokens and tokens != 2 * base_tokens else Verdict("accepted", evidence)
 
 
+def contradiction(problem: str) -> Verdict:
+    """Where the total still shows what was meant, only the convention is off."""
+    severity: Severity = "review" if problem in (CACHE_OUTSIDE_INPUT, COUNTERS_DISAGREE) else "loss"
+    return Verdict("round_tripped", f"The counts contradict one another: {problem}.", severity)
+
+
+def takes_beta(seen: list[Seen], base: list[Seen]) -> Verdict:
+    """The provider refuses the feature's field unless its flag arrives too."""
+    if BETA_FEATURE.keys() <= (seen[0].call.body or {}).keys():
+        return Verdict("round_tripped", "A feature behind one well-known flag answered. Other flags may be dropped.")
+    return Verdict("accepted", "The feature left no trace in the answer.")
+
+
 def adds_up(seen: list[Seen], base: list[Seen]) -> Verdict:
     """A cache write, then a read, of prompts of one size. Caching must not change what the input adds up to."""
     if not all(map(_input_tokens, seen)):
         return lost("An answer carried no token counts.")
     if problem := next(filter(None, (step.call.usage.problem for step in seen)), None):
-        return lost(f"The counts contradict one another: {problem}.", level="round_tripped")
+        return contradiction(problem)
     if not base or not _input_tokens(base[1]):
         return unverified("The baseline gave no counts to compare with.")
     tokens, base_tokens = _input_tokens(seen[1]), _input_tokens(base[1])

@@ -11,6 +11,7 @@ from capkit.apis.compose import LONG_LIMIT, UNKNOWN_FIELD
 from capkit.apis.prompt import Block
 from capkit.prices.lookup import look_up, same_model
 from capkit.probes.arrival import CHECKS
+from capkit.probes.judge_live import contradiction
 from capkit.probes.records import Judge, Seen, Upstream, Verdict, failed, lost, unverified
 
 _NOT_CACHED = unverified("The provider cached nothing, so there was no count to pass on.")
@@ -161,7 +162,7 @@ def passes_totals(seen: list[Seen], base: list[Seen]) -> Verdict:
             ]
             return lost(f"The provider counted {counts[0]}; the route reported {counts[1]}.", level="round_tripped")
         if told.problem and not billed.problem:
-            return lost(f"The counts contradict one another: {told.problem}.", level="round_tripped")
+            return contradiction(told.problem)
     return Verdict("honoured", "The counts are the provider's.")
 
 

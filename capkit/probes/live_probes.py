@@ -108,6 +108,14 @@ LIVE_PROBES = (
         judge.stops,
         asks=lambda sent: sent.stop_sequences,
     ),
+    Probe(
+        "beta_headers",
+        lambda _: [prompts.ask(prompts.echo()) | compose.BETA_FEATURE],
+        judge.takes_beta,
+        PLAIN,
+        asks=lambda sent: sent.api == "messages",
+        headers=compose.FEATURE_HEADERS,
+    ),
     Probe("truncation", lambda _: [prompts.counting(500, prompts.SHORT_LIMIT)], judge.reports_truncation),
     # Last, since the worst case of a call with no limit may not fit under a small cap.
     Probe("no_output_cap", lambda _: [prompts.counting(2000, None)], judge.runs_long, STREAMED, stage="last"),

@@ -74,7 +74,7 @@ def _judge(probe: Probe, steps: list[Seen], base: list[Seen], manifest: Manifest
 
 def _blamed(verdict: Verdict, control: Verdict, steps: list[Seen], base: list[Seen]) -> Verdict:
     """A refusal is a loss where the baseline takes the very same request. Elsewhere the spelling may be capkit's."""
-    if control.level not in WORKING:
+    if control.level in ("rejected", "not_verified"):
         return verdict._replace(severity=None)
     same_api = steps[0].sent.api == base[0].sent.api
     return verdict._replace(severity="loss" if same_api else "review", code="errors_higher")

@@ -38,6 +38,7 @@ class Record(msgspec.Struct, frozen=True):
     status: int
     response: str
     request: msgspec.Raw
+    of_sample: bool
 
     def read(self) -> Upstream:
         """Parse both sides."""
@@ -62,6 +63,7 @@ class Recorder:
         self._file = file
         self._stamps: set[str] = set()
         self._scripted_texts: list[str] = []
+        self.in_sample = False  # set once the probes are done
         self.error: OSError | None = None
 
     def add(self, exchange: Any) -> None:
@@ -77,7 +79,9 @@ class Recorder:
         self._stamps.add(exchange.stamp)
         if _SCRIPT in exchange.raw:
             self._scripted_texts.append(read_answer(_body(exchange.response)).text)
-        record = Record(exchange.stamp, exchange.api, headers, exchange.status, exchange.response, request)
+        record = Record(
+            exchange.stamp, exchange.api, headers, exchange.status, exchange.response, request, self.in_sample
+        )
         try:
             self._file.write(msgspec.json.encode(record) + b"\n")
         except OSError as error:

@@ -49,6 +49,7 @@ def send_wire(manifest: Manifest, folder: Path, config: Config, sample: Sample |
             send_stage(
                 _for_each_model(_BEFORE_SAMPLE, in_sample, exact, manifest.nonce), exact, folder / "guard", guard
             )
+            recorder.in_sample = True
             rows = [replace(row, responses={}) for row in sample.rows]
             runs[SAMPLE] = send(replace(sample, rows=rows), free, folder / SAMPLE, kind="probe", watch=guard)
     return used, runs

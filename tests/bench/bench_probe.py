@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.timing import Result, best_s, run_measured
+from timing import Result, best_s, run_measured
 
 from capkit import run_probes
 from capkit.config import Config

@@ -10,7 +10,7 @@ from capkit.examples import example
 
 LITELLM_TRANSLATED = {"strict_tools", "beta_headers", "pause", "context_exceeded"}
 PORTKEY_MESSAGES = {"cache_top_level", "reasoning_effort", "structured_output"}
-PORTKEY_LAX = PORTKEY_MESSAGES | {"cache_ttl_1h", "cache_tool_result", "later_system", "usage_totals"}
+PORTKEY_LAX = PORTKEY_MESSAGES | {"cache_ttl_1h", "cache_tool_result", "later_system"}
 PORTKEY_LAX |= {"strict_tools", "tool_schema", "parallel_limit", "documents", "citations"}
 PORTKEY_CHAT = PORTKEY_LAX | {"reasoning_signature", "refusal", "pause", "context_exceeded"}
 
