@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capkit.apis.translate import Untranslatable, translate
+from capkit.config import Config, Route
+from capkit.replay.prepare import body_for
 from capkit.sample import parse_row
 
 DIRECTIONS = [("messages", "chat"), ("chat", "messages"), ("chat", "responses"), ("messages", "responses")]
@@ -94,6 +96,39 @@ def test_chat_spelling():
     assert chat["tools"][0]["function"]["parameters"] is SCHEMA
     assert (chat["stop"], chat["user"], chat["reasoning_effort"]) == (["END"], "u1", "high")
     assert (chat["parallel_tool_calls"], chat["stream_options"]) == (False, {"include_usage": True})
+
+
+@pytest.mark.parametrize(
+    ("thinking", "reasoning", "lost"),
+    [
+        ({"type": "enabled", "budget_tokens": 2000}, {"max_tokens": 2000}, ["root['output_config']['effort']"]),
+        ({"type": "disabled"}, {"enabled": False}, ["root['output_config']['effort']"]),
+        ({"type": "adaptive"}, {"enabled": True, "effort": "high"}, []),
+    ],
+)
+def test_thinking_in_openrouters_spelling(thinking, reasoning, lost):
+    request = FULL | {"thinking": thinking}
+    before = json.dumps(request)
+    chat, not_carried = translate(request, "messages", "chat", 99, "reasoning")
+    assert (chat["reasoning"], not_carried, json.dumps(request)) == (reasoning, lost, before)
+    assert not {"thinking", "reasoning_effort", "thinking_blocks", "content_blocks"} & {*chat, *chat["messages"][2]}
+    back = translate(chat, "chat", "messages", 99)[0]
+    assert (back["thinking"], back["messages"]) == (thinking, FULL["messages"])
+    assert "root['thinking']" in translate(request, "messages", "responses", 99, "reasoning")[1]
+
+
+@pytest.mark.parametrize(
+    ("host", "setting", "field"),
+    [
+        ("openrouter.ai", None, "reasoning"),
+        ("not-openrouter.ai", None, "thinking"),
+        ("localhost:4000", "reasoning", "reasoning"),
+    ],
+)
+def test_a_route_gets_thinking_in_the_one_field_that_it_reads(host, setting, field):
+    config = Config(routes={"r": Route(api="chat", base_url=f"https://{host}/v1", thinking_field=setting)})
+    row = parse_row(FULL | {"messages": ASK}, "", "row")
+    assert body_for(row, "r", config)[0].keys() & {"thinking", "reasoning"} == {field}
 
 
 def test_responses_spelling():

@@ -8,10 +8,12 @@ from capkit.apis.caching import model_name
 
 _MODEL_HEADERS = ("x-litellm-model-name", "openai-model", "x-model", "x-served-model", "helicone-model")
 _FALLBACK_HEADERS = ("x-litellm-attempted-fallbacks", "helicone-fallback-index", "cf-aig-step")
+_RETRY_HEADERS = ("x-litellm-attempted-retries", "x-portkey-retry-attempt-count")
+_REASONING_HOSTS = (".openrouter.ai", ".ai-gateway.vercel.sh", ".snowflakecomputing.com")
 _CACHE_STATUS = re.compile(r"(^|-)cache(-status)?$")
 _FAMILIES = re.compile(
     r"\b(claude|sonnet|opus|haiku|(chat)?gpt|o\d|gemini|gemma|(meta-)?llama|(mi|mini|magi|code|dev|pix)[sx]?tral"
-    r"|deepseek|qwen|qwq|grok|kimi|glm|command|nova|phi|sonar|minimax|smol)"
+    r"|deepseek|qwen|qwq|grok|kimi|glm|command|nova|phi|sonar|minimax|smol|ernie|doubao|mimo|step-\d)"
 )
 _NAME_PART = re.compile(r"[a-z]{1,9}\d{0,4}|[a-z]?\d{1,8}[a-z]{0,2}")
 
@@ -24,6 +26,17 @@ def served_model(headers: Mapping[str, str]) -> str | None:
 def fell_back(headers: Mapping[str, str]) -> bool:
     """Say whether a gateway admits that its first choice of model did not answer."""
     return any(headers.get(name, "0").strip() not in ("", "0") for name in _FALLBACK_HEADERS) if headers else False
+
+
+def gateway_retries(headers: Mapping[str, str]) -> int:
+    """Return how often a gateway says that it tried its upstream again."""
+    counts = [headers.get(name, "") for name in _RETRY_HEADERS]
+    return sum(int(count) for count in counts if count.isdecimal() and len(count) < 6)
+
+
+def usual_thinking_field(host: str) -> str:
+    """Return the request field in which the gateway at a host takes Claude's thinking setting."""
+    return "reasoning" if f".{host.lower().partition(':')[0]}".endswith(_REASONING_HOSTS) else "thinking"
 
 
 def is_stored_answer(headers: Mapping[str, str]) -> bool:

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
+from capkit.apis.gateways import usual_thinking_field
 from capkit.apis.http import ENDPOINTS
 from capkit.config.costs import check_prices
 from capkit.config.section import Section
@@ -35,6 +36,7 @@ class Route(Section, frozen=True):
     models: dict[str, str] = {}
     headers: dict[str, str | int | bool | FromEnv] = {}
     body: dict[str, Any] = {}
+    thinking_field: Literal["thinking", "reasoning"] | None = None  # None: as is usual for the host
     prices: dict[str, Any] = {}
     simulated: bool = False
 
@@ -55,6 +57,11 @@ class Route(Section, frozen=True):
     def model_for(self, requested: str | None) -> str | None:
         """The model to ask this route for."""
         return self.model or self.models.get(requested or "", requested)
+
+    @property
+    def takes_thinking_in(self) -> str:
+        """The field in which a translated request asks this route for thinking."""
+        return self.thinking_field or usual_thinking_field(self.host)
 
     @property
     def url(self) -> str:

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from capkit.apis.answers import read_answer
 from capkit.apis.caching import model_name
-from capkit.apis.gateways import fell_back, is_stored_answer, known_model, served_model
+from capkit.apis.gateways import fell_back, gateway_retries, is_stored_answer, known_model, served_model
 from capkit.apis.requests import Body
-from capkit.apis.routing import gateway_retries
 from capkit.apis.usage import Usage
 from capkit.apis.values import as_dict
 from capkit.contracts.families import listed_family

@@ -47,7 +47,7 @@ def body_for(row: Row, name: str, config: Config, tag: str | None = None) -> tup
         if _needs_output_limit(row, config):
             body = with_output_limit(row.api, body, settings.output_limit)
         if route.api != row.api:
-            body, not_carried = translate(body, row.api, route.api, settings.output_limit)
+            body, not_carried = translate(body, row.api, route.api, settings.output_limit, route.takes_thinking_in)
     if settings.stream is not None:
         body = with_streaming(route.api, body, settings.stream)
     if (model := route.model_for(model_of(body))) != model_of(body):

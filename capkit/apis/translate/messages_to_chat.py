@@ -45,6 +45,31 @@ def messages_to_chat(request: Json, lost: set[str]) -> Json:
     return body | _settings(request, lost)
 
 
+def thinking_as_reasoning(body: Json, lost: set[str]) -> None:
+    """Respell a new Chat body as OpenRouter documents. One body cannot serve all: LiteLLM forwards unknown fields."""
+    if thinking := body.pop("thinking", None):
+        note_others(thinking, ("type", "budget_tokens"), "thinking", lost)
+        budget, enabled = thinking.get("budget_tokens"), thinking["type"] != "disabled"
+        body["reasoning"] = {"max_tokens": budget} if budget else {"enabled": enabled}
+        effort = body.pop("reasoning_effort", None)
+        if effort and enabled and not budget:
+            body["reasoning"]["effort"] = effort
+        elif effort:
+            lost.add("output_config.effort")  # There an effort turns thinking on, and stands in place of a budget.
+    for message in body["messages"]:
+        if blocks := message.pop("thinking_blocks", None):
+            del message["content_blocks"]
+            message["reasoning_details"] = [_detail(block, index) for index, block in enumerate(blocks)]
+
+
+def _detail(block: Json, index: int) -> Json:
+    if block["type"] == "redacted_thinking":
+        fields = {"type": "reasoning.encrypted", "data": block["data"]}
+    else:
+        fields = {"type": "reasoning.text", "text": block["thinking"]} | pick(block, ("signature",))
+    return fields | {"format": "anthropic-claude-v1", "index": index}
+
+
 def _turn(message: Json, lost: set[str]) -> list[Json]:
     """One message, preceded by a tool message for each result that it holds."""
     note_others(message, ("role", "content"), "messages[]", lost)
