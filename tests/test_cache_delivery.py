@@ -1,5 +1,5 @@
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pytest
 from cache_runs import (
@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from capkit.apis.prompt import prompt_blocks
 from capkit.cache import breaks
-from capkit.cache.tables import break_table, outcome_counts
+from capkit.cache.tables import break_table
 from capkit.cost.study import study
 from capkit.runs import recorded_run
 from capkit.sample import Row, parse_row
@@ -31,7 +31,7 @@ WRITE, READ = usage(written=30_000), usage(read=30_000)
 
 
 def outcomes(found, route="gateway"):
-    return {name: count for name, count in outcome_counts(found.calls)[route].items() if count}
+    return Counter(call.outcome for call in found.calls[route])
 
 
 def automatic(count=12, model="gpt-4o"):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from capkit import CapkitError, load_config, read_usage
 from capkit.apis.usage import Usage
 from capkit.config import Config, Route
-from capkit.prices import Rates, break_even_hit_rate, cost_usd, freeze_prices, miss_usd, worst_case_usd
+from capkit.prices import Rates, break_even_hit_rate, cost_usd, freeze_prices, worst_case_usd
 from capkit.prices.lookup import look_up
 from capkit.prices.rates import Tier
 
@@ -30,7 +30,6 @@ def gateway(url="http://127.0.0.1:4000", **more):
 def test_each_bucket_pays_its_own_rate():
     # LiteLLM's own charge for the same counts.
     assert cost_usd(Usage(23531, 20011, 3503, 89, 2302), RATES) == pytest.approx(0.02570505)
-    assert miss_usd(30_000, RATES) == pytest.approx(0.1125 - 0.009)
 
 
 def test_a_long_context_tier_reprices_the_whole_request_and_the_fee_covers_everything():

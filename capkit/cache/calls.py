@@ -67,7 +67,8 @@ class Seen(Struct, kw_only=True, gc=False):
     expired: bool = False  # a longer one had been written, too long ago
     idle_s: float = 0.0
     due_tokens: float = 0.0  # what it should have read
-    lost_tokens: float = 0.0  # of those, or of what it should have stored
+    lost_tokens: float = 0.0  # of those
+    stores_less: bool = False  # its reads and writes together fall short
     outcome: str = ""
 
     @property

@@ -189,9 +189,15 @@ def _partial(counted: list[Seen], failed: list[Seen], paired: bool, *, sure: boo
         if not clear and not always:
             return
     else:
-        stores_less = any(call.outcome == NOT_STORED or not call.lost_tokens for call in failed)
+        stores_less = any(call.stores_less for call in failed)  # markers decide that, so it is no matter of chance
+        plateau = len(failed) - len(missed) >= _SURE  # eviction loses whole entries, not the same tail again
         by_host = _first_visits(counted, missed)
-        clear = beyond_chance or always or by_host or (not wins and (stores_less or (len(failed) > 1 and share >= 0.2)))
+        clear = (
+            beyond_chance
+            or always
+            or by_host
+            or (not wins and (stores_less or plateau or (len(failed) > 1 and share >= 0.2)))
+        )
         if not clear and (len(failed) < 2 or wins):
             return
     if not paired and share < 0.05 and not _first_visits(counted, missed):

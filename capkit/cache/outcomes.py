@@ -15,20 +15,6 @@ UNREPORTED = "unreported"
 TOO_SHORT = "too short to cache"
 NEVER_ASKED = "never asked"
 NO_PROMPT = "prompt not logged"
-OUTCOMES = (
-    READ,
-    COLD,
-    EXPIRED,
-    CHANGED,
-    PARTLY,
-    MISSED,
-    NOT_STORED,
-    AS_BASELINE,
-    UNREPORTED,
-    TOO_SHORT,
-    NEVER_ASKED,
-    NO_PROMPT,
-)
 FAILURES = (PARTLY, MISSED, NOT_STORED)
 
 _STEP_TOKENS = 128  # the step in which some providers cache
@@ -83,7 +69,7 @@ def _outcome(call: Seen, baseline: Seen | None, counts_writes: bool) -> str:
         short, short_stored = (
             got < want * (1 - _ESTIMATE_ERROR) - _STEP_TOKENS for want, got in ((due, call.read), (due_stored, stored))
         )
-    short_stored = short_stored and by_marker
+    call.stores_less = short_stored = short_stored and by_marker
     call.due_tokens = due
     call.lost_tokens = due - call.read if short else 0
     if short_stored and not stored:

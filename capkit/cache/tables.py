@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import pandas as pd
 
 from capkit.cache.calls import Seen, first_pass, grouped
-from capkit.cache.outcomes import CHANGED, FAILURES, OUTCOMES, READ, is_best_effort
+from capkit.cache.outcomes import CHANGED, FAILURES, READ, is_best_effort
 
 CallsByRoute = Mapping[str, list[Seen]]
 
@@ -32,13 +32,6 @@ def delivery_table(by_route: CallsByRoute) -> pd.DataFrame:
                 }
             )
     return pd.DataFrame(rows)
-
-
-def outcome_counts(by_route: CallsByRoute) -> pd.DataFrame:
-    """How many calls of each route met each outcome."""
-    counts = {route: Counter(call.outcome for call in first_pass(calls)) for route, calls in by_route.items()}
-    table = pd.DataFrame(counts).reindex(list(OUTCOMES)).dropna(how="all")
-    return table.fillna(0).astype(int).rename_axis("outcome")
 
 
 def break_table(by_route: CallsByRoute) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """Production's traffic: how many calls each workload makes, and how often they find a prefix expired."""
 
-from collections import Counter
+from collections import defaultdict
 from math import log
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,13 +16,15 @@ from capkit.cost.ttl import TICKS_PER_S
 from capkit.errors import CapkitError, suggest
 from capkit.sample import Row
 
+Reuse = Literal["shared", "conversation", "one-off"]
+
 _SHARE_STEP = 1.1  # shares this close are simulated once
 
 
 class Clock(NamedTuple):
     """What decides whether one layer of a prompt is still cached when the next call needs it."""
 
-    kind: Literal["shared", "conversation", "one-off"]
+    kind: Reuse
     workload: str | None  # None: it is shared between workloads
     share: float  # of that workload's calls, or of all calls
     is_head: bool  # it is the prefix that an arrivals file names
@@ -43,6 +45,11 @@ class Demand(Struct, frozen=True):
     assumptions: tuple[str, ...]
 
     @property
+    def names_prefixes(self) -> bool:
+        """Whether the real arrivals say which prefix each call had."""
+        return self.arrivals is not None and self.arrivals.has("prefix")
+
+    @property
     def calls_per_month(self) -> float | None:
         """Calls in a month, if the volume is known."""
         return None if self.calls_per_day is None else self.calls_per_day * self.traffic.days_per_month
@@ -51,9 +58,9 @@ class Demand(Struct, frozen=True):
 def read_demand(config: Config, rows: list[Row], sample_path: str | Path | None = None) -> Demand:
     """Read `[traffic]` and any arrivals file. Call it before sending, so that a mistake in them costs nothing."""
     traffic = config.traffic or Traffic()
-    weights: Counter[str] = Counter()
+    weights: dict[str, float] = defaultdict(float)
     for row in rows:
-        weights[row.workload] += row.weight  # type: ignore[assignment]
+        weights[row.workload] += row.weight
     if unknown := traffic.workloads.keys() - weights.keys():
         raise CapkitError(
             f"[traffic] workloads names `{min(unknown)}`, which the sample lacks. {suggest(min(unknown), weights)}"
@@ -133,7 +140,7 @@ def miss_rate(demand: Demand, clock: Clock, caches: int = 1) -> float:
         # Each turn makes a new entry, so only the pause since the last turn counts, whichever the rule.
         expired = demand.turns and demand.turns.miss_rate(clock.workload, "conversation", clock.ttl_s, True)
         return 1 - (1 - (expired or 0.0)) / caches
-    if arrivals and clock.is_head and arrivals.has("prefix") and traffic.writes_per_day is None:
+    if arrivals and clock.is_head and demand.names_prefixes and traffic.writes_per_day is None:
         missed = arrivals.miss_rate(clock.workload, "prefix", clock.ttl_s, clock.refresh, 1 / caches)
         if missed is not None:
             return missed

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from capkit.cache.breaks import ID, TIMESTAMP
 from capkit.cache.calls import TEMPLATE_TOKENS, Seen
-from capkit.cost.demand import Clock, Demand
+from capkit.cost.demand import Clock, Demand, Reuse
 from capkit.sample import Row
 
 MAX_LAYERS = 4
@@ -70,8 +70,16 @@ def find_layers(rows: list[Row], calls: dict[int, Seen], demand: Demand) -> Laye
     for place, call in calls.items():
         opens = conversations[place] not in begun
         begun.add(conversations[place])
-        alone = len(speakers[call.workload]) == 1
-        layers = _layers(place, call, nodes, answered, alone=alone, opens=opens, volatile=call.workload in volatile)
+        alone, stable = len(speakers[call.workload]) == 1, call.workload not in volatile
+        layers = _layers(
+            place,
+            call,
+            nodes,
+            answered,
+            alone=alone,
+            resumes=opens and stable,
+            one_offs=stable or demand.names_prefixes,
+        )
         while len(layers) > MAX_LAYERS:  # the thinnest joins the layer inside it
             del layers[min(range(len(layers) - 1), key=lambda at: layers[at][0] - (layers[at - 1][0] if at else 0))]
         layers += layers[-1:] * (MAX_LAYERS - len(layers))
@@ -109,22 +117,22 @@ def _layers(
     answered: dict[str | None, float],
     *,
     alone: bool,
-    opens: bool,
-    volatile: bool,
+    resumes: bool,
+    one_offs: bool,
 ) -> list[tuple[int, Clock]]:
     """One row's layers.
 
-    `alone`: its workload has no other conversation. `opens`: it is the first sampled turn of its own, so earlier ones
-    may exist. `volatile`: its workload's head changes with every call.
+    `alone`: its workload has no other conversation. `resumes`: turns that the sample lacks may have cached its history.
+    `one_offs`: a prefix seen only here may be reused in production.
     """
     ask, prompt, rule = call.ask, call.prompt, call.ask.rule
 
-    def layer(size: int, kind: str, workload: str | None, share: float, is_head: bool) -> tuple[int, Clock]:
+    def layer(size: int, kind: Reuse, workload: str | None, share: float, is_head: bool) -> tuple[int, Clock]:
         ttl_s = next(
             (ttl_s for end, ttl_s in zip(ask.sizes, ask.ttls_s, strict=True) if ttl_s and end >= size), rule.ttl_s
         )
         share = float(f"{share:.3g}")
-        return size, Clock(kind, workload, share, is_head, ttl_s, rule.ttl_s, rule.long_ttl_s, rule.refresh)  # type: ignore[arg-type]
+        return size, Clock(kind, workload, share, is_head, ttl_s, rule.ttl_s, rule.long_ttl_s, rule.refresh)
 
     points = [
         (size, nodes[key]) for key, size in zip(ask.keys, ask.sizes, strict=True) if key in nodes and size <= ask.size
@@ -153,12 +161,12 @@ def _layers(
     shared = layers[-1][0] if layers else 0
 
     own = _own_reuse(place, call, nodes)
-    if own or (opens and not volatile):
+    if own or resumes:
         follows = rule.any_prefix or ask.size > prompt.head_size or head_size > shared
         own = max(own, min(prompt.earlier_size, ask.size) if follows else 0)
     if own > shared:
         layers.append(layer(own, "conversation", call.workload, 1.0, False))
-    elif not volatile:  # what is marked ahead of the question is meant for reuse, though the sample shows none
+    elif one_offs:  # what is marked ahead of the question is meant for reuse, though the sample shows none
         marked = max((size for size, _ in points if size < prompt.size and not rule.any_prefix), default=0)
         for size in sorted({head_size if is_named else 0, marked}):
             if size > shared:

@@ -37,7 +37,6 @@ class CostModel:
 
     def __init__(self, layers: Layers, demand: Demand) -> None:
         self.layers, self.demand = layers, demand
-        self._has_prefixes = bool(demand.arrivals and demand.arrivals.has("prefix"))
         self.miss_rate = cache(partial(miss_rate, demand))
 
     def expected(self, profile: Profile, scenario: Scenario = Scenario()) -> Expected:  # noqa: B008
@@ -94,7 +93,7 @@ class CostModel:
         if scenario.lifetime:
             long = scenario.lifetime == "long" and clock.long_ttl_s
             clock = clock._replace(ttl_s=long or clock.usual_ttl_s)
-        timed = clock.is_head and (clock.kind == "shared" or self._has_prefixes)
+        timed = clock.is_head and (clock.kind == "shared" or self.demand.names_prefixes)
         if scenario.reused and clock.kind != "conversation" and not timed:
             return clock._replace(kind="shared", share=1.0, is_head=False)
         return clock

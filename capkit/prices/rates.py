@@ -110,17 +110,6 @@ def worst_case_usd(
     return _with_fees(total * rates.peak_factor, server_tool_uses, rates)
 
 
-def miss_usd(tokens: float, rates: Rates | None, *, written: bool = True, long: bool = False) -> float | None:
-    """How much more these tokens cost on one call when they miss the cache: written again, or else sent plain."""
-    if rates is None:
-        return None
-    price = token_prices(rates, tokens)
-    missed = price.input if not written else price.long_write if long else price.write
-    if missed is None or price.read is None:
-        return None
-    return tokens * (missed - price.read) * (1 + rates.fee_percent / 100)
-
-
 def break_even_hit_rate(rates: Rates, *, long: bool = False) -> float | None:
     """The share of calls that must hit for caching to cost less than not caching."""
     write = rates.cache_write_1h if long else rates.cache_write

@@ -169,7 +169,7 @@ def assumptions(study: Study) -> None:
         notes.append(
             "Nothing gives the pauses within conversations, so each turn is taken to come within the lifetime."
         )
-    named = model.demand.arrivals and model.demand.arrivals.has("prefix")
+    named = model.demand.names_prefixes
     if any(clock.kind == "one-off" and not (named and clock.is_head) for clock in model.layers.clocks):
         notes.append(
             "A prefix that the sample shows only once is taken to be used only once; the range allows for reuse."
