@@ -37,12 +37,15 @@ class Arrivals:
         self.span_s = float(self.ticks.max()) / TICKS_PER_S
         self._codes: dict[str, Integers] = {}  # -1 where a call has no value
         self._workloads: dict[str, int] = {}  # their codes
+        self.workloads: dict[str, int] = {}  # calls by workload, under its first spelling
         for column, values in columns.items():
             codes, names = pd.factorize(values)
             if column == "workload":
                 alike = [self._workloads.setdefault(_folded(name), len(self._workloads)) for name in names]
                 codes = np.array([*alike, -1])[codes]
                 self._calls = np.bincount(codes + 1)[1:].tolist()
+                spellings = dict(zip(reversed(alike), names[::-1], strict=True))
+                self.workloads = {str(name): self._calls[code] for code, name in spellings.items()}
             if len(names):
                 self._codes[column] = codes
         self._laid_out: dict[Hashable, tuple[Integers, int, int]] = {}
