@@ -8,8 +8,8 @@ from msgspec import Struct
 from capkit.apis.answers import read_answer
 from capkit.apis.http import replayable_headers
 from capkit.apis.prompt import Block, prompt_blocks
-from capkit.apis.requests import Body, model_of, objects, output_limit
-from capkit.apis.values import as_dict, as_text
+from capkit.apis.requests import Body, model_of, output_limit
+from capkit.apis.values import as_dict, as_text, dicts
 
 _RESULTS = ("tool_result", "function_call_output")
 _MEDIA = {
@@ -87,7 +87,7 @@ def read_request(api: str, body: Body, headers: Mapping[str, str] | None = None)
         markers=[_marker(block, block.ttl_s) for block in blocks if block.ttl_s],
         marked_at_top=bool(body.get("cache_control")),
         cache_key=body.get("prompt_cache_key"),
-        tools=[tool for entry in objects(body.get("tools")) if (tool := _tool(entry))],
+        tools=[tool for entry in dicts(body.get("tools")) if (tool := _tool(entry))],
         forced_tool=_forced_tool(choice),
         one_call=body.get("parallel_tool_calls") is False or as_dict(choice).get("disable_parallel_tool_use") is True,
         output_schema=_output_schema(body),
@@ -112,7 +112,7 @@ def essentials(body: Body, api: str) -> Body:
     kept = {name: value for name, value in _set_fields(body).items() if name not in (*foreign, "anthropic_beta")}
     if kept.get("tool_choice") == {"type": "auto"}:
         del kept["tool_choice"]
-    return kept | {"tools": [_set_fields(tool) for tool in objects(body["tools"])]} if body.get("tools") else kept
+    return kept | {"tools": [_set_fields(tool) for tool in dicts(body["tools"])]} if body.get("tools") else kept
 
 
 def _set_fields(fields: Body) -> Body:
@@ -134,7 +134,7 @@ def with_schemas(body: Body, schemas: Mapping[str, Any]) -> Body:
             key: schemas[name] for key in ("input_schema", "parameters") if key in entry and name in schemas
         }
 
-    return body | {"tools": [edited(entry) for entry in objects(body.get("tools"))]} if schemas else body
+    return body | {"tools": [edited(entry) for entry in dicts(body.get("tools"))]} if schemas else body
 
 
 def versions_and_betas(request: Asked, headers: Mapping[str, str]) -> dict[str, str]:
@@ -145,11 +145,11 @@ def versions_and_betas(request: Asked, headers: Mapping[str, str]) -> dict[str, 
 def block_order(body: Body) -> list[str]:
     """The kinds of block in a Messages answer, or in the assistant's turns of a Messages request."""
     turns = _assistant_turns(body) or [body]
-    return [str(block.get("type")) for turn in turns for block in objects(turn.get("content"))]
+    return [str(block.get("type")) for turn in turns for block in dicts(turn.get("content"))]
 
 
 def _assistant_turns(body: Body) -> list[Body]:
-    turns = objects(body.get("messages") or body.get("input"))
+    turns = dicts(body.get("messages") or body.get("input"))
     return [turn for turn in turns if turn.get("role") == "assistant" or turn.get("type") == "reasoning"]
 
 
@@ -159,7 +159,7 @@ def _listed(value: Any) -> list[Any]:
 
 def _with_inner(value: Any) -> list[Body]:
     """A block, and those inside it if it is a tool result."""
-    return [value, *objects(value.get("content") or value.get("output"))] if isinstance(value, dict) else []
+    return [value, *dicts(value.get("content") or value.get("output"))] if isinstance(value, dict) else []
 
 
 def _marker(block: Block, ttl_s: int) -> Marker:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from capkit.apis.caching import cache_rule
-from capkit.apis.requests import Body, objects, output_limit, with_output_limit, with_streaming
+from capkit.apis.requests import Body, output_limit, with_output_limit, with_streaming
 from capkit.apis.translate import translate
-from capkit.apis.values import as_dict
+from capkit.apis.values import as_dict, dicts
 
 MARKED: Body = {"cache_control": {"type": "ephemeral"}}
 MARKED_1H: Body = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
@@ -124,16 +124,16 @@ def _without(value: Any, names: Sequence[str]) -> Any:
 def handed_back(api: str, sent: Body, answer: Body, results: dict[str, str], *, reasoning: bool = True) -> Body:
     """The next turn of a client that returns the whole answer, with `results` by tool-call id."""
     if api == "messages":
-        blocks = [block for block in objects(answer.get("content")) if reasoning or block.get("type") not in _THINKING]
+        blocks = [block for block in dicts(answer.get("content")) if reasoning or block.get("type") not in _THINKING]
         replies = [tool_result(words) | {"tool_use_id": call} for call, words in results.items()]
         return sent | {"messages": [*sent["messages"], turn("assistant", *blocks), turn("user", *replies)]}
     if api == "chat":
-        message = as_dict(objects(answer.get("choices"))[0].get("message")) | {"role": "assistant"}
-        message["content_blocks"] = [_whole_block(block) for block in objects(message.get("content_blocks"))]
+        message = as_dict(dicts(answer.get("choices"))[0].get("message")) | {"role": "assistant"}
+        message["content_blocks"] = [_whole_block(block) for block in dicts(message.get("content_blocks"))]
         kept = {k: v for k, v in message.items() if v and (reasoning or k in ("role", "content", "tool_calls"))}
         replies = [{"role": "tool", "tool_call_id": call, "content": words} for call, words in results.items()]
         return sent | {"messages": [*sent["messages"], {"content": None} | kept, *replies]}
-    items = [item for item in objects(answer.get("output")) if reasoning or item.get("type") not in _THINKING]
+    items = [item for item in dicts(answer.get("output")) if reasoning or item.get("type") not in _THINKING]
     replies = [{"type": "function_call_output", "call_id": call, "output": words} for call, words in results.items()]
     return sent | {"input": [*sent["input"], *items, *replies]}
 

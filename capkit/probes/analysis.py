@@ -178,5 +178,5 @@ def _write(probed: Probed) -> None:
     write_csv(probed.matrix.assign(simulated=probed.simulated), probed.path / "matrix.csv")
     if probed.manifest.method == "wire":
         parts = {"probes": probed.diffs} | ({"sample": probed.sample.diffs} if probed.sample else {})
-        diffs = pd.concat([frame.assign(rows=name) for name, frame in parts.items()])
+        diffs = pd.concat([frame.assign(rows=name, simulated=True) for name, frame in parts.items()])
         write_csv(diffs.assign(examples=diffs["examples"].map(" ".join)), probed.path / "differences.csv")

@@ -95,7 +95,13 @@ LIVE_PROBES = (
         PLAIN,
     ),
     Probe("structured_output", lambda _: [prompts.city_as_json(step) for step in range(3)], judge.answers_in_schema),
-    Probe("documents", lambda _: [prompts.planted_word(step) for step in range(3)], judge.recalls_word, PLAIN),
+    Probe(
+        "documents",
+        lambda _: [prompts.planted_word(step) for step in range(3)],
+        judge.recalls_word,
+        PLAIN,
+        asks=lambda sent: sent.media,
+    ),
     Probe(
         "citations",
         lambda _: [prompts.planted_word(step, cited=True) for step in range(3)],

@@ -215,6 +215,11 @@ def planted_word(step: int, cited: bool = False) -> Body:
     return request(turn("user", compose.document(words, cited=cited), "What is the code word?"), limit=256)
 
 
+def with_pdf() -> Body:
+    """A request with the shell of a PDF, which only the recording upstream will take."""
+    return request(turn("user", compose.attachment("application/pdf", "JVBERi0xLjQKJSVFT0YK"), echo()))
+
+
 def with_image() -> Body:
     """A request with a picture of one pixel."""
     return request(turn("user", compose.attachment("image/png", _PIXEL_PNG), echo()))

@@ -115,7 +115,7 @@ WIRE_PROBES = (
     arrival("parallel_limit", _DROPPED, prompts.two_cities() | compose.ONE_CALL),
     arrival("structured_output", "The schema never arrived.", prompts.city_as_json(0)),
     arrival("whole_prompt", "A message, a system block or a tool never arrived.", prompts.every_kind_of_text()),
-    arrival("documents", "The document never arrived.", prompts.planted_word(0)),
+    arrival("documents", "A text document or a PDF never arrived.", prompts.planted_word(0), prompts.with_pdf()),
     arrival("images", "The image never arrived.", prompts.with_image()),
     Probe(
         "citations",

@@ -1,5 +1,9 @@
 """The probes must find for themselves what LiteLLM and Portkey are known to lose, and nothing else."""
 
+import json
+import re
+from pathlib import Path
+
 import pytest
 
 from capkit import run_probes
@@ -57,6 +61,20 @@ def test_portkey_on_the_wire(api, lax, lost, portkey, upstream_port):
     probed = wire_test(Route(api=api, base_url=base_url(portkey, api), headers=headers), upstream_port)
     assert losses(probed) == lost
     assert levels(probed, "reasoning_signature") == {"accepted" if "reasoning_signature" in lost else "honoured"}
+
+
+def test_the_recipe_in_the_manual_runs_through_the_notebook(litellm, portkey, upstream_port, run_notebook, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "probes.md").read_text(encoding="utf-8")
+    recipe = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1].replace("9100", str(upstream_port))
+    recipe = recipe.replace('"http://127.0.0.1:4000/v1"', f'"{litellm.url}/v1"\nkey_env = "{litellm.key_env}"')
+    (tmp_path / "capkit.toml").write_text(recipe.replace("http://127.0.0.1:8787", portkey.url), encoding="utf-8")
+    page = json.dumps(run_notebook("probe", tmp_path, run_dir=tmp_path / "run"))
+    matrix = json.loads((tmp_path / "run" / "summary.json").read_text(encoding="utf-8"))["matrix"]
+    lifetime = {(cell["route"], cell["level"]) for cell in matrix if cell["capability"] == "cache_ttl_1h"}
+    assert lifetime == {("direct", "honoured"), ("litellm", "honoured"), ("portkey", "accepted")}
+    assert "Simulated provider" in page
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert litellm.key.encode() not in stored
 
 
 def test_the_lifetime_that_portkey_strips_is_priced_although_its_usage_hides_it(portkey, upstream_port):
