@@ -167,8 +167,9 @@ def test_a_faithful_route_with_a_wayward_model_loses_nothing():
 
 
 def test_what_capkit_did_not_send_is_not_the_gateways_loss():
-    assert found(thinks, lambda _: chat(), not_carried={"thinking": 12}) == set()
-    assert ("loss", "signature_lost") in found(thinks, lambda _: chat(), not_carried={"top_k": 12})
+    assert found(thinks, lambda _: chat(), not_carried={"root['thinking']": 12}) == set()
+    for unrelated in ("root['top_k']", "root['messages'][*]['reasoning_content']"):
+        assert ("loss", "signature_lost") in found(thinks, lambda _: chat(), not_carried={unrelated: 12})
 
 
 def test_streamed_and_unstreamed_calls_are_reported_apart():

@@ -6,6 +6,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 from capkit.apis.correspondences import asked_for_by
+from capkit.apis.translate.fields import dotted_path
 from capkit.checks.delivery import buffered_findings, error_findings, truncated_findings
 from capkit.checks.evidence import Compared, compare
 from capkit.checks.fields import field_findings
@@ -18,6 +19,7 @@ from capkit.runs import Run
 __all__ = ["response_cache_findings", "response_findings"]
 
 _CHECKS = (signature_findings, ending_findings, tool_call_findings, field_findings, model_findings, buffered_findings)
+_EXCUSABLE = ("signature_lost", "field_lost", "stop_reason_collapsed", "value_changed")
 
 
 def response_findings(run: Run, diffs: pd.DataFrame) -> list[Finding]:
@@ -36,16 +38,12 @@ def response_findings(run: Run, diffs: pd.DataFrame) -> list[Finding]:
 
 def _excused(finding: Finding, compared: Compared, not_carried: dict[str, int]) -> Finding:
     """Take the blame for what is missing because capkit's own translation never asked for it."""
-    if not not_carried or finding.code not in (
-        "signature_lost",
-        "field_lost",
-        "stop_reason_collapsed",
-        "value_changed",
-    ):
+    if not not_carried or finding.code not in _EXCUSABLE:
         return finding
     line = next((line for line in compared.lines if line.path == finding.path and line.verdict != "noise"), None)
     part = "reasoning" if finding.code == "signature_lost" else line.part or line.role if line else ""
     part = "reasoning" if part == "reasoning_tokens" else part
+    not_carried = {dotted_path(path): rows for path, rows in not_carried.items()}
     # A field of an earlier turn does not decide what the new answer holds.
     fields = [field for field in not_carried if asked_for_by(field, part, finding.path or "")]
     fields = [field for field in fields if part == "citation" or not field.startswith(("messages", "input"))]

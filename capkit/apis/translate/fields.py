@@ -70,6 +70,11 @@ def public_path(dotted: str) -> str:
     return "root" + re.sub(r"\.?([\w*]+)", r"['\1']", dotted).replace("[]", "[*]")
 
 
+def dotted_path(public: str) -> str:
+    """The inverse of `public_path`."""
+    return re.sub(r"\['([\w*]+)'\]", r".\1", public).replace("[*]", "[]").removeprefix("root.")
+
+
 def _api_word(name: object) -> str:
     """A field or type name, or `*` where it looks like the user's data rather than an API's word."""
     word = name.replace(":", "_") if isinstance(name, str) else ""
