@@ -5,11 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support_workflow import APPROVAL, CONTRACT, capkit, codes, write
 
+from capkit.contracts.baseline import read_baseline
+from capkit.contracts.candidate import read_records
+from capkit.contracts.compare import RATIO_CODE
+from capkit.contracts.contract import read_contract
 from capkit.errors import CapkitError
 
 FINGERPRINTS = {"system_policy": "aa", "tool_schema": "bb", "knowledge_pack": "cc", "message_count": 3}
@@ -67,6 +72,8 @@ def stored(path):
         (run(resolved_model="deepseek-v4-flash"), "review", "resolved_model_changed", "route"),
         (run(requested_model="deepseek-v4-flash"), "review", "requested_model_changed", "route"),
         (run(provider_family="Qwen"), "review", "model_family_changed", "route"),
+        (run(resolved_model=None), "review", "resolved_model_changed", None),
+        (run(run_id=9482), "pass", None, None),
         (run(effective_group="default"), "review", "effective_group_changed", None),
         (run(retries=2), "review", "retry_count_above_contract", None),
         (run(output=1801), "review", "output_tokens_above_contract", None),
@@ -89,6 +96,11 @@ def test_a_segment_missing_from_both_sides_fails():
     neither = run(segment_fingerprints={"system_policy": "aa", "tool_schema": "bb"})
     report = check(neither, baseline=neither).json
     assert (report["verdict"], codes(report)) == ("fail", {"stable_segment_missing"})
+
+
+def test_a_records_model_outweighs_the_family_that_it_claims():
+    other = run(resolved_model="glm-5")
+    assert codes(check(other, baseline=other).json) == {"model_family_changed"}
 
 
 def test_a_baseline_of_another_contract_fails():
@@ -243,6 +255,31 @@ def test_an_edited_baseline_is_noticed():
     bless(run(), *APPROVAL)
     edit = {"segment_fingerprints": FINGERPRINTS | {"tool_schema": "new"}}
     assert codes(check(run(**edit), baseline=stored("baseline.json") | edit).json) == {"baseline_edited"}
+
+
+def test_files_of_format_1_open_whole_and_keep_their_verdict():
+    """Users have committed such files. Never remake the fixtures: mend the code, or add a folder for a new format."""
+    folder = Path(__file__).parent / "fixtures" / "format-1" / "gate"
+    contract, baseline, record = (folder / f"{name}.json" for name in ("contract", "baseline", "record"))
+    blessed, changes = read_baseline(baseline)
+    assert holds(msgspec.to_builtins(read_contract(contract)) | {"format": 1}, stored(contract))
+    assert holds(msgspec.to_builtins(blessed) | {"baseline_changes": msgspec.to_builtins(changes)}, stored(baseline))
+    assert holds(msgspec.to_builtins(read_records(record)[0]), stored(record))
+
+    failed = capkit("check", contract, record, "--baseline", baseline)
+    assert (failed.exit_code, failed.json["changed_segments"]) == (1, ["system_policy"])
+    assert codes(failed.json) == {"stable_segment_changed", "stable_segment_varies", RATIO_CODE}
+    # The calls that were blessed must still give the same fingerprints, and the baseline the same seal.
+    assert capkit("check", contract, folder / "calls.jsonl", "--baseline", baseline).json["verdict"] == "pass"
+
+
+def holds(opened, kept):
+    """Whether all that was stored is there. A later release may add fields."""
+    if isinstance(kept, dict):
+        return all(key in opened and holds(opened[key], value) for key, value in kept.items())
+    if isinstance(kept, list):
+        return len(opened) == len(kept) and all(map(holds, opened, kept))
+    return opened == kept
 
 
 def test_a_draft_from_records_allows_for_a_cold_start():

@@ -131,6 +131,49 @@ def test_a_gateways_fallback_that_omits_the_prefix_is_blamed_on_the_route(blesse
     assert (report["cause"], report["changed_segments"], "fallback_used" in codes(report)) == ("route", [], True)
 
 
+@pytest.mark.parametrize("kept", [slice(2, 3), slice(0, 3, 2), slice(1, 3)])
+def test_a_prefix_that_the_gateway_silently_drops_once_fails_despite_a_high_ratio(blessed, kept):
+    def arrives_as(number):
+        return request(number) | ({"messages": request(number)["messages"][kept]} if number == 5 else {})
+
+    report = check(behind_the_log(blessed, arrives_as)).json
+    assert (report["verdict"], codes(report), report["cause"]) == ("fail", {"prefix_dropped"}, "route")
+
+
+@pytest.mark.parametrize("question", ["Dense 1,2,3. " * 900, [{"type": "file", "file": {"file_id": "f"}}]])
+def test_smaller_questions_are_no_dropped_prefix(question):
+    def log(content, tokens):
+        usage = {"prompt_tokens": 3000 + tokens, "completion_tokens": 9, "prompt_cache_hit_tokens": 2944}
+        body = request(0) | {"messages": [*request(0)["messages"][:2], {"role": "user", "content": content}]}
+        return write("calls.jsonl", *[{"request": body, "response": {"model": body["model"], "usage": usage}}] * 3)
+
+    write("contract.json", CONTRACT)
+    bless(log(question, 9000))
+    assert check(log("Why?", 2)).json["verdict"] == "pass"
+
+
+def test_a_fall_between_two_short_warm_runs_points_at_the_route():
+    def log(cached):
+        usage = {"prompt_tokens": 3000, "completion_tokens": 9, "prompt_tokens_details": {"cached_tokens": cached}}
+        return write("calls.jsonl", *({"request": request(number), "usage": usage} for number in range(2)))
+
+    write("contract.json", CONTRACT)
+    bless(log(2700))
+    assert check().json["verdict"] == "pass"  # although no answer names its model
+    assert check(log(1800)).json["cause"] == "route"
+
+
+@pytest.mark.parametrize(
+    ("asked", "answered", "family"),
+    [("@cf/meta/llama-3.3-70b", None, "Llama"), ("big", "acme-large", "Acme"), ("x", "ernie-4.5-turbo", "ERNIE")],
+)
+def test_a_model_that_the_contract_names_is_no_change(provider, asked, answered, family):
+    write("contract.json", CONTRACT | {"requested_model": asked, "resolved_model_family": family})
+    bodies = [request(number, model=answered or asked) for number in range(5)]
+    bless(record(provider, bodies, notes=lambda number: {"request": request(number, model=asked)}))
+    assert check().json["issues"] == []
+
+
 def test_an_unchanged_workflow_passes_its_drafted_contract_fifty_times(provider):
     rng = random.Random(7)
     assert capkit("draft", record(provider, map(request, range(6))), "-o", "contract.json").exit_code == 0

@@ -17,23 +17,21 @@ from capkit.apis.tags import without_tag
 BUILT_IN = ("tool_schema", "system_policy", "knowledge_pack", "user_question", "conversation_tail", "cache_settings")
 
 _STEP = re.compile(r"\.?([A-Za-z_]\w*)|\[(-?\d{1,9})\]|\[(-?\d{0,9}):(-?\d{0,9})\]")
-_IMAGE_BYTES = 6400  # an image costs about as much as this much text, however large its file
 _TOOL_RESULTS = frozenset({"tool_use_id", "toolResult", "functionResponse"})
 
 
 def own_blocks(api: str, request: Body) -> list[Block]:
     """The application's own prompt: without capkit's route tag, and with a tool the same in any API's wrapping."""
-    blocks = prompt_blocks(api, without_tag(api, request))
-    for at, block in enumerate(blocks):
-        if block.segment == "tools":
-            blocks[at] = block._replace(digest=_tool_digest(block))
-        elif (
-            block.size_bytes > _IMAGE_BYTES
-            and isinstance(block.value, dict)
-            and "image" in str(block.value.get("type"))
-        ):
-            blocks[at] = block._replace(size_bytes=_IMAGE_BYTES)
-    return blocks
+    request = without_tag(api, request)
+    blocks = prompt_blocks(api, request | {"tools": None})
+    return [*_tool_blocks(orjson.dumps(request.get("tools"))), *blocks]
+
+
+@lru_cache(maxsize=16)
+def _tool_blocks(tools_json: bytes) -> tuple[Block, ...]:
+    """Most calls repeat the same tools. The key is their text, because equal dicts may differ in order."""
+    blocks = prompt_blocks("messages", {"tools": orjson.loads(tools_json)})
+    return tuple(block._replace(digest=_tool_digest(block)) for block in blocks)
 
 
 def built_in_segments(blocks: list[Block], *, with_pack: bool) -> dict[str, list[Block]]:
@@ -97,8 +95,8 @@ def text_between(blocks: list[Block], after: str, before: str) -> list[Block]:
     end = text.find(before, start + len(after)) if before else len(text)
     if start < 0 or end < 0 or not blocks:
         return []
-    span = text[start + len(after) : end]
-    return [blocks[0]._replace(path=f"{blocks[0].path}['text']", digest=xxh3_64_intdigest(span.encode()), value=span)]
+    span = text[start + len(after) : end].encode()
+    return [blocks[0]._replace(digest=xxh3_64_intdigest(span), size_bytes=len(span), value=None)]
 
 
 def _walk(value: Any, place: str, steps: tuple[str | int | slice, ...]) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from capkit.contracts.candidate import Source, read_candidate
 from capkit.contracts.compare import RATIO_CODE, Issue, compare, verdict_of
 from capkit.contracts.contract import convert, read_contract
-from capkit.contracts.record import Record, is_record, parse_record
+from capkit.contracts.record import Record, first_value, is_record, parse_record
 from capkit.errors import CapkitError
 from capkit.files import StrPath, now_text, read_json, write_json
 
@@ -43,14 +43,11 @@ def read_baseline(path: StrPath) -> tuple[Record | None, list[Change]]:
     """The approved record and its changes, oldest first; no record where the file does not exist yet."""
     if not Path(path).exists():
         return None, []
-    try:
-        stored = read_json(path)
-    except CapkitError as error:
-        raise CapkitError(f"{error} A baseline is one run record, as `capkit bless` writes it.") from None
-    if not is_record(stored):
+    if not is_record(first_value(Path(path))):
         raise CapkitError(
             f"{path}: not a baseline. Name a file that `capkit bless` wrote, or a new one for it to write."
         )
+    stored = read_json(path)
     return parse_record(stored, path), convert(stored, _History, path, "baseline").baseline_changes
 
 

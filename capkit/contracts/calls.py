@@ -2,22 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from capkit.apis.answers import read_answer
-from capkit.apis.caching import model_name
 from capkit.apis.gateways import fell_back, gateway_retries, is_stored_answer, known_model, served_model
-from capkit.apis.requests import Body
+from capkit.apis.requests import Body, model_of
 from capkit.apis.usage import Usage
 from capkit.apis.values import as_dict
-from capkit.contracts.families import listed_family
 from capkit.contracts.record import first_value
 from capkit.errors import CapkitError, suggest
 from capkit.logs import read_logs
-from capkit.logs.names import digest, shareable_label
-from capkit.prices.lookup import same_model
 from capkit.runs import Run, load_run, recorded_run
 from capkit.runs.folder import PLAN
 from capkit.sample import read_sample
@@ -34,7 +29,7 @@ class WorkflowCall(NamedTuple):
     api: str
     request: Body | None  # None where it was not recorded whole
     usage: Usage
-    requested_model: str | None
+    requested_model: str | None  # as recorded, and so not yet shareable
     resolved_model: str | None
     failed: bool
     retries: int
@@ -75,18 +70,17 @@ def _logged(path: Path) -> Iterator[WorkflowCall]:
     for call in read_logs([path]):
         if call.response_cached:  # No model was called, and its counts are another call's.
             continue
-        answered = read_answer(call.response or {}).model
+        answered = _answered_by(call.response)
         # With no request in the log, its `model` may be whatever the gateway answered.
         asked = call.model if call.request or call.model != answered else known_model(answered or "")
-        requested, resolved = _model_labels(asked, answered)
         yield WorkflowCall(
             step=call.step or _MODEL_IN_NAME.sub("prompt", call.workload),
             workload=call.workload,
             api=call.api or "",
             request=None if call.problem else call.request,
             usage=call.usage,
-            requested_model=requested,
-            resolved_model=resolved,
+            requested_model=asked,
+            resolved_model=answered,
             failed=call.failed,
             retries=call.retries,
             fallback=call.fallback,
@@ -101,8 +95,6 @@ def _replayed(run: Run, route: str) -> Iterator[WorkflowCall]:
         if call.route != route or call.repeat or is_stored_answer(call.headers):
             continue
         own_body = call.row.requests.get(route)
-        answered = served_model(call.headers) or read_answer(call.body or {}).model
-        requested, resolved = _model_labels(call.model, answered)
         yield WorkflowCall(
             step=_MODEL_IN_NAME.sub("prompt", call.row.workload),
             workload=call.row.workload,
@@ -110,8 +102,8 @@ def _replayed(run: Run, route: str) -> Iterator[WorkflowCall]:
             api=call.api if own_body else call.row.api,
             request=own_body or call.row.request,
             usage=call.usage,
-            requested_model=requested,
-            resolved_model=resolved,
+            requested_model=call.model,
+            resolved_model=served_model(call.headers) or _answered_by(call.body),
             failed=call.error is not None,
             retries=call.attempts - 1 + gateway_retries(call.headers),
             fallback=fell_back(call.headers),
@@ -120,17 +112,5 @@ def _replayed(run: Run, route: str) -> Iterator[WorkflowCall]:
         )
 
 
-@lru_cache(maxsize=256)
-def _model_labels(requested: str | None, resolved: str | None) -> tuple[str | None, str | None]:
-    """Shareable names of the model asked for and the one that answered. A digest still shows a change."""
-    undated = re.sub(r"[-@]20\d{6}(?!\d)", "", requested or "")
-    asked = requested if not requested or shareable_label("model", undated) == undated else _known_or_digest(requested)
-    if not resolved or resolved == requested:
-        return asked, resolved and asked
-    if asked and asked == requested and same_model(resolved, asked):
-        return asked, model_name(resolved)
-    return asked, _known_or_digest(resolved)
-
-
-def _known_or_digest(model: str) -> str:
-    return known_model(model) or digest(listed_family(model) or "unlisted", model)[:-8]
+def _answered_by(response: Body | None) -> str | None:
+    return model_of(response) or read_answer(response).model if response else None

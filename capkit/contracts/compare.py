@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from capkit.apis.caching import model_name
 from capkit.contracts.contract import Contract
-from capkit.contracts.families import family_of
+from capkit.contracts.families import family_of, listed_family
 from capkit.contracts.record import Record, add_up
 
 Verdict = Literal["pass", "review", "fail"]
@@ -17,7 +17,10 @@ SEGMENT_CODES = ("stable_segment_changed", "stable_segment_varies", "stable_segm
 RATIO_CODE = "cached_input_ratio_below_contract"
 SEVERAL = ", "  # joins the models, or the families, of a run that met more than one
 _ROUTE_CODES = ("requested_model_changed", "resolved_model_changed", "model_family_changed", "fallback_used")
+_UNKNOWN = "unknown"
 _SAME_RATIO = 0.02  # two ratios this close do not show a fall
+# The least part of the baseline's stable tokens that an intact call is billed. Another model counts differently.
+_INTACT, _INTACT_ON_ANOTHER_MODEL = 0.9, 0.6
 
 
 class Issue(Struct, frozen=True, omit_defaults=True):
@@ -42,8 +45,9 @@ def compare(contract: Contract, baseline: Record | None, candidate: Record) -> l
     totals = candidate.totals
     if not candidate.calls and not totals.input_tokens:
         return [Issue("fail", "empty_run", "The candidate holds no successful call.")]
+    segments = list(_segments(contract, baseline, candidate))
     issues = [
-        *_segments(contract, baseline, candidate),
+        *(segments or _dropped_prefix(baseline, candidate)),
         *_usage(contract, candidate),
         *_identity(contract, baseline, candidate),
         *_limits(contract, candidate),
@@ -82,6 +86,20 @@ def _segments(contract: Contract, baseline: Record | None, candidate: Record) ->
             yield Issue("fail", "stable_segment_missing", message, name, calls)
 
 
+def _dropped_prefix(baseline: Record | None, candidate: Record) -> Iterator[Issue]:
+    """A prefix that is lost on the way leaves the ratio high, since its tokens vanish from both of its terms."""
+    if baseline is None:
+        return
+    intact = _INTACT if baseline.resolved_model == candidate.resolved_model else _INTACT_ON_ANOTHER_MODEL
+    stable_tokens = {step.step_name: step.stable_tokens or 0 for step in baseline.steps}
+    for step in candidate.steps:
+        least = round(intact * stable_tokens.get(step.step_name, min(stable_tokens.values(), default=0)))
+        if (billed := step.smallest_input_tokens) and billed < least:
+            message = "A call was billed fewer input tokens than its stable segments hold."
+            yield Issue("fail", "prefix_dropped", message, observed=billed, minimum=least)
+            return
+
+
 def _usage(contract: Contract, candidate: Record) -> Iterator[Issue]:
     minimum, ratio = contract.minimum_cached_input_ratio, candidate.totals.ratio
     if ratio is None:
@@ -115,12 +133,19 @@ def _identity(contract: Contract, baseline: Record | None, candidate: Record) ->
         # A gateway may put the vendor before the same model's name.
         spelling = _model_names if field == "resolved_model" else str
         if expected is not None and (observed is None or spelling(observed) != spelling(expected)):
-            yield Issue("review", code, message, observed=observed or "unknown", expected=expected)
+            yield Issue("review", code, message, observed=observed or _UNKNOWN, expected=expected)
     if expected := contract.resolved_model_family:
-        observed = candidate.provider_family or candidate.resolved_model or "unknown"
-        if not set(map(family_of, observed.split(SEVERAL))) <= set(map(family_of, expected.split(SEVERAL))):
+        # A log that keeps only the token counts names no model but the one asked for.
+        claims = [candidate.provider_family or candidate.resolved_model or candidate.requested_model or _UNKNOWN]
+        if listed_family(expected) and listed_family(candidate.resolved_model or ""):
+            claims.append(candidate.resolved_model or "")
+        if wrong := [claim for claim in claims if not _families(claim) <= _families(expected)]:
             message = "The model that answered is not of the contract's family."
-            yield Issue("review", "model_family_changed", message, observed=observed, expected=expected)
+            yield Issue("review", "model_family_changed", message, observed=wrong[0], expected=expected)
+
+
+def _families(joined: str) -> set[str]:
+    return set(map(family_of, joined.split(SEVERAL)))
 
 
 def _model_names(joined: str) -> set[str]:
@@ -157,9 +182,11 @@ def cause_of(issues: list[Issue], baseline: Record | None, candidate: Record) ->
         return "segment_changed", "A stable segment did not stay the same."
     if baseline is None or codes & {"prompts_unrecorded", "fingerprints_not_comparable"}:
         return None, None
+    if "prefix_dropped" in codes:
+        return "route", "The stable segments did not change, but the route left part of them out, or did not count it."
     if RATIO_CODE in codes and fall is not None:
         return _cause_of_fall(fall, baseline, candidate)
-    if codes & set(_ROUTE_CODES):
+    if any(issue.code in _ROUTE_CODES and issue.observed != _UNKNOWN for issue in issues):
         return "route", "The stable segments did not change, but the route did."
     return None, None
 
@@ -176,6 +203,8 @@ def _cause_of_fall(fall: float, baseline: Record, candidate: Record) -> tuple[Ca
             return "threshold", f"{same}, and from a cold start the baseline does no better."
         if then.repeated_share - now.repeated_share > fall / 2:
             shares = f"{now.repeated_share:.0%} against {then.repeated_share:.0%}"
+            if candidate.calls < baseline.calls:
+                shares += f", in a shorter run ({candidate.calls:,} against {baseline.calls:,} calls)"
             return "requests", f"{same}, but less of each prompt repeats the start of an earlier one: {shares}."
         if then.marked_share - now.marked_share > fall / 2:
             shares = f"{now.marked_share:.0%} against {then.marked_share:.0%}"

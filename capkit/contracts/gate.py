@@ -51,7 +51,7 @@ def check(
         issues.append(Issue("review", "baseline_missing", FIRST_BASELINE))
     elif was_edited(baseline, changes):
         issues.append(Issue("review", "baseline_edited", "The baseline has been edited since it was blessed."))
-    if issues and issues[0].code in ("contract_mismatch", "usage_inconsistent", "usage_unreported"):
+    if issues and issues[0].code in ("contract_mismatch", "prefix_dropped", "usage_inconsistent", "usage_unreported"):
         cost = MonthlyCost(None, "The two runs' token counts cannot be compared.")
     else:
         cost = monthly_cost(contract, baseline, record, load_config(candidate.config))

@@ -37,6 +37,8 @@ class Step(Totals, frozen=True, kw_only=True):
     largest_output_tokens: Count | None = None
     unreported_calls: Count = 0  # succeeded without usable counts, and so add no tokens here
     failed_calls: Count = 0  # failed and were not tried again; not among `calls`
+    smallest_input_tokens: Count | None = None
+    stable_tokens: Count | None = None  # at least this many of each call's input tokens are in stable segments
 
 
 class Reuse(Struct, frozen=True):
@@ -128,5 +130,7 @@ def is_record(stored: Any) -> bool:
 
 
 def parse_record(stored: Any, where: StrPath) -> Record:
-    """Check a stored run record."""
+    """Check a stored run record. A CI job's number may stand as its id."""
+    if isinstance(stored, dict) and isinstance(stored.get("run_id"), int):
+        stored = stored | {"run_id": str(stored["run_id"])}
     return convert(stored, Record, where, "run record")

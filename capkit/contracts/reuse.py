@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 
+from capkit.apis.caching import text_bytes
 from capkit.apis.prompt import Block
 from capkit.apis.requests import Body
 from capkit.apis.segments import settings_digest
@@ -23,15 +24,15 @@ class Prefixes:
         salts = {segment: hash(tuple(settings[: at + 1])) for at, segment in enumerate(_SEGMENTS)}
         prefix, size, repeated, marked = 0, 0, 0.0, 0
         for block in blocks:
-            before = hash((prefix, salts[block.segment]))
+            before, block_bytes = hash((prefix, salts[block.segment])), text_bytes(block)
             prefix = hash((before, block.digest))
             if prefix in self._seen:
-                repeated += block.size_bytes
+                repeated += block_bytes
             else:
                 self._seen.add(prefix)
                 if (text := block.text) and (share := self._shared_start(before, text)) and repeated == size:
-                    repeated += block.size_bytes * share
-            size += block.size_bytes
+                    repeated += block_bytes * share
+            size += block_bytes
             marked = size if block.ttl_s else marked
         return (repeated / size, min(repeated, marked) / size) if size else (0.0, 0.0)
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from hashlib import sha256
 from typing import Any, NamedTuple
 
+from capkit.apis.caching import text_bytes
 from capkit.apis.prompt import Block
 from capkit.apis.requests import Body
 from capkit.apis.segments import BUILT_IN, built_in_segments, own_blocks, select, settings_digest, text_between
 from capkit.contracts.calls import WorkflowCall
-from capkit.contracts.compare import SEVERAL
 from capkit.contracts.contract import Contract, Selector
-from capkit.contracts.families import family_of
+from capkit.contracts.labels import model_fields
 from capkit.contracts.record import FINGERPRINT_METHOD, Record, Reuse, Step, add_up
 from capkit.contracts.reuse import Prefixes
 
@@ -23,17 +23,18 @@ _COLD_SHARE = 0.1  # a call that repeats less of an earlier one than this has ne
 
 class _Seen(NamedTuple):
     call: WorkflowCall  # without its request
-    segments: dict[str, Digests] | None  # None where the log has no whole request
-    ending: int | None  # the digest of the last block, by which a retry is known
-    repeated_share: float
-    marked_share: float
-    size_bytes: int
+    segments: dict[str, Digests] | None = None  # None where the log has no whole request
+    ending: int | None = None  # the digest of the last block, by which a retry is known
+    repeated_share: float = 0
+    marked_share: float = 0
+    size_bytes: int = 0
+    stable_bytes: int = 0
 
 
 def tally(contract: Contract, calls: Iterable[WorkflowCall]) -> Record:
     """The record of these calls, or of those among them whose workload is the contract's workflow."""
     selectors, prefixes = contract.selectors, Prefixes()
-    everything = [_reduce(call, selectors, prefixes) for call in calls]
+    everything = [_reduce(call, selectors, contract.stable_segments, prefixes) for call in calls]
     seen = [one for one in everything if one.call.workload == contract.workflow] or everything
     by_step = defaultdict(list)
     for one in seen:
@@ -42,34 +43,40 @@ def tally(contract: Contract, calls: Iterable[WorkflowCall]) -> Record:
     endings = {one.ending for one in answered} - {None}
     counts_cache = any(one.call.usage.cache_read_tokens is not None for one in answered)
     steps = [_step(name, group, endings, counts_cache) for name, group in by_step.items()]
+    requested = {one.call.requested_model for one in seen if one.call.requested_model}
     resolved = {one.call.resolved_model for one in answered if one.call.resolved_model}
     weight = sum(one.call.weight for one in everything)
+    fields: dict[str, Any] = model_fields(contract, requested, resolved)
     return Record(
         contract_id=contract.contract_id,
-        requested_model=_joined(one.call.requested_model for one in seen),
-        resolved_model=_joined(resolved),
-        provider_family=_joined(map(family_of, resolved)),
         steps=steps,
         totals=add_up(steps),
         simulated=any(one.call.simulated for one in seen),
         reuse=_reuse(by_step),
         traffic_share=min(1, sum(one.call.weight for one in seen) / weight) if weight else 1,
+        **fields,
         **_fingerprints(contract, [one.segments for one in seen if one.segments is not None]),
     )
 
 
-def _reduce(call: WorkflowCall, selectors: dict[str, Selector], prefixes: Prefixes) -> _Seen:
+def _reduce(call: WorkflowCall, selectors: dict[str, Selector], stable: list[str], prefixes: Prefixes) -> _Seen:
     if call.request is None:
-        return _Seen(call, None, None, 0, 0, 0)
+        return _Seen(call)
     blocks = own_blocks(call.api, call.request)
     shares = (0.0, 0.0) if call.failed else prefixes.add(call.request, blocks)
     segments = _segments(call.request, blocks, {n: s for n, s in selectors.items() if s.step in (None, call.step)})
-    ending, size_bytes = blocks[-1].digest if blocks else None, sum(block.size_bytes for block in blocks)
-    return _Seen(call._replace(request=None), segments, ending, *shares, size_bytes)
+    return _Seen(
+        call._replace(request=None),
+        {name: tuple(block.digest for block in found) for name, found in segments.items()},
+        blocks[-1].digest if blocks else None,
+        *shares,
+        sum(map(text_bytes, blocks)),
+        sum({block.path: text_bytes(block) for name in stable for block in segments.get(name, ())}.values()),
+    )
 
 
-def _segments(request: Body, blocks: list[Block], selectors: dict[str, Selector]) -> dict[str, Digests]:
-    """The digests of each segment's blocks. A built-in segment leaves out what a path has claimed for another."""
+def _segments(request: Body, blocks: list[Block], selectors: dict[str, Selector]) -> dict[str, list[Block]]:
+    """Each segment's blocks. A built-in segment leaves out what a path has claimed for another."""
     paths = {path for selector in selectors.values() for path in selector.paths}
     found = {path: select(request, blocks, path) for path in paths if path not in BUILT_IN}
     whole = [s for s in selectors.values() if not (s.after or s.before)]
@@ -81,8 +88,9 @@ def _segments(request: Body, blocks: list[Block], selectors: dict[str, Selector]
         chosen = [block for path in selector.paths for block in found.get(path, ())]
         if selector.after or selector.before:
             chosen = text_between(chosen, selector.after, selector.before)
-        settings = [settings_digest(request)] if "cache_settings" in selector.paths else []
-        segments[name] = (*(block.digest for block in chosen), *settings)
+        if "cache_settings" in selector.paths:
+            chosen.append(Block("other", "", "", settings_digest(request), 0, None, None))
+        segments[name] = chosen
     return segments
 
 
@@ -128,7 +136,21 @@ def _step(name: str, group: list[_Seen], answered_endings: set[int | None], coun
         largest_output_tokens=max(outputs, default=None),
         unreported_calls=len(answered) - len(known),
         failed_calls=len(group) - len(answered) - tried_again,
+        smallest_input_tokens=min((usage.input_tokens for usage in known if usage.input_tokens), default=None),
+        stable_tokens=_stable_tokens(answered),
     )
+
+
+def _stable_tokens(calls: list[_Seen]) -> int | None:
+    """A low estimate of the tokens in a step's stable segments. Each bound is too high in some case; rarely all."""
+    bounds = []
+    for one in calls:
+        usage = one.call.usage
+        if usage.input_tokens and one.size_bytes:
+            bounds += [usage.input_tokens * one.stable_bytes / one.size_bytes, one.stable_bytes / _LEAST_BYTES_A_TOKEN]
+        if usage.cache_read_tokens and (usage.cached_share or 0) > _COLD_SHARE:
+            bounds.append(usage.cache_read_tokens if one.size_bytes else 0)
+    return int(min(bounds, default=0)) or None
 
 
 def _reuse(by_step: dict[str, list[_Seen]]) -> Reuse | None:
@@ -156,10 +178,10 @@ def _reuse(by_step: dict[str, list[_Seen]]) -> Reuse | None:
     cached, unearned = sum(usage.cache_read_tokens or 0 for usage in warm), 0
     cold_start_ratio = share(lambda one: one.call.usage.cached_share or 0)
     began_warm = all((one.call.usage.cached_share or 0) > _COLD_SHARE for one in calls)
-    if began_warm and sum(one.size_bytes for one in calls) < _LEAST_BYTES_A_TOKEN * input_tokens:
-        # Stored files or state hold most of the tokens, so shares of bytes say nothing about them.
+    if began_warm:
         cold_start_ratio = round(cold_start_ratio * (1 - 1 / len(calls)), 4)
-    elif began_warm:
+    # Where stored files or state hold most of the tokens, shares of bytes say nothing about them.
+    if began_warm and sum(one.size_bytes for one in calls) >= _LEAST_BYTES_A_TOKEN * input_tokens:
         cold_start_ratio = min(cold_start_ratio, repeated_share)
         if repeated_share > _COLD_SHARE:
             # An earlier run of the same requests warmed even the parts that production sends only once.
@@ -175,7 +197,3 @@ def _reuse(by_step: dict[str, list[_Seen]]) -> Reuse | None:
         warm_written_tokens=sum(usage.cache_write_tokens or 0 for usage in warm) + (unearned if marked_share else 0),
         warm_long_written_tokens=sum(usage.long_write_tokens or 0 for usage in warm),
     )
-
-
-def _joined(names: Iterable[str | None]) -> str | None:
-    return SEVERAL.join(sorted({name for name in names if name})) or None

@@ -1,0 +1,43 @@
+"""The models of a run, under names that are safe to share. A digest in place of a name still shows a change."""
+
+import re
+from collections.abc import Iterable
+
+from capkit.apis.caching import model_name
+from capkit.apis.gateways import known_model
+from capkit.contracts.compare import SEVERAL
+from capkit.contracts.contract import Contract
+from capkit.contracts.families import family_of, listed_family
+from capkit.logs.names import digest, shareable_label
+from capkit.prices.lookup import same_model
+
+
+def model_fields(contract: Contract, requested: set[str], resolved: set[str]) -> dict[str, str | None]:
+    """A record's `requested_model`, `resolved_model` and `provider_family`."""
+    shown = {name for name in requested if name == contract.requested_model or _is_plain(name)}
+
+    def label(name: str) -> str:
+        if name in shown:
+            return name
+        if any(same_model(name, asked) for asked in shown):
+            return model_name(name)
+        return known_model(name) or digest(listed_family(name) or "unlisted", name)[:-8]
+
+    def family(name: str) -> str:
+        named = family_of(name) == family_of(contract.resolved_model_family or "")
+        return family_of(name if named else label(name))
+
+    return {
+        "requested_model": _joined(map(label, requested)),
+        "resolved_model": _joined(map(label, resolved)),
+        "provider_family": _joined(map(family, resolved)),
+    }
+
+
+def _is_plain(name: str) -> bool:
+    undated = re.sub(r"[-@]20\d{6}(?!\d)", "", name)
+    return shareable_label("model", undated) == undated
+
+
+def _joined(names: Iterable[str]) -> str | None:
+    return SEVERAL.join(sorted(set(names))) or None
