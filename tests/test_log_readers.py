@@ -63,9 +63,9 @@ def test_spellings_of_an_own_log_give_the_same_call(line):
     assert (call.usage.input_tokens, call.usage.cache_read_tokens) == (2010, 2000)
 
 
-def test_a_bare_request_loses_only_its_id():
+def test_a_bare_request_loses_only_what_a_logger_added():
     body = CHAT | {"user": "u1", "usage": {"include": True}, "provider": {"order": ["x"]}, "session_id": "s"}
-    (call,) = read({"id": 12, **body})
+    (call,) = read({"id": 12, "conversation_id": "c", "latency_ms": 80, **body})
     assert (call.id, call.request, call.usage.input_tokens) == ("12", body, None)
 
 
@@ -201,6 +201,11 @@ def test_bedrock_folder():
     assert {call.usage.input_tokens for call in calls} == {2010}
 
 
+def test_a_har_body_may_be_in_base64():
+    body = {"text": base64.b64encode(json.dumps(CHAT).encode()).decode(), "encoding": "base64"}
+    assert read({"log": {"entries": [{"request": {"postData": body}}]}})[0].request == CHAT
+
+
 def test_har_keeps_no_credential():
     headers = {"x-api-key": "SECRET", "Cookie": "SECRET", "Anthropic-Version": "2023-06-01"}
 
@@ -215,6 +220,7 @@ def test_har_keeps_no_credential():
         exchange("https://g.example/v1beta/models/gemini-2.5-pro:generateContent?key=SECRET", {"contents": []}),
         exchange("https://api.anthropic.com/v1/messages/count_tokens", MESSAGES),
         exchange("https://chat.example/api/messages", {"text": "hello"}),
+        exchange("https://shop.example/search", {"input": "shoes"}),
         exchange("https://shop.example/logo.png", None, "GET"),
     ]
     Path("a.har").write_text(json.dumps({"log": {"entries": entries}}, indent=2), encoding="utf-8-sig")
@@ -249,6 +255,43 @@ def test_litellm_requests_are_what_the_client_sent_or_are_refused(log, problems)
             assert differing <= {"model", "metadata", "prompt_cache_key", "stream_options"}
             assert "user_api_key" not in json.dumps(call.request)
     assert sum(call.failed for call in calls) == 1
+
+
+LITELLM_CHAT = CHAT | {"max_tokens": 50}
+PAYLOAD = {"model": "openai/gpt-5.4", "messages": USER, "model_parameters": {"max_tokens": 50}, "startTime": EPOCH_S}
+SPEND = {"spend": 0.01, "startTime": ISO}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        PAYLOAD,
+        PAYLOAD | {"messages": json.dumps(USER), "model_parameters": '{"max_tokens": 50}'},
+        SPEND | {"proxy_server_request": LITELLM_CHAT, "messages": {}},
+        SPEND | {"proxy_server_request": json.dumps(LITELLM_CHAT), "call_type": "/chat/completions"},
+        SPEND | {"proxy_server_request": {"url": "/v1/chat/completions", "body": LITELLM_CHAT}},
+        SPEND | {"proxy_server_request": {"model": "gpt-5.4", "max_tokens": 50}, "messages": USER},
+    ],
+)
+def test_litellm_exports_with_few_columns_are_read(line):
+    call, stored = read(line, line | {"cache_hit": True})
+    assert (call.api, call.request, call.timestamp_s, call.problem) == ("chat", LITELLM_CHAT, EPOCH_S, None)
+    assert stored.response_cached and not call.response_cached
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        (PAYLOAD | {"messages": [{"role": "user", "content": "A litellm_truncated"}]}, entry.CUT_BY_LITELLM),
+        (PAYLOAD | {"messages": "[{'role': 'us...truncated by litellm, this logger"}, entry.CUT_BY_LOGGER),
+        (SPEND | {"proxy_server_request": '{"mo... (litellm_truncated skipped 9 chars)'}, entry.CUT_BY_LITELLM),
+        (SPEND | {"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, entry.TOOLS_UNLOGGED),
+        ({"request_created_at": ISO, "signed_body_url": "https://s3.example/1"}, entry.ELSEWHERE),
+        ({"model": "gpt-5.4", "input": USER, "modelParameters": {}}, entry.TRACE),
+    ],
+)
+def test_a_request_that_is_not_whole_says_why(line, problem):
+    assert read(line)[0].problem == problem
 
 
 def test_names_carry_no_personal_data():

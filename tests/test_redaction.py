@@ -12,6 +12,7 @@ SECRETS = [
     *("ann.o'neil+shop@mail.shop.co.uk", "josé@correo.es", "sk-ant-api03-" + "aB3_" * 12, "sk-" + "Zq" * 24),
     *("ghp_" + "a1B2" * 9, "AKIAIOSFODNN7EXAMPLE", "AIza" + "Sy1-" * 9, "xoxb-1234567890-abcdefghij"),
     *("eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxMjMifQ.c2lnbmF0dXJl", "sk_live_" + "4eC39" * 5),
+    *("sk-QWERTYUIOPASDF", "sk-live-abcdefghijklmnop", "ya29." + "a0Af" * 8, "SG." + "ab" * 11 + "." + "cd" * 21),
     *("+44 20 7946 0958", "+14155550132", "(415) 555-0132", "415-555-0132", "1-800-555-0199", "415.555.0132"),
     *("020 7946 0958", "06 12 34 56 78", "+1 (415) 555-0132", "07700 900123"),
     *("4111 1111 1111 1111", "4111111111111111", "5555-5555-5555-4444", "3782 822463 10005"),
@@ -26,6 +27,10 @@ IN_CONTEXT = [
     ("My password is {}.", "hunter22"),
     ("API key: {}", "9f8e7d6c5b4a"),
     ("user_id: {}", "u-48213"),
+    ("User id: {}", "u_48213"),
+    ("The API key is {}.", "9f8e7d6c5b4a39281706"),
+    ("Authorization: Bearer {}", "abcdefghijklmnopqrstuvwxyz"),
+    ("x-api-key: {}", "AbCdEfGhIjKlMnOpQrStUvWx"),
     ("Phone: {}", "4155550132"),
     ("-----BEGIN RSA PRIVATE KEY-----\n\n{}\n-----END RSA PRIVATE KEY-----", "MIIEowIBAAKCAQEA"),
 ]
@@ -36,6 +41,7 @@ HARMLESS = [
     *("a risk-free-investment-plan-2027", "task-1234567890123456", "max_tokens: 100000", "password: required"),
     *("api_key=api_key", "token = os.environ['X']", "the bearer of bad news", "https://shop.example:8080/a@b"),
     *("hf_hub_download_to_cache_folder", "next_page_token: abc123456"),
+    *("sk-learn-based-pipeline", "Bearer responsibilities", "the key is self-explanatory-enough"),
 ]
 
 

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import tomllib
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -169,6 +170,24 @@ def test_arrivals_are_removed_when_they_would_understate_the_traffic():
     assert not Path("smaller.arrivals.csv").exists()
     sample_logs(write([call(0), call(1)["request"]]), "s.jsonl")
     assert not Path("s.arrivals.csv").exists()
+
+
+def test_resampling_keeps_and_redacts_the_body_for_each_route():
+    own = call(0, system="Mail ann@shop.example.")["request"]
+    sample_logs(write([call(0) | {"request": own, "requests": {"gateway": own | {"model": "alias"}}}]), "s.jsonl")
+    (row,) = read_sample("s.jsonl").rows
+    assert row.requests == {"gateway": row.request | {"model": "alias"}} and "ann@" not in row.request["system"]
+
+
+def test_a_duplicate_id_is_named_without_being_shown():
+    output = run(write([call(n) | {"id": "ann lee"} for n in range(2)]), "-o", "s.jsonl").output
+    assert "duplicate id, first at log.jsonl, line 2" in output and "ann" not in output
+
+
+def test_a_litellm_log_tells_what_the_gateway_calls_its_models():
+    log = Path(__file__).parent / "fixtures" / "logs" / "litellm_payloads.jsonl.gz"
+    (line,) = [line for line in run(str(log), "-o", "s.jsonl").output.splitlines() if "models = " in line]
+    assert tomllib.loads(line) == {"models": {"claude-sonnet-4-6": "claude", "gpt-5.4": "gpt"}}
 
 
 def test_the_example_log_is_whole_timed_and_marked_as_simulated():

@@ -6,8 +6,8 @@ from typing import Any
 import orjson
 from xxhash import xxh3_64_hexdigest
 
-from capkit.apis.requests import Body, objects
-from capkit.apis.values import as_dict
+from capkit.apis.requests import Body
+from capkit.apis.values import as_dict, dicts
 
 _SYSTEM_ROLES = ("system", "developer")
 _MODEL_ROLES = ("assistant", "model")
@@ -26,8 +26,8 @@ def stable_start(body: Body) -> tuple[list[Any], list[Any]]:
     """The tools, and the blocks of the system prompt."""
     tools = body.get("tools") or body.get("functions") or as_dict(body.get("toolConfig")).get("tools")
     system = body.get("system") or body.get("instructions")
-    if not system and (gemini := body.get("systemInstruction") or body.get("system_instruction")):
-        system = as_dict(gemini).get("parts")
+    if "contents" in body:
+        system = as_dict(body.get("systemInstruction") or body.get("system_instruction")).get("parts")
     blocks = system if isinstance(system, list) else [system] if system else []
     for turn in _turns(body):
         if not isinstance(turn, dict) or turn.get("role") not in _SYSTEM_ROLES:
@@ -51,7 +51,7 @@ def tool_names(tools: list[Any]) -> list[str]:
     """What each tool is called."""
     return [
         str(tool.get("name") or as_dict(tool.get("function") or tool.get("toolSpec")).get("name") or tool.get("type"))
-        for tool in objects(tools)
+        for tool in dicts(tools)
     ]
 
 
@@ -90,10 +90,12 @@ def turn_keys(body: Body) -> tuple[int, int | None]:
     if not turns:
         return hash(str(body.get("input"))[-200:]), None
     # The earlier request ended just before the model's latest answer.
-    end = len(turns)
-    while end and not _by_model(turns[end - 1]):
-        end -= 1
-    while end and _by_model(turns[end - 1]):
+    end, answered = len(turns), False
+    for turn in reversed(turns):
+        if _by_model(turn):
+            answered = True
+        elif answered:
+            break
         end -= 1
     return _history_key(turns, len(turns)), _history_key(turns, end) if end else None
 

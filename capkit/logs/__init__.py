@@ -10,8 +10,8 @@ from capkit.apis.values import as_dict, parsed
 from capkit.errors import CapkitError
 from capkit.files import StrPath, json_rows
 from capkit.logs import exports
-from capkit.logs.entry import Entry
-from capkit.logs.litellm import read_litellm
+from capkit.logs.entry import TRACE, Entry
+from capkit.logs.litellm import is_litellm, read_litellm
 from capkit.logs.logged import Logged, interpret
 from capkit.logs.names import WorkloadNamer
 from capkit.logs.plain import read_plain
@@ -130,16 +130,19 @@ def _read(value: Any, file: Path) -> Entry | None:
     """Recognise the format of each entry by itself, so that logs can be mixed."""
     if not isinstance(value, dict):
         return None
-    if "call_type" in value and "startTime" in value:
+    if "request" in value:
+        if "startedDateTime" in value or "postData" in as_dict(value["request"]):
+            return exports.read_har(value)
+    elif is_litellm(value):
         return read_litellm(value)
-    if "request_created_at" in value:
+    elif "request_created_at" in value or "signed_body_url" in value:
         return exports.read_helicone(value)
-    if "operation" in value and "modelId" in value:
+    elif "modelId" in value and ("operation" in value or isinstance(value.get("input"), dict)):
         return exports.read_bedrock(value, file)
-    if "startedDateTime" in value:
-        return exports.read_har(value)
-    if "custom_id" in value and exports.is_batch_result(value):
+    elif "custom_id" in value and exports.is_batch_result(value):
         return exports.read_batch_result(value)
+    elif "input" in value and ("modelParameters" in value or "model_parameters" in value):  # Langfuse
+        return Entry(model=value["model"], problem=TRACE) if value.get("model") else None
     if (entry := read_plain(value)) is None and isinstance(value.get("message"), str):
         # CloudWatch and other collectors wrap the entry as the text of their own.
         return _read(parsed(value["message"]), file)

@@ -1,5 +1,6 @@
 """What a sample covers, what was left out and what was replaced."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ class Coverage(Struct):
     unreplayable: dict[str, Tally] = {}  # among `calls`, by reason
     skipped: dict[str, Tally] = {}  # entries that are not among `calls`
     repeated_ids: Tally | None = None
+    aliases: dict[str, str] = {}  # what the gateway that wrote the log calls each model
     replaced: dict[str, int] | None = None  # distinct values by kind; None if redaction was off
     redacted_rows: int = 0
     signed_rows_edited: list[str] = []
@@ -85,6 +87,9 @@ def describe(coverage: Coverage, output: Path) -> Iterator[str]:
         yield "Each counts as a call of its own. If they are copies, remove them and sample again."
     if offline := sum(shape.rows for shape in strata if shape.api not in LIVE_APIS):
         yield f"\n{offline:,} rows are Gemini or Converse requests, which need routes with `call` in capkit.toml."
+    if aliases := {shape.model: coverage.aliases[shape.model] for shape in sampled if shape.model in coverage.aliases}:
+        yield "\nThe rows name each model as its provider does. A route through this gateway needs, in capkit.toml:"
+        yield f"  models = {json.dumps(aliases, separators=(', ', ' = '))}"
     yield ""
     yield from _redaction(coverage)
     yield ""

@@ -18,7 +18,7 @@ RUN_TURNS = 4
 _OPEN_CONVERSATIONS = 200_000
 
 
-class Stratum(NamedTuple):
+class Stratum(Struct, frozen=True, cache_hash=True, gc=False):
     """Calls of one shape."""
 
     workload: str

@@ -14,14 +14,22 @@ MASKED = "LiteLLM masked the messages (turn_off_message_logging is set)"
 ASSET_CUT = "Helicone stored an image apart from the request"
 CUT_BY_LITELLM = "LiteLLM cut long strings (raise MAX_STRING_LENGTH_PROMPT_IN_DB)"
 IMAGE_CUT = "LiteLLM cut an inline image or file (set MAX_BASE64_LENGTH_FOR_LOGGING=0)"
-SYSTEM_UNLOGGED = "LiteLLM's payload omits a Messages `system` given as blocks (use its spend logs)"
+CUT_BY_LOGGER = "LiteLLM cut the messages to fit the logging service (use its spend logs)"
+SYSTEM_UNLOGGED = "LiteLLM's payload does not show whether a Messages call had `system` blocks (use its spend logs)"
+TOOLS_UNLOGGED = "the spend log holds the messages but not the tools (it needs `proxy_server_request`)"
 REWRITTEN = "LiteLLM's payload holds the request half translated (use its spend logs)"
+TRACE = "a tracing tool's account of the call, not the body that was sent"
 ELSEWHERE = "the body is stored elsewhere (download Bedrock's data/ folders; export Helicone with --include-body)"
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
-STRING_SCAR, IMAGE_SCAR = b"... (litellm_truncated", b";base64,[base64_data truncated"
-MASK_SCAR, ASSET_SCAR = b'"redacted-by-litellm"', b'"<helicone-asset-id key='
-_SCARS = {STRING_SCAR: CUT_BY_LITELLM, IMAGE_SCAR: IMAGE_CUT, MASK_SCAR: MASKED, ASSET_SCAR: ASSET_CUT}
+# What loggers leave in a request that they did not store whole.
+_SCARS = {
+    CUT_BY_LITELLM: b"litellm_truncated",
+    CUT_BY_LOGGER: b"...truncated by litellm",
+    IMAGE_CUT: b";base64,[base64_data truncated",
+    MASKED: b'"redacted-by-litellm"',
+    ASSET_CUT: b'"<helicone-asset-id key=',
+}
 
 
 class Entry(Struct, gc=False):
@@ -31,10 +39,12 @@ class Entry(Struct, gc=False):
     api: Any = None
     url: Any = None
     request: Any = None
+    requests: Any = None  # a body per route, where the log is itself a sample
     headers: Any = None
     response: Any = None  # a body, its JSON text, stream text or a list of events
     counters: Any = None  # holds the usage where the response does not
     model: Any = None
+    alias: Any = None
     host: Any = None
     time: Any = None
     workload: Any = None
@@ -54,10 +64,10 @@ class Entry(Struct, gc=False):
     unique_id: bool = False  # the logger never gives two calls the same id and time
 
 
-def damage(request: Any, scars: Iterable[bytes] = _SCARS) -> str | None:
-    """Why a request is no longer whole, if a logger left one of these marks in it."""
+def damage(request: Any, reasons: Iterable[str] = _SCARS) -> str | None:
+    """Why a request is no longer whole, if a logger left its mark. Each reason costs a search of the whole text."""
     try:
         data = orjson.dumps(request)
     except orjson.JSONEncodeError:
         return TOO_DEEP
-    return next((_SCARS[scar] for scar in scars if scar in data), None)
+    return next((reason for reason in reasons if _SCARS[reason] in data), None)

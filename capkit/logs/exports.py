@@ -4,10 +4,10 @@ import base64
 from pathlib import Path
 from typing import Any
 
-from capkit.apis.requests import Body, api_of_url, is_request, objects
-from capkit.apis.values import as_dict, parsed
+from capkit.apis.requests import Body, api_of_url, is_request
+from capkit.apis.values import as_dict, dicts, parsed
 from capkit.files import read_json
-from capkit.logs.entry import ASSET_SCAR, ELSEWHERE, RESULT_ONLY, Entry, damage
+from capkit.logs.entry import ASSET_CUT, ELSEWHERE, RESULT_ONLY, Entry, damage
 
 _NO_CACHE_REFERENCE = "00000000-0000-0000-0000-000000000000"
 _BEDROCK_ACTIONS = {
@@ -23,7 +23,7 @@ def read_helicone(value: Body) -> Entry | None:
     url = value.get("target_url") or value.get("request_path")
     request = parsed(value.get("request_body"))
     whole = is_request(request)
-    if not whole and not api_of_url(str(url)):
+    if not whole and url and not api_of_url(str(url)):
         return None
     given = as_dict(parsed(value.get("request_properties") or value.get("properties")))
     properties = {name.lower(): item for name, item in given.items()}
@@ -49,7 +49,7 @@ def read_helicone(value: Body) -> Entry | None:
         ttft_ms=value.get("time_to_first_token") or None,
         cost_usd=value.get("costUSD", value.get("cost")),
         response_cached=value.get("cache_reference_id") not in (None, "", _NO_CACHE_REFERENCE),
-        problem=damage(request, [ASSET_SCAR]) if whole else ELSEWHERE,
+        problem=damage(request, [ASSET_CUT]) if whole else ELSEWHERE,
         unique_id=True,
     )
 
@@ -63,18 +63,17 @@ def _counters(uncached: Any, output: Any, read: Any, written: Any, total: Any = 
 
 def read_bedrock(value: Body, path: Path) -> Entry | None:
     """Read a model invocation log. A body over 100 KB is looked for in the `data` folder beside the log."""
-    action = _BEDROCK_ACTIONS.get(str(value.get("operation")))
     model = str(value.get("modelId")).rpartition("/")[2]  # an ARN would put the account's number in reports
-    if action is None or "embed" in model:
-        return None
     sent, received = as_dict(value.get("input")), as_dict(value.get("output"))
     request = parsed(sent.get("inputBodyJson")) or _offloaded(sent.get("inputBodyS3Path"), path)
     whole = is_request(request)
-    api = "converse" if action.startswith("converse") else None
+    action = _BEDROCK_ACTIONS.get(str(value.get("operation") or "InvokeModel"))
+    if action is None:
+        return None
     labels = as_dict(value.get("requestMetadata"))
     return Entry(
         id=value.get("requestId"),
-        api=api or ("messages" if whole and "anthropic_version" in request else None),
+        api="messages" if whole and "anthropic_version" in request else None,
         url=f"https://bedrock-runtime.{value.get('region', 'region')}.amazonaws.com/model/{model}/{action}",
         request=request if whole else None,
         response=received.get("outputBodyJson"),
@@ -110,29 +109,32 @@ def is_offloaded_body(path: Path) -> bool:
 def read_har(value: Body) -> Entry | None:
     """Read one entry of a HAR file. None for traffic that is not a call to a model."""
     sent, received = as_dict(value.get("request")), as_dict(value.get("response"))
-    request = parsed(as_dict(sent.get("postData")).get("text"))
-    whole = is_request(request)
-    body_left_out = request is None and sent.get("method") == "POST" and api_of_url(str(sent.get("url")))
-    if not (whole or body_left_out):
+    request = parsed(_har_text(sent.get("postData")))
+    whole, known_url = is_request(request), api_of_url(str(sent.get("url")))
+    body_left_out = request is None and sent.get("method") == "POST" and known_url
+    if not (body_left_out or (whole and (known_url or "model" in request))):
         return None
-    content = as_dict(received.get("content"))
-    text = content.get("text")
-    if content.get("encoding") == "base64" and isinstance(text, str):
-        try:
-            text = base64.b64decode(text).decode(errors="replace")
-        except ValueError:
-            text = None
     headers: dict[str, list[Any]] = {}
-    for header in objects(sent.get("headers")):
+    for header in dicts(sent.get("headers")):
         headers.setdefault(str(header.get("name")).lower(), []).append(header.get("value"))
     return Entry(
         url=sent.get("url"),
         request=request if whole else None,
         headers=headers,
-        response=text,
+        response=_har_text(received.get("content")),
         time=value.get("startedDateTime"),
         status=received.get("status"),
     )
+
+
+def _har_text(content: Any) -> Any:
+    text = as_dict(content).get("text")
+    if not (isinstance(text, str) and content.get("encoding") == "base64"):
+        return text
+    try:
+        return base64.b64decode(text).decode(errors="replace")
+    except ValueError:
+        return None
 
 
 def is_batch_result(value: Any) -> bool:

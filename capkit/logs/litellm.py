@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from capkit.apis.requests import Body, api_of_url, is_request, objects
-from capkit.apis.values import as_dict, parsed
+from capkit.apis.answers import read_answer
+from capkit.apis.requests import Body, api_of_url, is_request
+from capkit.apis.values import as_dict, dicts, parsed
 from capkit.files import parse_time
-from capkit.logs.entry import IMAGE_SCAR, MASK_SCAR, REWRITTEN, STRING_SCAR, SYSTEM_UNLOGGED, Entry, damage
+from capkit.logs import entry
+from capkit.logs.entry import Entry, damage
 
 _PASS_THROUGH = "pass_through_endpoint"
 _APIS = {
     **dict.fromkeys(("completion", "acompletion"), "chat"),
     **dict.fromkeys(("responses", "aresponses"), "responses"),
     **dict.fromkeys(("anthropic_messages", "aanthropic_messages"), "messages"),
-    _PASS_THROUGH: None,
-    "": None,  # a call that failed before it was routed
 }
 _MASK = "REDACTED_BY_LITELM"  # sic
 _PROXY_FIELDS = frozenset(
@@ -22,23 +22,31 @@ _PROXY_FIELDS = frozenset(
 )
 
 
+def is_litellm(value: Body) -> bool:
+    """Whether an entry has the fields of either record. An export may leave out any of the others."""
+    if "startTime" in value and ("call_type" in value or "spend" in value or "response_cost" in value):
+        return True
+    return "proxy_server_request" in value or ("model_parameters" in value and "messages" in value)
+
+
 def read_litellm(value: Body) -> Entry | None:
     """Read either record. None for embeddings, images and other calls that are not a conversation."""
     call_type = str(value.get("call_type") or "")
-    if call_type not in _APIS:
+    api = _APIS.get(call_type) or api_of_url(call_type)
+    if api is None and call_type not in ("", _PASS_THROUGH):
         return None
-    metadata = as_dict(parsed(value.get("metadata")))
-    api, model = _APIS[call_type], _provider_model(value)
-    if "model_parameters" in value:
-        request, problem = _rebuilt_request(api, value)
-        problem = damage(request, (IMAGE_SCAR, MASK_SCAR)) or problem
-        client = as_dict(metadata.get("requester_metadata"))
+    metadata, model = as_dict(parsed(value.get("metadata"))), _provider_model(value)
+    stored = parsed(value.get("proxy_server_request"))
+    if stored or "spend" in value:
+        sent = as_dict(parsed(as_dict(stored).get("body"))) or as_dict(stored)
+        client = as_dict(sent.get("litellm_metadata") or sent.get("metadata"))
+        request, problem = _stored_request(sent, value)
+        problem = damage(request or stored, (entry.CUT_BY_LITELLM, entry.MASKED)) or problem
     else:
-        request = as_dict(parsed(value.get("proxy_server_request")))
-        request = as_dict(request.get("body")) or request
-        client = as_dict(request.get("litellm_metadata") or request.get("metadata"))
-        request = _without_additions(request)
-        problem = damage(request, (STRING_SCAR, MASK_SCAR))
+        client = as_dict(metadata.get("requester_metadata"))
+        request, problem = _rebuilt_request(api, value)
+        cut = entry.CUT_BY_LOGGER if isinstance(value.get("messages"), str) else entry.IMAGE_CUT
+        problem = damage(request, (cut, entry.CUT_BY_LITELLM, entry.MASKED)) or problem
     whole = is_request(request)
     if whole and model:
         request["model"] = model  # the client named an alias, which only this proxy knows
@@ -51,10 +59,11 @@ def read_litellm(value: Body) -> Entry | None:
         api=api,
         host=value.get("api_base"),
         request=request if whole else None,
-        headers=client.get("headers"),
+        headers=client.get("headers") or as_dict(stored).get("headers"),
         response=value.get("response"),
         counters=None if failed else usage,  # a failure is logged with zeros
         model=model,
+        alias=value.get("model_group"),
         time=value.get("startTime"),
         workload=_label("workload", value, client, metadata),
         step=_label("step", value, client, metadata),
@@ -66,45 +75,50 @@ def read_litellm(value: Body) -> Entry | None:
         retries=metadata.get("attempted_retries"),
         fallback=metadata.get("attempted_fallbacks"),
         response_cached=value.get("cache_hit"),
-        problem=problem if whole else None,
+        problem=problem,
         unique_id=True,
     )
 
 
 def _provider_model(value: Body) -> str | None:
     """The model as its provider names it."""
-    model = value.get("model")
-    return model.removeprefix(f"{value.get('custom_llm_provider')}/") if isinstance(model, str) else None
+    model, provider = value.get("model"), value.get("custom_llm_provider")
+    if not isinstance(model, str):
+        return None
+    return model.removeprefix(f"{provider}/") if provider else model.removeprefix("anthropic/").removeprefix("openai/")
 
 
 def _rebuilt_request(api: str | None, payload: Body) -> tuple[Body, str | None]:
     """Put a payload's messages and parameters together again, and say if that cannot give what the client sent."""
-    messages, parameters = payload.get("messages"), as_dict(payload["model_parameters"])
+    messages, parameters = parsed(payload.get("messages")), as_dict(parsed(payload.get("model_parameters")))
     first = as_dict(messages[0]) if isinstance(messages, list) and messages else {}
-    if api is None:  # the whole body, as the text of one message
+    if payload.get("call_type") == _PASS_THROUGH:  # the whole body, as the text of one message
         return as_dict(parsed(first.get("content"))), None
-    request = {"model": payload.get("model"), "input" if api == "responses" else "messages": messages}
+    prompt = {"input": payload.get("messages")} if api == "responses" else {"messages": messages}
+    request = {"model": payload.get("model"), **prompt}
     request |= {key: item for key, item in parameters.items() if item is not None and key not in _PROXY_FIELDS}
+    if api is None:
+        return request, None
     if api == "chat":
-        translated = any("input_schema" in tool for tool in objects(request.get("tools")))
-        return request, REWRITTEN if translated else None
+        translated = any("input_schema" in tool for tool in dicts(request.get("tools")))
+        return request, entry.REWRITTEN if translated else None
     if api == "responses":
         translated = "choices" in as_dict(payload.get("response")) and not _upstream_is(api, payload)
-        return request, REWRITTEN if translated else None
+        return request, entry.REWRITTEN if translated else None
     if not _upstream_is(api, payload) and "claude" not in str(payload.get("model")):
-        return request, REWRITTEN
+        return request, entry.REWRITTEN
     if first.get("role") == "system" and isinstance(messages, list):
         return request | {"system": first.get("content"), "messages": messages[1:]}, None
     # Only a plain string is logged, so there is no telling a request with system blocks from one with none.
-    return request, None if "system" in request else SYSTEM_UNLOGGED
+    return request, None if "system" in request else entry.SYSTEM_UNLOGGED
 
 
 def _upstream_is(api: str, payload: Body) -> bool:
     return api_of_url(str(payload.get("api_base"))) == api
 
 
-def _without_additions(stored: Body) -> Body:
-    """A stored request as the client sent it. The proxy adds its own fields and masks those named like keys."""
+def _stored_request(stored: Body, row: Body) -> tuple[Body, str | None]:
+    """A spend log's request as the client sent it. The proxy adds its own fields and masks those named like keys."""
     request = {
         key: item
         for key, item in stored.items()
@@ -114,7 +128,11 @@ def _without_additions(stored: Body) -> Body:
         del request["metadata"]
     if stored.get("_litellm_strip_stream_usage"):
         request.pop("stream_options", None)
-    return request
+    if is_request(request) or not (messages := dicts(parsed(row.get("messages")))):
+        return request, None
+    # Some rows keep the messages in a column of their own.
+    calls_tools = read_answer(parsed(row.get("response"))).tool_calls or any(m.get("tool_calls") for m in messages)
+    return request | {"messages": messages}, entry.TOOLS_UNLOGGED if calls_tools and not stored else None
 
 
 def _label(name: str, value: Body, client: Body, metadata: Body) -> Any:

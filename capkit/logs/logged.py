@@ -10,7 +10,7 @@ from msgspec import Struct
 from capkit.apis.answers import is_error, response_api
 from capkit.apis.http import replayable_headers
 from capkit.apis.outline import standalone
-from capkit.apis.requests import APIS, Body, api_of_url, certain_api, model_of, request_api
+from capkit.apis.requests import APIS, Body, api_of_url, certain_api, is_request, model_of, request_api
 from capkit.apis.streams import read_stream
 from capkit.apis.usage import Usage, read_usage
 from capkit.apis.values import as_dict, as_text, parsed
@@ -29,16 +29,19 @@ _CLIENT_OPTIONS = frozenset(
 )
 
 
-class Logged(Struct, frozen=True, gc=False):
+class Logged(Struct, gc=False):
     """What a log says about one call. None means that it does not say."""
 
     id: str  # shareable, as are `workload`, `conversation` and `step`; two calls may have the same
     where: str
+    id_hash: int | None = None  # of the id as logged
     api: str | None = None
     request: Body | None = None
+    requests: dict[str, Body] = {}  # a body per route, where the log is itself a sample
     response: Body | None = None  # assembled, if it was logged as a stream
     usage: Usage = _NO_USAGE
     model: str | None = None
+    alias: str | None = None  # what the gateway that wrote the log calls the model
     host: str | None = None
     timestamp_s: float | None = None
     workload: str = "default"  # derived from the model and the start of the prompt, where the log names none
@@ -64,7 +67,7 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer, ans
         api = named
     if entry.host is not None:
         host = _endpoint(str(entry.host) if "//" in str(entry.host) else f"//{entry.host}")[1] or host
-    response, failed = _response(entry.response) if answers else (None, is_error(entry.response))
+    response = _response(entry.response) if answers else None
     request, headers = entry.request, entry.headers
     if request is None:
         api = api or response_api(response)
@@ -84,37 +87,50 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer, ans
     usage = _NO_USAGE
     if answers and (usage := read_usage(response)).input_tokens is None:
         usage = read_usage(entry.counters)
-    status = None
-    if entry.status is not None:
-        status = int(code) if (code := _number(entry.status, signed=True)) is not None else None
-        failed = failed or (not 200 <= status < 300 if status is not None else str(entry.status).lower() in _FAILURES)
-    workload, step = _name(entry.workload), _name(entry.step)
-    ttft_ms = _number(entry.ttft_ms)
-    return Logged(
-        shareable_id(entry.id, position),
-        where,
-        api,
-        request,
-        response,
-        usage,
-        model,
-        host,
-        _time_s(entry.time, where),
-        shareable_label("workload", workload) if workload else namer.name(model, request),
-        digest("conversation", conversation) if (conversation := _name(entry.conversation)) else None,
-        shareable_label("step", step) if step else None,
-        replayable_headers(headers) if headers and isinstance(headers, dict) else {},
-        status,
-        failed or bool(entry.error),
-        _number(entry.ttft_s) if ttft_ms is None else ttft_ms / 1000,
-        _number(entry.cost_usd),
-        int(_number(entry.retries) or 0),
-        _is_true(entry.fallback),
-        _is_true(entry.response_cached),
-        entry.problem or (NO_REQUEST if request is None else None),
-        _is_true(entry.simulated),
-        min(_number(entry.weight) or 1.0, _MAX_WEIGHT),
+    call = Logged(
+        id=shareable_id(entry.id, position),
+        where=where,
+        api=api,
+        request=request,
+        response=response,
+        usage=usage,
+        model=model,
+        host=host,
+        timestamp_s=_time_s(entry.time, where),
+        workload=shareable_label("workload", name) if (name := _name(entry.workload)) else namer.name(model, request),
+        failed=bool(entry.error) or is_error(response or entry.response),
+        problem=entry.problem or (NO_REQUEST if request is None else None),
     )
+    _add_details(call, entry, headers)
+    return call
+
+
+def _add_details(call: Logged, entry: Entry, headers: Any) -> None:
+    """Fill in what most entries lack. Asking first is what keeps a log of short lines quick."""
+    if entry.id is not None:
+        call.id_hash = hash(str(entry.id))
+    if entry.requests:
+        call.requests = {route: body for route, body in as_dict(entry.requests).items() if is_request(body)}
+    if entry.alias:
+        call.alias = as_text(entry.alias)
+    if entry.conversation is not None and (name := _name(entry.conversation)):
+        call.conversation = digest("conversation", name)
+    if entry.step is not None and (name := _name(entry.step)):
+        call.step = shareable_label("step", name)
+    if headers:
+        call.headers = replayable_headers(as_dict(headers))
+    if entry.status is not None:
+        call.status = int(code) if isinstance(code := parsed(entry.status), int | float) else None
+        call.failed |= str(code).lower() in _FAILURES if call.status is None else not 200 <= call.status < 300
+    if entry.ttft_s is not None or entry.ttft_ms is not None:
+        call.ttft_s = _number(entry.ttft_s) if (ttft_ms := _number(entry.ttft_ms)) is None else ttft_ms / 1000
+    if entry.cost_usd is not None:
+        call.cost_usd = _number(entry.cost_usd)
+    if entry.retries or entry.fallback or entry.response_cached or entry.simulated or entry.weight:
+        call.retries = int(_number(entry.retries) or 0)
+        call.fallback, call.response_cached = _is_true(entry.fallback), _is_true(entry.response_cached)
+        call.simulated = _is_true(entry.simulated)
+        call.weight = min(_number(entry.weight) or 1.0, _MAX_WEIGHT)
 
 
 @lru_cache(maxsize=1024)
@@ -139,17 +155,17 @@ def _without_client_options(request: Body, headers: Any) -> tuple[Body, Body]:
     return {key: value for key, value in merged.items() if key not in _CLIENT_OPTIONS}, headers
 
 
-def _response(logged: Any) -> tuple[Body | None, bool]:
-    """The response as a body, and whether it reports a failure."""
+def _response(logged: Any) -> Body | None:
+    """The response as a body, however it was logged."""
     body = parsed(logged)
     if isinstance(body, list):
         try:
             body = "".join(f"data: {orjson.dumps(parsed(event)).decode()}\n\n" for event in body)
         except orjson.JSONEncodeError:
-            return None, False
+            return None
     if isinstance(body, str):
         body = read_stream(body).body
-    return (body, is_error(body)) if body and isinstance(body, dict) else (None, False)
+    return as_dict(body) or None
 
 
 def _time_s(value: Any, where: str) -> float | None:
@@ -168,11 +184,8 @@ def _name(value: Any) -> str | None:
     return None if value is None or isinstance(value, dict | list) else str(value).strip()
 
 
-def _number(value: Any, signed: bool = False) -> float | None:
-    if value is None:
-        return None
-    number = parsed(value)
-    return float(number) if isinstance(number, int | float) and (signed or number >= 0) else None
+def _number(value: Any) -> float | None:
+    return float(number) if isinstance(number := parsed(value), int | float) and number >= 0 else None
 
 
 def _is_true(value: Any) -> bool:

@@ -13,11 +13,11 @@ CREDENTIAL, EMAIL, PHONE, CARD, USER_ID = "credential", "e-mail address", "phone
 
 # A word starts here, also after an escaped line break in JSON that sits inside a prompt.
 _START = r"(?:(?<![A-Za-z0-9_-])|(?<=\\[nrt]))"
-_HAS_DIGIT = r"(?=[\w.~+/=-]{0,200}\d)"
+_NOT_WORDS = r"(?=[\w.~+/=-]{0,200}(?:\d|[A-Z]{8}|[A-Za-z]{20}))"
 _KEY_TAIL = re.compile(r"[_-][\w-]{12,}", re.ASCII)
 _PREFIXED_KEY = re.compile(
-    rf"{_START}(?:sk-(?:ant|proj|or|svcacct|admin)-|(?:[spr]k|xox[a-z]|xai|glpat|pplx|nvapi)-{_HAS_DIGIT}|sk-(?=\w{{20}})"
-    rf"|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|(?:gsk|hf|npm|whsec|r8)_(?=[A-Za-z0-9]{{20}}))[\w-]{{8,}}",
+    rf"{_START}(?:sk-(?:ant|proj|or|svcacct|admin)-|(?:[spr]k|xox[a-z]|xai|glpat|pplx|nvapi)-{_NOT_WORDS}|sk-(?=\w{{20}})"
+    rf"|[sr]k[_-](?:live|test)[_-]|gh[pousr]_|github_pat_|(?:gsk|hf|npm|whsec|r8)_(?=[A-Za-z0-9]{{20}}))[\w-]{{8,}}",
     re.ASCII,
 )
 # Each pattern runs only on text that holds its literal. Group 1 is the secret.
@@ -26,10 +26,13 @@ _CREDENTIALS = {
     for literal, pattern in {
         "IA": r"(A[KS]IA(?<![A-Z0-9]....)[A-Z0-9]{16})\b",
         "AIza": r"(AIza(?<![A-Z0-9+/]....)[\w-]{30,})",
+        "ya29.": r"(ya29\.[\w.-]{20,})",
+        "SG.": r"(SG\.[\w-]{20,30}\.[\w-]{30,})",
         "eyJ": r"(eyJ(?:(?<![\w-]...)|(?<=\\[nrt]...))[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*)",
-        "earer ": rf"earer {_HAS_DIGIT}([\w.~+/=-]{{8,}})",
+        "earer ": rf"earer {_NOT_WORDS}([\w.~+/=-]{{8,}})",
         ": Basic ": r": Basic ([A-Za-z0-9+/=]{12,})",
         "assword is ": r"assword is [\"']?(?=[^\s\"']{0,60}\d)([^\s\"']{3,}[^\s\"'.,])",
+        " is ": rf" is (?i:(?<=key is )|(?<=token is )|(?<=secret is ))[\"'`]?{_NOT_WORDS}([\w+/=-]{{16,}})",
         "://": r"://[^\s/:@]{0,100}:([^\s/@]{1,200})@",
         "PRIVATE KEY": r"BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----((?:[^-]++|-(?!-))*+)",
     }.items()
@@ -57,7 +60,7 @@ _NAMES = {
     PHONE: r".*(phone|phonenumber|mobile)",
     CARD: r".*cardnumber|cvv|cvc",
 }
-_ENDING = r"(?i:ord|swd|pwd|ase|ret|key|ken|ial|als|kie|sig|ure|[_r-]id|ame)"
+_ENDING = r"(?i:ord|swd|pwd|ase|ret|key|ken|ial|als|kie|sig|ure|[ _r-]id|ame)"
 _ASSIGNED = re.compile(
     rf"[:=](?:(?<={_ENDING}.)|(?<={_ENDING}[\"' ].)|(?<={_ENDING}[\\\"'][\"' ].))"
     r"(?= {0,3}(?:\\?[\"']([^\s\"'\\]{4,4096}+)\\?[\"']|([^\s\"'\\&,;<>(){}\[\]]{3,4096})(?<![.:])))"
@@ -130,9 +133,9 @@ def _assigned(text: str) -> Iterator[Span]:
         value = match[1] or match[2]
         if name is None:
             continue
-        has_digit = any(map(str.isdigit, value[:100]))
-        kind = kind_of_name(name[1]) or (CREDENTIAL if name[1] == "key" and has_digit and len(value) > 15 else None)
-        # Unquoted and without a digit, it is mostly prose or code, except as NAME=value in a URL or a shell.
+        is_code = any(map(str.isdigit, value[:100])) or (len(value) >= 20 and value.isalpha())
+        kind = kind_of_name(name[1]) or (CREDENTIAL if name[1] == "key" and is_code and len(value) > 15 else None)
+        # Any other unquoted value is mostly prose or a variable, except as NAME=value in a URL or a shell.
         bare_assignment = text[match.start()] == "=" and match.start(2) == match.end() and value.isalpha()
-        if kind and (match[1] or has_digit or (bare_assignment and kind == CREDENTIAL and value != name[1])):
+        if kind and (match[1] or is_code or (bare_assignment and kind == CREDENTIAL and value != name[1])):
             yield *match.span(1 if match[1] else 2), kind

@@ -15,6 +15,7 @@ _SPELLINGS = {
     "api": "api",
     "url": "url targeturl requesturl endpoint urlpath path",
     "request": "request requestbody requestjson req body params payload kwargs",
+    "requests": "requests",
     "headers": "headers requestheaders",
     "response": "response responsebody responsejson responsesse responsetext responseevents resp res result completion",
     "responses": "responses",
@@ -40,6 +41,7 @@ _NOTES = re.compile(
     r"usage.*|level(name)?|logger|event|message|msg|provider|choices|output|traceid|spanid|userid|ttft"
     r"|(latency|duration|elapsed).*|(prompt|completion|input|output|total|cache.*)tokens"
 )
+_ALSO_IN_REQUESTS = frozenset({"usage", "provider", "session_id", "user_id"})  # of some gateways
 _SIGNS_OF_A_LOG = frozenset({"time", "response", "responses", "workload", "step", "status"})
 
 
@@ -50,12 +52,11 @@ def _layout(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], frozenset[str
     found = {name: [plain[word] for word in words.split() if word in plain] for name, words in _SPELLINGS.items()}
     fields = [(name, spelt[0]) for name, spelt in found.items() if spelt]
     counts = [word for word in plain if word.startswith("usage") or word.endswith("tokens")]
-    if any(found[name] for name in _SIGNS_OF_A_LOG):
-        notes = {key for name, spelt in found.items() if name != "model" for key in spelt}
-        notes |= {key for word, key in plain.items() if _NOTES.fullmatch(word)}
-    else:
-        notes = {"id", *found["api"], *found["headers"]}
-    return fields, frozenset(notes.intersection(keys)), any(not word.startswith("max") for word in counts)
+    notes = {key for name, spelt in found.items() if name != "model" for key in spelt}
+    notes |= {key for word, key in plain.items() if _NOTES.fullmatch(word)}
+    if not any(found[name] for name in _SIGNS_OF_A_LOG):
+        notes -= _ALSO_IN_REQUESTS
+    return fields, frozenset(notes), any(not word.startswith("max") for word in counts)
 
 
 def read_plain(value: Body) -> Entry | None:
@@ -65,15 +66,14 @@ def read_plain(value: Body) -> Entry | None:
     if responses := fields.pop("responses", None):
         fields.setdefault("response", next(iter(responses.values()), None) if isinstance(responses, dict) else None)
     entry = Entry(**fields, counters=value)
-    if entry.request is not None:
-        entry.request = parsed(entry.request)
-        if "body" in (sent := as_dict(entry.request)):
-            entry.request, entry.headers = parsed(sent["body"]), sent.get("headers") or entry.headers
-            entry.url = sent.get("url") or sent.get("path") or entry.url
-    if "body" in (received := as_dict(entry.response)):
+    entry.request = sent = parsed(entry.request)
+    if isinstance(sent, dict) and "body" in sent:
+        entry.request, entry.headers = parsed(sent["body"]), sent.get("headers") or entry.headers
+        entry.url = sent.get("url") or sent.get("path") or entry.url
+    if isinstance(received := entry.response, dict) and "body" in received:
         entry.response = received["body"]
         entry.status = received.get("status_code") or received.get("status") or entry.status
-    if is_request(entry.request):
+    if sent and is_request(entry.request):
         return entry
     entry.request = None
     if entry.response is None and response_api(value):

@@ -76,8 +76,8 @@ def sample_logs(
         arrivals_path.unlink()
     coverage.replaced = dict(redactor.replaced) if redactor else None
     coverage.strata = [
-        Shape(*stratum[:3], sorted(stratum.features), round(count), count / coverage.calls, rows[stratum])
-        for stratum, count in sorted(draw.calls.items(), key=lambda item: -item[1])
+        Shape(s.workload, s.api, s.model, sorted(s.features), round(count), count / coverage.calls, rows[s])
+        for s, count in sorted(draw.calls.items(), key=lambda item: -item[1])
     ]
     write_json(coverage_path, coverage.stored(), _PRIVATE)
     return coverage
@@ -94,15 +94,19 @@ def _scan(
 ) -> int:
     """Offer every call to the draw and write down when it arrived. Returns the number of arrivals."""
     arrivals.write(b"timestamp,workload,prefix,conversation\n")
-    timed, ids = 0, set()
+    timed = 0
+    ids: set[int] = set()
     for position, call in enumerate(calls):
         if call.failed or call.response_cached or call.problem == RESULT_ONLY:
             coverage.skip(FAILED if call.failed else STORED_ANSWER if call.response_cached else RESULT_ONLY, call.where)
             continue
-        if (key := hash(call.id)) in ids:
+        if call.id_hash in ids:
             coverage.repeated_ids = coverage.repeated_ids or Tally(call.where)
             coverage.repeated_ids.count += 1
-        ids.add(key)
+        elif call.id_hash is not None:
+            ids.add(call.id_hash)
+        if call.alias and call.model and call.alias != call.model:
+            coverage.aliases.setdefault(call.model, call.alias)
         workload, request, problem, prefix = call.workload, call.request, call.problem, ""
         if patterns and any(pattern.search(workload) for pattern in patterns):
             workload = digest("workload", workload)
@@ -112,7 +116,7 @@ def _scan(
             try:
                 prefix = prefix_key(call.model, request)
                 # Checking every call would double the time; a log in a known format has been checked already.
-                if draw.wants(stratum, conversation.priority) and not (problem := _unfit(request)):
+                if draw.wants(stratum, conversation.priority) and not (problem := _unfit(call)):
                     draw.add(Drawn(conversation.priority, position, stratum, _hold(call, conversation.number, bodies)))
             except orjson.JSONEncodeError:
                 problem = TOO_DEEP
@@ -127,12 +131,13 @@ def _scan(
     return timed
 
 
-def _unfit(request: dict[str, Any]) -> str | None:
-    return TOO_DEEP if too_deep({"request": request}) else damage(request)
+def _unfit(call: Logged) -> str | None:
+    bodies = {"request": call.request, "requests": call.requests}
+    return TOO_DEEP if too_deep(bodies) else damage(bodies)
 
 
 def _hold(call: Logged, conversation: int, bodies: IO[bytes]) -> _Held:
-    data = orjson.dumps((call.headers, call.request))
+    data = orjson.dumps((call.headers, call.request, call.requests))
     held = _Held(call.id, call.timestamp_s, conversation, bodies.tell(), len(data))
     bodies.write(data)
     return held
@@ -146,7 +151,7 @@ def _rows(chosen: list[Drawn], weights: dict[Stratum, float], bodies: IO[bytes])
     uses = Counter(drawn.item.id for drawn in chosen)
     for _, position, stratum, held in chosen:
         bodies.seek(held.offset)
-        headers, request = orjson.loads(bodies.read(held.size_bytes))
+        headers, request, requests = orjson.loads(bodies.read(held.size_bytes))
         row = {
             "id": held.id if uses[held.id] == 1 else f"{held.id}.{position + 1}",
             "api": stratum.api,
@@ -156,13 +161,17 @@ def _rows(chosen: list[Drawn], weights: dict[Stratum, float], bodies: IO[bytes])
             "weight": weights[stratum],
             "headers": {name: text for name, text in headers.items() if text.isascii() and text.isprintable()} or None,
             "request": request,
+            "requests": requests or None,
         }
         yield {key: value for key, value in row.items() if value is not None}
 
 
 def _redact(row: dict[str, Any], redactor: Redactor, coverage: Coverage) -> None:
-    logged, row["request"] = row["request"], redactor.request(row["request"])
-    if row["request"] != logged:
+    logged = [row["request"], *row.get("requests", {}).values()]
+    row["request"], *per_route = edited = [redactor.request(body) for body in logged]
+    if per_route:
+        row["requests"] = dict(zip(row["requests"], per_route, strict=True))
+    if edited != logged:
         coverage.redacted_rows += 1
-        if has_signed_reasoning(logged):
+        if any(map(has_signed_reasoning, logged)):
             coverage.signed_rows_edited.append(row["id"])

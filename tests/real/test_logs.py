@@ -69,18 +69,20 @@ def test_payloads_give_back_the_request_or_a_reason(litellm, provider, tmp_path)
 
 def test_from_a_litellm_log_to_a_report(litellm, provider, tmp_path, run_notebook):
     def capkit(*arguments):
-        subprocess.run([sys.executable, "-m", "capkit", *arguments], cwd=tmp_path, check=True)
+        command = [sys.executable, "-m", "capkit", *arguments]
+        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, encoding="utf-8").stdout
 
     log = log_of(
         litellm, [chat(stream=number % 2 == 0, user="customer-4711") for number in range(12)], "desk", tmp_path
     )
-    capkit("sample", log.name, "-o", "s.jsonl")
+    (models,) = [line for line in capkit("sample", log.name, "-o", "s.jsonl").splitlines() if "models = " in line]
     sample = (tmp_path / "s.jsonl").read_text(encoding="utf-8")
     assert len(sample.splitlines()) == 12
     assert not any(secret in sample for secret in (ADDRESS, "customer-4711", litellm.key))
     (tmp_path / "capkit.toml").write_text(
         f'[routes.direct]\napi = "messages"\nbase_url = "{provider.url}"\n'
-        f'[routes.gateway]\napi = "chat"\nbase_url = "{litellm.url}/v1"\nkey_env = "{litellm.key_env}"\n',
+        f'[routes.gateway]\napi = "chat"\nbase_url = "{litellm.url}/v1"\nkey_env = "{litellm.key_env}"\n'
+        f"{models}\n[traffic]\ncalls_per_day = 100\n[rule]\nmargin_points = 5\nmax_monthly_usd = 500\n",
         encoding="utf-8",
     )
     run_notebook("replay", tmp_path, sample="s.jsonl", run_dir="run")
@@ -89,3 +91,15 @@ def test_from_a_litellm_log_to_a_report(litellm, provider, tmp_path, run_noteboo
     capkit("report", "out.ipynb")
     report = (tmp_path / "out.html").read_text(encoding="utf-8")
     assert "desk" in report and "workshop" not in report and litellm.key not in report
+
+    tasks = [json.loads(line) | {"workload": "desk"} for line in example("tasks.jsonl").read_bytes().splitlines()[:20]]
+    (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)), encoding="utf-8")
+    run_notebook("eval", tmp_path, tasks="tasks.jsonl", replay_run="run", run_dir="eval")
+    summary = json.loads((tmp_path / "eval" / "summary.json").read_bytes())
+    assert not summary["simulated"]
+    assert all((route["calls"], route["errors"]) == (60, 0) for route in summary["routes"].values())
+    assert summary["routes"]["gateway"]["pass_rate"] > 0.7
+    assert summary["routes"]["gateway"]["decision"] == "inconclusive"  # 20 tasks cannot show a margin of 5 points
+    capkit("report", "out.ipynb")
+    report = (tmp_path / "out.html").read_text(encoding="utf-8")
+    assert "Inconclusive" in report and "Records:" not in report and litellm.key not in report
