@@ -31,7 +31,7 @@ def is_litellm(value: Body) -> bool:
 
 def read_litellm(value: Body) -> Entry | None:
     """Read either record. None for embeddings, images and other calls that are not a conversation."""
-    call_type = str(value.get("call_type") or "")
+    call_type = str(value.get("call_type") or "").strip().lower()
     api = _APIS.get(call_type) or api_of_url(call_type)
     if api is None and call_type not in ("", _PASS_THROUGH):
         return None
