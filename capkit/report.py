@@ -59,7 +59,9 @@ def write_report(notebook: StrPath, output: StrPath | None = None) -> Path:
 
 def _unfinished(cells: list[dict[str, Any]]) -> str | None:
     """Half a report could pass for a whole one, so a notebook that failed gets only the reason."""
-    errors = [output for cell in cells for output in cell.get("outputs", []) if output["output_type"] == "error"]
+    # A failed gate ends its notebook with an error on purpose, in a last cell that is no part of the report.
+    shown = cells[:-1] if _left_out(cells[-1]) else cells
+    errors = [output for cell in shown for output in cell.get("outputs", []) if output["output_type"] == "error"]
     waiting = any(cell["metadata"].get("papermill", {}).get("status") in ("pending", "running") for cell in cells)
     if not errors and not waiting:
         return None
@@ -67,8 +69,12 @@ def _unfinished(cells: list[dict[str, Any]]) -> str | None:
     return f'<p class="headline">No result: the notebook did not finish.</p><p class="failed">{escape(why)}</p>'
 
 
+def _left_out(cell: dict[str, Any]) -> bool:
+    return not {"no-report", "papermill-error-cell-tag"}.isdisjoint(cell["metadata"].get("tags", []))
+
+
 def _cell(cell: dict[str, Any]) -> str:
-    if "no-report" in cell["metadata"].get("tags", []):
+    if _left_out(cell):
         return ""
     if cell["cell_type"] == "markdown":
         return markdown2html_mistune("".join(cell["source"]))

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import msgspec
+import papermill
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +17,7 @@ from capkit.contracts.candidate import read_records
 from capkit.contracts.compare import RATIO_CODE
 from capkit.contracts.contract import read_contract
 from capkit.errors import CapkitError
+from capkit.report import write_report
 
 FINGERPRINTS = {"system_policy": "aa", "tool_schema": "bb", "knowledge_pack": "cc", "message_count": 3}
 
@@ -120,6 +122,7 @@ def test_fingerprints_made_in_two_ways_do_not_accuse_the_prompt():
 def test_stated_pricing_evidence_is_checked():
     report = check(run(), "--pricing-version", "b2", "--group", "default").json
     assert codes(report) == {"pricing_version_changed", "effective_group_changed"}
+    assert report["pricing_checked_at"] == run()["checked_at"]
 
 
 @pytest.mark.parametrize(("mode", "exit_code"), [("observe", 0), ("review", 0), ("enforce", 1)])
@@ -300,14 +303,16 @@ def test_a_check_of_two_records_imports_nothing_heavy():
     assert imported & {"click", "pandas", "numpy", "aiohttp", "genai_prices", "IPython"} == {"click"}
 
 
-def test_the_notebook_runs_its_example(run_notebook, tmp_path):
-    page = json.dumps(run_notebook("contract", tmp_path, run_dir="out"))
+def test_the_notebooks_example_blocks_and_still_has_its_report(run_notebook, tmp_path):
+    with pytest.raises(papermill.PapermillExecutionError, match="gate failed"):
+        run_notebook("contract", tmp_path, run_dir="out", mode="enforce")
+    page = write_report("out.ipynb").read_text(encoding="utf-8")
     summary = stored("out/summary.json")
     assert (summary["simulated"], summary["verdict"]) == (True, "fail")
     assert summary["report"]["changed_segments"] == ["system_policy"]
     assert summary["report"]["monthly_usd"] > 0
     assert all(text in page for text in ("Simulated", "breaks its cache contract", "image/png", "They suggest"))
-    assert "refunds" not in page
+    assert "Exception" not in page and "refunds" not in Path("out.ipynb").read_text(encoding="utf-8")
 
 
 def test_the_notebook_blocks_under_enforce_after_writing_its_summary():

@@ -43,6 +43,8 @@ def read_candidate(contract: Contract, source: Source, *, compared: bool) -> Rec
     copied = [name for name in record.copied_from_contract if name not in stated]
     if contract.pricing_source and not record.pricing_source and record.pricing_version == contract.pricing_version:
         record = replace(record, pricing_source=contract.pricing_source)  # The same version is of the same list.
+    if not record.fingerprint_method:  # A record from elsewhere has one checked time, for its run and its prices.
+        record = replace(record, pricing_checked_at=record.pricing_checked_at or record.checked_at)
     return replace(record, run_id=source.run_id or record.run_id, copied_from_contract=copied, **stated)
 
 
