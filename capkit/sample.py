@@ -1,6 +1,7 @@
 """Read and check a sample of requests."""
 
 from collections import Counter
+from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import lru_cache
 from hashlib import file_digest
@@ -57,13 +58,16 @@ class Sample(Struct, frozen=True):
     path: Path
 
 
-def read_sample(path: StrPath, default_api: str | None = None) -> Sample:
-    """Read a sample. A body that is valid as Messages and as Chat takes the other rows' API, or `default_api`."""
+def read_sample(path: StrPath, default_api: str | None = None, values: Iterable[tuple[int, Any]] = ()) -> Sample:
+    """Read a sample, or take its `values` by line from a caller that has read it.
+
+    A body that is valid as Messages and as Chat takes the other rows' API, or `default_api`.
+    """
     rows: list[Row] = []
     lines: dict[str, int] = {}
     undecided: list[int] = []
     pool: dict[int, Any] = {}
-    for line, value in json_rows(path):
+    for line, value in values or json_rows(path):
         where = f"{path}, line {line}"
         # Numbered by position, so that blank lines and a JSON array give the same ids.
         row = parse_row(value, where, f"row-{len(rows) + 1}")
@@ -121,7 +125,7 @@ def parse_row(value: Any, where: str, default_id: str) -> Row:
         raise refuse(f"unknown `api`. {suggest(api, APIS)}")
     weight = fields.get("weight", 1.0)
     if not isinstance(weight, int | float) or weight <= 0:
-        raise refuse("`weight` must be a number above zero.")
+        raise refuse("`weight` must be a number above zero, without quotes.")
     try:
         timestamp_s = parse_time(fields["timestamp"]) if "timestamp" in fields else None
     except ValueError:

@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from capkit.apis.answers import Answer, ToolCall
 from capkit.cli import main
 from capkit.config import load_config
 from capkit.errors import CapkitError
 from capkit.evals.evaluation import evaluate
 from capkit.evals.outputs import write_outputs
+from capkit.evals.tasks import read_tasks
 from capkit.examples import example
 from capkit.plots import evals as plots
 from capkit.sandbox import serve_provider
@@ -81,6 +83,59 @@ def test_tasks_run_three_times_and_a_finished_run_sends_nothing(page):
     assert "The rule has changed since the data began" in page(again)
 
 
+ASK = {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": "Why?"}]}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"Answer": "it is 42", "type": "arithmetic"},
+        {"contains": "42"},
+        {"check": "Includes", "target": 42},
+        {"type": "contains", "expected": "42"},
+        {"expect": {"regex": "42$"}},
+        {"grader": {"type": "regexp", "pattern": "42"}},
+        {"grader": {"name": "contains"}, "expected": "42"},
+        {"assert": [{"type": "icontains", "value": "IT"}, {"type": "contains", "value": "42"}]},
+        {"expected_tool": "find"},
+        {"expected": {"tool": "find", "arguments": {"n": 42}}},
+        {"grader": {"type": "tool-call", "name": "find"}},
+        {"grader": "local_grader:ends", "expected": "42"},
+        {"grader": {"type": "python", "function": "local_grader:ends"}, "expected": "42"},
+    ],
+)
+def test_spellings_of_a_task_grade_alike_and_send_only_the_question(spelling):
+    Path("local_grader.py").write_text("def ends(answer, expected): return answer.endswith(expected)", encoding="utf-8")
+    forms = [{"request": ASK}, ASK, {"prompt": "Why?", "model": "m", "max_tokens": 9, "solution": "42"}]
+    path = write_tasks(form | spelling | {"task_id": number, "workload": "w"} for number, form in enumerate(forms))
+    tasks = read_tasks(Path(path), configure(""))
+    assert [(row.id, row.workload, row.request) for row in tasks.sample.rows] == [(id, "w", ASK) for id in "012"]
+    right, wrong = Answer(text="it is 42", tool_calls=(ToolCall("1", "find", {"n": 42}),)), Answer(text="it is 7")
+    for _, grades in tasks.graders:
+        assert [all(grade(answer) for grade in grades) for answer in (right, wrong)] == [True, False]
+
+
+def test_tasks_from_a_spreadsheet():
+    rows = "Question;Answer;Model\nReply with exactly: a;a;claude-sonnet-4-6\nReply with exactly: b;c;claude-sonnet-4-6"
+    Path("tasks.csv").write_text(rows, encoding="utf-8-sig")
+    assert list(evaluate(configure(SANDBOX), tasks="tasks.csv").rates["pass_rate"]) == [0.5, 0.5]
+
+
+def test_an_approval_that_rests_on_one_of_many_routes_says_so(page):
+    rows = [f"{number},{route},1" for number in range(70) for route in ("direct", "a", "b", "c")]
+    evaluation = evaluate(configure(RULE), results=write_results("\n".join(["task_id,route,passed", *rows])))
+    route = summary(evaluation)["routes"]["a"]
+    assert (route["decision"], route["holds_among_routes"]) == ("migrate", False)
+    assert route["gap_interval_among_routes"][0] < -0.05 < route["gap_interval"][0]
+    assert "allow for 3 routes" in page(evaluation)
+
+
+def test_a_status_column_tells_failed_calls_from_wrong_answers():
+    rows = [f"{n},direct,0,{status}" for n, status in enumerate(["failed", "assertion_error", "API error", "429", ""])]
+    rates = evaluate(configure(""), results=write_results("\n".join(["task_id,route,passed,status", *rows]))).rates
+    assert (rates["tasks"][0], rates["error"][0]) == (3, 2)
+
+
 def test_a_response_cache_turns_three_runs_into_one():
     config = configure(SANDBOX + 'faults = ["response-cached"]\n[rule]\nmargin_points = 40\n')
     written = summary(evaluate(config, tasks=write_tasks(map(task, range(12)))))
@@ -88,10 +143,31 @@ def test_a_response_cache_turns_three_runs_into_one():
     assert (written["routes"]["gateway"]["cached"], written["routes"]["gateway"]["decision"]) == (24, "inconclusive")
 
 
+@pytest.mark.parametrize(("gateway", "codes"), [("stored", ["response_cached"]), ("fresh", [])])
+def test_a_cache_of_short_answers_under_new_ids(gateway, codes):
+    source = """
+import itertools
+numbers = itertools.count()
+def fresh(body, text=None):
+    number = next(numbers)
+    return {"id": f"a{number}", "choices": [{"message": {"content": text or f"{number}!"}, "finish_reason": "stop"}]}
+def stored(body): return fresh(body, body["messages"][0]["content"] + "!")
+"""
+    Path("short_answers.py").write_text(source, encoding="utf-8")
+    routes = "".join(
+        f'[routes.{name}]\napi = "chat"\ncall = "short_answers:{function}"\n'
+        for name, function in (("direct", "fresh"), ("gateway", gateway))
+    )
+    tasks = write_tasks(task(number, grader="contains", expected="!") for number in range(12))
+    assert [finding.code for finding in evaluate(configure(routes), tasks=tasks).findings] == codes
+
+
 def test_calls_that_the_cap_stopped_are_missing_not_wrong():
     config = configure(SANDBOX + "[replay]\nmax_usd = 0.02\n[rule]\nmargin_points = 40\n")
-    gateway = summary(evaluate(config, tasks=write_tasks(map(task, range(20)))))["routes"]["gateway"]
-    assert 10 < gateway["missing"] < 60
+    evaluation = evaluate(config, tasks=write_tasks(map(task, range(100))))
+    gateway = summary(evaluation)["routes"]["gateway"]
+    assert evaluation.scores.run.spent_usd <= 0.02
+    assert 100 < gateway["missing"] < 300
     assert (gateway["pass_rate"], gateway["errors"], gateway["decision"]) == (1, 0, "inconclusive")
 
 
@@ -110,10 +186,13 @@ def test_the_users_own_grader_and_its_errors():
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (task(1, grader="regexp"), "Did you mean `regex`"),
+        (task(1, grader="regx"), "Did you mean `regex`"),
         (task(1, grader="regex", expected="("), "valid Python regular expression"),
         ({"request": task(1)["request"]}, "no `expected`"),
-        (task(1)["request"] | {"expected": "42"}, "not a task"),
+        ({"expected": "42"}, "not a task"),
+        ({"prompt": "Why?", "expected": "42"}, "names no `model`"),
+        (task(1, grader="shutil:copy"), "unknown `grader`"),
+        (task(1, grader={"type": "exact", "ignore_case": True}), "an option that capkit lacks"),
     ],
 )
 def test_a_bad_task_is_refused_before_any_call(bad, message):
@@ -153,6 +232,7 @@ def test_the_baseline_is_never_guessed_from_results():
     with pytest.raises(CapkitError, match="one of: new, Old"):
         evaluate(configure(""), results=results)
     assert evaluate(configure(""), results=results, baseline="old").comparisons["new"].gap.mean == -1
+    assert evaluate(configure('[routes.old]\napi = "chat"\ncall = "a:b"'), results=results).baseline == "Old"
 
 
 @pytest.mark.parametrize(

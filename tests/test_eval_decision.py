@@ -49,6 +49,7 @@ def causes(decision):
         ([SAME] * 67, "migrate"),
         ([SAME] * 66, "inconclusive"),
         ([SAME], "inconclusive"),
+        ([("000", "000")] * 100, "inconclusive"),
         ([SAME] * 46 + [LOST] * 4, "inconclusive"),
         ([SAME] * 80 + [LOST] * 20, "decline"),
         ([("111", "1")] * 100, "migrate"),  # fewer runs by design
@@ -132,6 +133,21 @@ FREE = (0, {})
 def test_conditions_from_the_replay(good, rule, replayed, verdict, expected):
     decision = decide(good, rule, replayed)
     assert (decision.verdict, causes(decision)) == (verdict, expected)
+
+
+@pytest.mark.parametrize(
+    ("own", "total", "expected"),
+    [
+        ((300, 500), (300, 500), {}),
+        ((300, 600), (300, 600), {"b": [("cost_range", False)]}),
+        ((300, 450), (250, 550), {"b": [("cost_range", False)]}),
+        ((501, 600), (501, 600), {"b": [("cost", True)]}),
+    ],
+)
+def test_the_cost_limit_is_held_against_the_whole_range(good, own, total, expected):
+    workloads = [WorkloadReplay("a", 0, {}, (0, 0)), WorkloadReplay("b", sum(own) / 2, {}, own)]
+    replayed = Replayed(workloads, WorkloadReplay("", sum(own) / 2, {}, total), [])
+    assert causes(decide(good, LIMIT, replayed)) == expected
 
 
 def test_a_route_that_the_replay_lacks_is_not_approved(good):

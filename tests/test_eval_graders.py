@@ -10,6 +10,7 @@ from capkit.evals.graders import GRADERS
         ("exact", 42, " 42\n", "420"),
         ("exact", ["yes", "y"], "y", "Yes"),
         ("contains", ["red", "blue"], "blue and red", "only red"),
+        ("icontains", "Red", "a RED one", "blue"),
         ("regex", r"\b42\b", "It is 42.", "It is 142."),
         ("json", {"a": 1, "b": [True]}, '{"b": [true], "a": 1.0}', '{"a": 1, "b": [1]}'),
         ("json", '{"a": 1}', '```json\n{"a": 1}\n```', 'Sure: {"a": 1}'),
@@ -27,6 +28,8 @@ def test_text_graders(grader, expected, right, wrong):
         ("find", True),
         ({"name": "find", "arguments": {"city": "Oslo"}}, True),
         ({"name": "find", "arguments": {"city": "Rome"}}, False),
+        ({"tool": "find", "input": {"city": "Oslo"}}, True),
+        ({"name": "find", "arguments": '{"city": "Rome"}'}, False),
         ({"name": "find", "arguments": {"absent": None}}, False),
         (["find", "book"], False),
         ("broken", False),
@@ -44,7 +47,7 @@ def test_tool_calls(expected, passes):
         ("contains", []),
         ("exact", {"a": 1}),
         ("regex", "("),
-        ("tool_call", {"name": "a", "input": {}}),
+        ("tool_call", {"name": "a", "argumnts": {}}),
     ],
 )
 def test_an_expectation_that_cannot_grade_is_refused(grader, expected):

@@ -7,7 +7,7 @@ import msgspec
 from capkit.apis.answers import Answer, answer_id, read_answer
 from capkit.apis.gateways import is_stored_answer
 from capkit.checks.evidence import from_calls
-from capkit.diff.chance import is_sure
+from capkit.diff.chance import BEYOND_DOUBT, chance, is_sure
 from capkit.findings import Finding, Severity
 from capkit.runs import Call, Run
 
@@ -21,6 +21,7 @@ class Repeats(msgspec.Struct):
 
     tried: set[str] = set()
     same: list[Call] = []
+    varied: set[str] = set()
     long: set[str] = set()
     instant: set[str] = set()
     same_tool_ids: set[str] = set()
@@ -63,6 +64,10 @@ def _judge(own: Repeats, base: Repeats, proven: list[Call], calls: list[Call]) -
         return _stored("review", "Long answers repeat word for word on this route alone", own.calls(alone), calls)
     if instant:
         return _stored("review", "Repeated requests get the same answer at once", own.calls(own.instant), calls)
+    # Short answers repeat by themselves, but not on one route alone, row after row.
+    fixed = base.varied & own.tried - own.varied
+    if chance(len(fixed), len(own.varied & base.tried - base.varied)) < BEYOND_DOUBT:
+        return _stored("review", "Answers that vary directly never do on this route", own.calls(fixed), calls)
     return None
 
 
@@ -81,6 +86,8 @@ def _repeats(run: Run, route: str) -> Repeats:
     for first, second in run.repeats(route):
         row, one, other = first.row.id, read_answer(first.body), read_answer(second.body)
         found.tried.add(row)
+        if one.text != other.text:
+            found.varied.add(row)
         if _content(one) != _content(other):
             continue
         found.same.append(second)

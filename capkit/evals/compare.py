@@ -67,14 +67,14 @@ def gap_over(pairs: pd.DataFrame, level: float = LEVEL) -> Gap:
     return Gap(len(gaps), float(gaps.mean()), low, high, min(low, gap_interval(pairs["worst"], level)[0]))
 
 
-def workload_level(table: pd.DataFrame) -> float:
+def workload_level(table: pd.DataFrame, routes: int = 1) -> float:
     """The level for each workload's interval, so that together they hold 95% of the time."""
-    return shared_level(table["workload"].nunique())
+    return shared_level(table["workload"].nunique() * routes)
 
 
-def workload_gaps(pairs: pd.DataFrame) -> dict[str, Gap]:
+def workload_gaps(pairs: pd.DataFrame, routes: int = 1) -> dict[str, Gap]:
     """The gap in each workload."""
-    level = workload_level(pairs)
+    level = workload_level(pairs, routes)
     return {str(name): gap_over(tasks, level) for name, tasks in pairs.groupby("workload")}
 
 

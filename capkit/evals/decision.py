@@ -9,11 +9,12 @@ from capkit.config.evals import Rule
 from capkit.evals.compare import Gap, gap_over, workload_gaps, workload_level
 from capkit.evals.replayed import Replayed, WorkloadReplay
 from capkit.evals.trials import DEFAULT_WORKLOAD
-from capkit.intervals import LEVEL, tasks_to_settle
+from capkit.intervals import shared_level, tasks_to_settle
 
 Verdict = Literal["migrate", "migrate_subset", "decline", "inconclusive"]
 Outcome = Literal["met", "open", "failed"]
-Cause = Literal["answers", "missing_answers", "no_tasks", "cache", "reasoning", "cost"]
+Cause = Literal["answers", "missing_answers", "no_tasks", "no_passes", "cache", "reasoning", "cost", "cost_range"]
+UNMEASURED: tuple[Cause, ...] = ("cache", "reasoning", "cost", "cost_range")  # if open, a replay can settle them
 
 
 class Objection(Struct, frozen=True):
@@ -67,15 +68,22 @@ def outcome(gap: Gap, margin: float) -> Outcome:
     return "failed" if gap.high is not None and gap.high < -margin else "open"
 
 
-def decide(pairs: pd.DataFrame, rule: Rule, replayed: Replayed | None = None) -> Decision:
-    """The verdict for one route, from its rows of `pair_tasks` and what a replay showed of it."""
-    margin, level = rule.margin_points / 100, workload_level(pairs)
-    overall, gaps = gap_over(pairs), workload_gaps(pairs)
+def decide(pairs: pd.DataFrame, rule: Rule, replayed: Replayed | None = None, routes: int = 1) -> Decision:
+    """The verdict for one route, from its rows of `pair_tasks` and what a replay showed of it.
+
+    With `routes`, the intervals are widened so that they hold for that many routes at once.
+    """
+    margin, level = rule.margin_points / 100, workload_level(pairs, routes)
+    overall, gaps = gap_over(pairs, shared_level(routes)), workload_gaps(pairs, routes)
     units = _units(gaps, replayed)
+    # Where nothing passes, the gap is zero whatever the route does.
+    no_passes = overall.tasks > 0 and not pairs[["baseline", "routed"]].any(axis=None)
     for unit in units:
         unit.objections += _replay_objections(unit, units, rule, replayed is not None)
         if unit.gap is None:
             unit.objections.append(Objection("no_tasks", False))
+        elif no_passes:
+            unit.objections.append(Objection("no_passes", False))
         elif _plainly_worse(unit.gap, margin):
             unit.objections.append(Objection("answers", outcome(unit.gap, margin) == "failed"))
 
@@ -86,7 +94,7 @@ def decide(pairs: pd.DataFrame, rule: Rule, replayed: Replayed | None = None) ->
 
     _require_good_answers(_clear(units), pooled(_clear(units)), margin)
     # Only now, so that failing a workload's calls is no way to drop it from the pool.
-    worst = workload_gaps(pairs.assign(gap=pairs["worst"]))
+    worst = workload_gaps(pairs.assign(gap=pairs["worst"]), routes)
     for unit in _clear(units):
         if unit.gap and _hidden_by_failures(unit.gap, worst[unit.workload], margin):
             unit.objections.append(Objection("missing_answers", False))
@@ -94,7 +102,8 @@ def decide(pairs: pd.DataFrame, rule: Rule, replayed: Replayed | None = None) ->
     moving: list[_Unit] | None = None
     while moving != _clear(units):
         moving = _clear(units)
-        _require_low_cost(moving, rule.max_monthly_usd)
+        if replayed and rule.max_monthly_usd is not None:
+            _require_low_cost(moving, rule.max_monthly_usd, replayed.whole if moving == units else None)
         _require_good_answers(_clear(units), pooled(_clear(units)), margin)
 
     # Where only a measurement seems to be lacking, say so if the answers would fall short too.
@@ -110,7 +119,7 @@ def decide(pairs: pd.DataFrame, rule: Rule, replayed: Replayed | None = None) ->
         [_stay(unit, len(units) == 1, needed.get(unit.name)) for unit in units if unit.objections],
         pooled(moving) if moving else None,
         _monthly_gap_usd(moving) if moving else None,
-        _needed(pairs, overall, margin, LEVEL),
+        _needed(pairs, overall, margin, shared_level(routes)),
     )
 
 
@@ -133,7 +142,7 @@ def _clear(units: list[_Unit]) -> list[_Unit]:
 
 def _waiting(units: list[_Unit]) -> list[_Unit]:
     """Workloads held back only by what a replay has yet to measure."""
-    unmeasured = {Objection("cache", False), Objection("reasoning", False), Objection("cost", False)}
+    unmeasured = {Objection(cause, False) for cause in UNMEASURED}
     return [unit for unit in units if unit.objections and unmeasured.issuperset(unit.objections)]
 
 
@@ -153,8 +162,8 @@ def _replay_objections(unit: _Unit, units: list[_Unit], rule: Rule, has_replay: 
         return objections
     if unit.replay is None or unit.replay.monthly_gap_usd is None:
         return [*objections, Objection("cost", False)]
-    savers = [other for other in units if other.replay and (other.replay.monthly_gap_usd or 0) < 0]
-    too_dear = (_monthly_gap_usd([unit, *savers]) or 0) > rule.max_monthly_usd
+    savers = [other.replay for other in units if _range_usd([other.replay])[0] < 0]
+    too_dear = _range_usd([unit.replay, *savers])[0] > rule.max_monthly_usd
     return [*objections, Objection("cost", True)] if too_dear else objections
 
 
@@ -180,11 +189,24 @@ def _require_good_answers(units: list[_Unit], together: Gap, margin: float) -> N
             unit.objections.append(Objection(cause, False))
 
 
-def _require_low_cost(units: list[_Unit], limit_usd: float | None) -> None:
-    """Object to the dearest workloads until the rest are within the limit."""
-    left = sorted(units, key=lambda unit: _monthly_gap_usd([unit]) or 0)
-    while left and limit_usd is not None and (_monthly_gap_usd(left) or 0) > limit_usd:
-        left.pop().objections.append(Objection("cost", True))
+def _require_low_cost(units: list[_Unit], limit_usd: float, whole: WorkloadReplay | None) -> None:
+    """Object to the dearest workloads until the whole range of the rest's cost is within the limit.
+
+    `whole` is the replay's own total, if these are all the workloads.
+    """
+    left = sorted(units, key=lambda unit: _range_usd([unit.replay])[1])
+    while left:
+        has_total = whole and whole.range_usd and len(left) == len(units)
+        low, high = _range_usd([whole] if has_total else [unit.replay for unit in left])
+        if high <= limit_usd:
+            return
+        left.pop().objections.append(Objection("cost", True) if low > limit_usd else Objection("cost_range", False))
+
+
+def _range_usd(replays: list[WorkloadReplay | None]) -> tuple[float, float]:
+    """The least and the most that these add a month, as far as they are priced. Each counts once."""
+    ranges = {id(each): each.range_usd or (each.monthly_gap_usd or 0,) * 2 for each in replays if each}.values()
+    return sum(ends[0] for ends in ranges), sum(ends[1] for ends in ranges)
 
 
 def _monthly_gap_usd(units: list[_Unit]) -> float | None:

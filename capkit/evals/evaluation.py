@@ -27,6 +27,7 @@ from capkit.evals.scores import Scores, read_scores, run_tasks
 from capkit.examples import example
 from capkit.files import StrPath, parse_time
 from capkit.findings import Finding, rank
+from capkit.intervals import shared_level
 from capkit.runs import Plan, RouteInfo, load_plan
 from capkit.runs.folder import PLAN
 
@@ -43,6 +44,8 @@ class Comparison(Struct, frozen=True):
     replayed: Replayed | None
     decision: Decision | None  # None without a rule
     first_decision: Decision | None  # under the rule that was in force, if it has changed since
+    gap_among_routes: Gap  # with an interval that holds for all routes at once
+    holds_among_routes: bool | None  # whether what may move still may, by such intervals; None if nothing may
 
 
 class Evaluation(Struct, frozen=True):
@@ -82,7 +85,7 @@ def evaluate(
     plan, replayed = read_replay(replay_folder) if replay_run else (None, {})
 
     def ordered(names: list[str], known: dict[str, RouteInfo], simulated: bool) -> list[str]:
-        names = _baseline_first(names, str(baseline), from_config=not results)
+        names = _baseline_first(names, str(baseline), next(iter(config.routes), None) if results else names[0])
         if plan:
             check_routes(plan, replay_folder, names, known, simulated)
         return names
@@ -112,7 +115,7 @@ def evaluate(
         trials, {f.route for f in scores.findings if f.code == "response_cached"}
     )
     for route, each in comparisons.items():
-        findings += route_findings(route, each.pairs, each.workloads, each.consistency, config.rule)
+        findings += route_findings(route, each.pairs, each.workloads, each.consistency, config.rule, len(others))
     if scores.run:
         findings = [sharing_the_blame(finding, scores.run.not_carried) for finding in findings]
     before_replay = in_force_at(registered, parse_time(plan.created)) if plan else None
@@ -154,10 +157,11 @@ def _tasks_path(tasks: StrPath | None, config: Config, run_dir: StrPath | None) 
     return example("tasks.jsonl")
 
 
-def _baseline_first(names: list[str], baseline: str, from_config: bool) -> list[str]:
-    """The routes with the baseline in front. A config's first route is the default one; results have no order."""
-    found = next((name for name in names if name.casefold() == baseline.strip().casefold()), None)
-    if found is None and not (baseline == DEFAULT_BASELINE and (from_config or len(names) == 1)):
+def _baseline_first(names: list[str], baseline: str, configured: str | None) -> list[str]:
+    """The routes with the baseline in front. Without a `direct`, the config's first route is the default one."""
+    wanted = [baseline.strip(), *([configured] if configured and baseline == DEFAULT_BASELINE else [])]
+    found = next((name for each in wanted for name in names if name.casefold() == each.casefold()), None)
+    if found is None and not (baseline == DEFAULT_BASELINE and len(names) == 1):
         raise CapkitError(
             f"There is no route `{baseline}` to compare with. Pass `-p baseline NAME` with one of: "
             f"{', '.join(names[:20])}. Or name the files' routes, as in direct=a.eval,gateway=b.eval."
@@ -168,7 +172,10 @@ def _baseline_first(names: list[str], baseline: str, from_config: bool) -> list[
 def _compare(
     trials: pd.DataFrame, baseline: str, route: str, rule: Rule | None, stands: Standing, replayed: Replayed | None
 ) -> Comparison:
-    pairs = pair_tasks(trials, baseline, route)
+    pairs, routes = pair_tasks(trials, baseline, route), trials["route"].nunique() - 1
+    decision, holds = decide(pairs, rule, replayed) if rule else None, None
+    if rule and decision and decision.workloads:
+        holds = routes == 1 or set(decision.workloads) <= set(decide(pairs, rule, replayed, routes).workloads)
     first_rule = stands.in_force.rule if stands.in_force and stands.timing == "changed" else None
     return Comparison(
         pairs,
@@ -176,6 +183,8 @@ def _compare(
         workload_gaps(pairs),
         consistency(trials, baseline, route),
         replayed,
-        decide(pairs, rule, replayed) if rule else None,
+        decision,
         decide(pairs, first_rule, replayed) if first_rule and first_rule != rule else None,
+        gap_over(pairs, shared_level(routes)),
+        holds,
     )

@@ -9,7 +9,7 @@ from capkit.evals.decision import outcome
 from capkit.findings import MAX_EXAMPLES, Finding, Severity
 
 FLIP_LEVEL = 0.05
-BEYOND_DOUBT = 0.999  # an equal route falls below zero at 95% once in forty evals: too often for an accusation
+DOUBT = 0.001  # an equal route falls below zero at 95% once in forty evals: too often for an accusation
 
 _UNUSABLE = {
     "error": (
@@ -50,10 +50,10 @@ def trial_findings(trials: pd.DataFrame, known_caches: set[str]) -> list[Finding
 
 
 def route_findings(
-    route: str, pairs: pd.DataFrame, workloads: dict[str, Gap], flips: Consistency, rule: Rule | None
+    route: str, pairs: pd.DataFrame, workloads: dict[str, Gap], flips: Consistency, rule: Rule | None, routes: int = 1
 ) -> list[Finding]:
     """Worse answers, less consistent ones, and tasks that the two routes did not run alike."""
-    findings = _worse(route, pairs, workloads, rule)
+    findings = _worse(route, pairs, workloads, rule, routes)
     if flips.p_value is not None and flips.p_value < FLIP_LEVEL:
         message = (
             f"Less consistent: {flips.only_routed:,} tasks change their result between runs only on this route, "
@@ -86,7 +86,7 @@ def sharing_the_blame(finding: Finding, not_carried: dict[str, dict[str, int]]) 
     )
 
 
-def _worse(route: str, pairs: pd.DataFrame, workloads: dict[str, Gap], rule: Rule | None) -> list[Finding]:
+def _worse(route: str, pairs: pd.DataFrame, workloads: dict[str, Gap], rule: Rule | None, routes: int) -> list[Finding]:
     """One finding: about the workloads whose interval is below zero if it is only some, or else about all tasks."""
     below = [name for name, gap in workloads.items() if gap.high is not None and gap.high < 0]
     confined = 0 < len(below) < len(workloads)
@@ -96,7 +96,8 @@ def _worse(route: str, pairs: pd.DataFrame, workloads: dict[str, Gap], rule: Rul
         return []
     judged = [workloads[name] for name in below] if confined else [gap]
     beyond_margin = rule is not None and any(outcome(each, rule.margin_points / 100) == "failed" for each in judged)
-    certain = beyond_margin or (gap_over(tasks, BEYOND_DOUBT).high or 0) < 0
+    chances = routes * (len(workloads) if confined else 1)  # each is one more chance to look bad by luck
+    certain = beyond_margin or (gap_over(tasks, 1 - DOUBT / chances).high or 0) < 0
     message = (
         f"The pass rate is {-100 * gap.mean:.1f} points below the baseline's" + f" in {', '.join(below)}" * confined
     )

@@ -4,13 +4,20 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import orjson
-
 from capkit.apis.answers import Answer
+from capkit.apis.values import parsed
 
 Grade = Callable[[Answer], Any]
 
 _FENCE = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_CALL_KEYS = {"tool": "name", "args": "arguments", "input": "arguments", "parameters": "arguments"}
+_OTHER_NAMES = {
+    "exact": "exact_match equals equal",
+    "contains": "includes substring contains_all",
+    "regex": "regexp regular_expression pattern matches",
+    "json": "json_equal json_equals json_equality json_match",
+    "tool_call": "tool tool_use",
+}
 
 
 def exact(expected: Any) -> Grade:
@@ -25,6 +32,12 @@ def contains(expected: Any) -> Grade:
     return lambda answer: all(text in answer.text for text in texts)
 
 
+def icontains(expected: Any) -> Grade:
+    """As `contains`, in any letter case."""
+    texts = [text.casefold() for text in _texts(expected)]
+    return lambda answer: all(text in answer.text.casefold() for text in texts)
+
+
 def regex(expected: Any) -> Grade:
     """The pattern, or each of a list, matches somewhere in the text."""
     try:
@@ -36,22 +49,27 @@ def regex(expected: Any) -> Grade:
 
 def json_equal(expected: Any) -> Grade:
     """The text, alone or in one code fence, is JSON equal to the expected value or to the JSON that it spells."""
-    if isinstance(expected, str):
-        expected = _json(expected, otherwise=expected)
+    expected = parsed(expected)
 
     def grade(answer: Answer) -> bool:
         fenced = _FENCE.fullmatch(answer.text.strip())
-        return _same(_json(fenced[1] if fenced else answer.text, otherwise=object()), expected)
+        text = fenced[1] if fenced else answer.text
+        got = parsed(text)
+        return got is not text and _same(got, expected)
 
     return grade
 
 
 def tool_call(expected: Any) -> Grade:
     """The named tool, or each of a list, is called with at least the given arguments."""
-    wanted: list[Any] = [{"name": call} if isinstance(call, str) else call for call in _items(expected)]
+    wanted = [
+        {_CALL_KEYS.get(key, key): parsed(value) for key, value in call.items()}
+        if isinstance(call, dict)
+        else {"name": call}
+        for call in _items(parsed(expected))
+    ]
     if not wanted or not all(
-        isinstance(call, dict)
-        and call.keys() <= {"name", "arguments"}
+        call.keys() <= {"name", "arguments"}
         and isinstance(call.get("name"), str)
         and isinstance(call.get("arguments", {}), dict)
         for call in wanted
@@ -72,10 +90,17 @@ def tool_call(expected: Any) -> Grade:
 GRADERS: dict[str, Callable[[Any], Grade]] = {
     "exact": exact,
     "contains": contains,
+    "icontains": icontains,
     "regex": regex,
     "json": json_equal,
     "tool_call": tool_call,
 }
+
+
+def grader_name(spelling: str) -> str:
+    """The name in GRADERS that a spelling such as `Exact-Match` or `expected_json` stands for, if any."""
+    name = re.sub(r"[\s-]+", "_", spelling.strip().lower()).removeprefix("expected_")
+    return next((grader for grader, others in _OTHER_NAMES.items() if name in others.split()), name)
 
 
 def _items(expected: Any) -> list[Any]:
@@ -88,13 +113,6 @@ def _texts(expected: Any) -> list[str]:
     if not items or not all(type(item) in (str, int, float) and str(item).strip() for item in items):
         raise ValueError("some text, a number, or a list of them")
     return [str(item) for item in items]
-
-
-def _json(text: str, otherwise: Any) -> Any:
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError:
-        return otherwise
 
 
 def _same(got: Any, expected: Any) -> bool:

@@ -72,6 +72,8 @@ def _gap(gap: Gap) -> dict[str, Any]:
 def _comparison(comparison: Comparison) -> dict[str, Any]:
     decision = comparison.decision
     return _gap(comparison.gap) | {
+        "gap_interval_among_routes": _gap(comparison.gap_among_routes)["gap_interval"],
+        "holds_among_routes": comparison.holds_among_routes,
         "consistency": comparison.consistency,
         "decision": decision and decision.verdict,
         "migrate_workloads": decision and decision.workloads,

@@ -29,6 +29,7 @@ class WorkloadReplay(Struct, frozen=True):
     name: str
     monthly_gap_usd: float | None
     losses: dict[Loss, bool]  # True: it reproduces. False: seen only once, or it could not be measured.
+    range_usd: tuple[float, float] | None = None  # of `monthly_gap_usd`
 
 
 class Replayed(Struct, frozen=True):
@@ -51,6 +52,7 @@ class _Figures(Struct):
     route: str = ""
     workload: str = ""
     monthly_gap_usd: float | None = None
+    monthly_gap_usd_range: tuple[float, float] | None = None
     pairs: int | None = None
 
 
@@ -107,11 +109,13 @@ def _replayed(summary: _Summary, route: str) -> Replayed:
             row.workload,
             row.monthly_gap_usd,
             _losses([f for f in findings if row.workload in f.workloads or not f.workloads], bool(row.pairs)),
+            row.monthly_gap_usd_range,
         )
         for row in rows
     ]
     measured = bool(rows) and all(row.pairs for row in rows)
-    whole = WorkloadReplay("", summary.routes.get(route, _Figures()).monthly_gap_usd, _losses(findings, measured))
+    total = summary.routes.get(route, _Figures())
+    whole = WorkloadReplay("", total.monthly_gap_usd, _losses(findings, measured), total.monthly_gap_usd_range)
     return Replayed(workloads, whole, [f for f in findings if f.severity == "loss"])
 
 

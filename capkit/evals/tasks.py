@@ -1,19 +1,24 @@
-"""Read a task set, send it down each route, and grade what comes back."""
+"""Give each task its graders, and grade a run."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from capkit.apis.answers import Answer, read_answer
+from capkit.apis.requests import is_request, model_of
 from capkit.config import Config, load_function
 from capkit.errors import CapkitError, suggest
-from capkit.evals.graders import GRADERS, Grade
+from capkit.evals.graders import GRADERS, Grade, grader_name
+from capkit.evals.results.combine import one_spelling
 from capkit.evals.results.values import digest, read_score
+from capkit.evals.task_file import NOTHING, task_rows
 from capkit.evals.trials import Status, Trial, trial_table
-from capkit.files import json_rows
 from capkit.runs import Run
 from capkit.sample import Sample, read_sample
 
@@ -22,52 +27,64 @@ class Tasks(Struct, frozen=True):
     """A sample whose rows each have a grader."""
 
     sample: Sample
-    graders: list[tuple[int, Grade]]  # each row's line and grader
+    graders: list[tuple[int, list[Grade]]]  # each row's line and graders, of which the lowest score counts
     answer_key: str  # a digest of the graders' names and of what they expect
+
+
+class _Reply(str):
+    """An answer for a user's grader: its text, which also has the attributes of `Answer`."""
 
 
 def read_tasks(path: Path, config: Config) -> Tasks:
     """Read and check every task, so that no grader turns out to be unusable after the money is spent."""
-    own = {name: load_function(function) for name, function in config.eval.graders.items()}
     graders, key = [], []
-    for line, value in json_rows(path):
-        fields = {name.lower(): item for name, item in value.items()} if isinstance(value, dict) else {}
-        name = fields.get("grader") or "exact"
-        graders.append((line, _grader(fields, str(name).strip(), own, f"{path}, line {line}")))
-        key.append(digest(name, fields.get("expected")))
-    if len(graders) < 2:
-        raise CapkitError(f"{path}: an eval needs at least two tasks. Put one on each line.")
+    has_models = bool(config.routes) and all(route.model or route.call for route in config.routes.values())
+
+    def rows() -> Iterator[tuple[int, Any]]:
+        for line, row, checks in task_rows(path):
+            where = f"{path}, line {line}"
+            if not is_request(row["request"]):
+                raise CapkitError(f"{where}: not a task: it has no `request` or `prompt`. Add one, or remove the row.")
+            if not model_of(row["request"]) and not row.get("responses") and not has_models:
+                raise CapkitError(f"{where}: the task names no `model`. Add one, to it or to each route.")
+            graders.append((line, [_grader(*check, config.eval.graders, where) for check in checks]))
+            key.append(digest([(name, None if value is NOTHING else value) for name, value in checks]))
+            yield line, row
+
     baseline_api = next((route.api for route in config.routes.values()), None)
-    return Tasks(read_sample(path, baseline_api), graders, digest(key, config.eval.graders))
+    return Tasks(read_sample(path, baseline_api, rows()), graders, digest(key, config.eval.graders))
 
 
-def _grader(fields: dict[str, Any], name: str, own: dict[str, Callable[..., Any]], where: str) -> Grade:
-    # In a bare request body, the expected answer would be sent along with the question.
-    if "request" not in fields:
+def _grader(name: str, expected: Any, declared: dict[str, str], where: str) -> Grade:
+    # A task file is data, and may be someone else's: it can name the user's own code, but no library.
+    module, colon, _ = name.partition(":")
+    local = colon and module.isidentifier() and os.path.isfile(f"{module}.py")
+    if name in declared or name in declared.values() or local:
+        return partial(_call_own, load_function(declared.get(name, name)), None if expected is NOTHING else expected)
+    if grader_name(name) not in GRADERS:
         raise CapkitError(
-            f'{where}: not a task. Write it as {{"request": {{...}}, "grader": "exact", "expected": "42"}}.'
-        )
-    expected = fields.get("expected")
-    if name in own:
-        return lambda answer: own[name](answer, expected)
-    if name.lower() not in GRADERS:
-        raise CapkitError(
-            f"{where}: unknown `grader`. {suggest(name, [*GRADERS, *own])} "
+            f"{where}: unknown `grader`. {suggest(name, [*GRADERS, *declared])} "
             'Declare your own in the config, under [eval.graders], as name = "module:function".'
         )
-    if "expected" not in fields:
+    if expected is NOTHING:
         raise CapkitError(f"{where}: the task has no `expected`. Add the answer that passes.")
     try:
-        return GRADERS[name.lower()](expected)
+        return GRADERS[grader_name(name)](expected)
     except ValueError as needed:
         raise CapkitError(f"{where}: for the grader `{name}`, `expected` must be {needed}.") from None
+
+
+def _call_own(function: Callable[..., Any], expected: Any, answer: Answer) -> Any:
+    reply = _Reply(answer.text)
+    vars(reply).update(asdict(answer))
+    return function(reply, expected)
 
 
 def grade_run(run: Run, tasks: Tasks, cached_routes: set[str]) -> pd.DataFrame:
     """A trial for every call that was planned. Later runs of a route with a response cache count as `cached`."""
     calls = {call.key: call for call in run.calls}
     trials = []
-    for row, (line, grade) in zip(tasks.sample.rows, tasks.graders, strict=True):
+    for row, (line, grades) in zip(tasks.sample.rows, tasks.graders, strict=True):
         for route in run.routes:
             for repeat in range(run.plan.settings.get("runs", 1)):
                 call = calls.get((row.id, route, repeat))
@@ -75,10 +92,12 @@ def grade_run(run: Run, tasks: Tasks, cached_routes: set[str]) -> pd.DataFrame:
                 status: Status = "error" if call else "missing"
                 if call and not call.error:
                     where = f"{tasks.sample.name}, line {line}"
-                    score = _score(grade, read_answer(call.body or {}), where, run)
+                    answer = read_answer(call.body or {})
+                    score = min(_score(grade, answer, where, run) for grade in grades)
                     status = "cached" if repeat and route in cached_routes else "answered"
                 trials.append(Trial(row.id, route, repeat + 1, row.workload, score, status, f"line {line}"))
-    return trial_table(trials)
+    table = trial_table(trials)
+    return table.assign(workload=one_spelling(table["workload"]))
 
 
 def _score(grade: Grade, answer: Answer, where: str, run: Run) -> float:

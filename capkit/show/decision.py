@@ -7,7 +7,7 @@ import pandas as pd
 
 from capkit.config.evals import Rule
 from capkit.evals.compare import Gap
-from capkit.evals.decision import Cause, Decision, Objection, Stay
+from capkit.evals.decision import UNMEASURED, Cause, Decision, Objection, Stay
 from capkit.evals.evaluation import Comparison, Evaluation
 from capkit.files import parse_time
 from capkit.show import page
@@ -19,11 +19,18 @@ _CAUSES: dict[Cause, tuple[str, str]] = {
     "answers": ("answers are worse by more than the margin", "answers are not shown to be within the margin"),
     "missing_answers": ("", "too many calls have no usable answer"),
     "no_tasks": ("", "the eval has no tasks for it"),
+    "no_passes": ("", "no task passes on either route, so a loss could not show"),
     "cache": ("prompt caching is lost", "a loss of prompt caching is not ruled out"),
     "reasoning": ("reasoning is lost between turns", "a loss of reasoning is not ruled out"),
     "cost": ("the extra cost is over the limit", "the monthly cost was not measured"),
+    "cost_range": ("", "the monthly cost could lie on either side of the limit"),
 }
-_TIMINGS = {"before": "in advance", "after": "afterwards", "changed": "changed since", "none": "no rule"}
+_TIMINGS = {
+    "before": " The rule was fixed before the data.",
+    "after": " The rule was not fixed before the data.",
+    "changed": " The rule has changed since the data began.",
+    "none": "",
+}
 
 
 def points(share: float) -> str:
@@ -52,11 +59,8 @@ def answer(evaluation: Evaluation) -> None:
         tally = ", ".join(f"`{verdict}` for {count}" for verdict, count in verdicts.items())
         outcome = f"The rule gives {tally}." if tally else "There is no rule, so there is no decision."
         headline = f"{len(comparisons)} routes are compared with {evaluation.baseline}. {outcome}"
-    if evaluation.standing.timing in ("after", "changed"):
-        late = evaluation.standing.timing == "after"
-        headline += (
-            " The rule was not fixed before the data." if late else " The rule has changed since the data began."
-        )
+    by_file_date = evaluation.standing.timing == "before" and not evaluation.scores.dated
+    headline += " The rule is older than the files." if by_file_date else _TIMINGS[evaluation.standing.timing]
     figures = {
         f"pass rate on {route}": "unknown" if pd.isna(rate) else f"{rate:.1%}"
         for route, rate in evaluation.rates[["route", "pass_rate"]].head(MAX_NAMES).to_numpy()
@@ -66,8 +70,10 @@ def answer(evaluation: Evaluation) -> None:
         if only.gap.mean is not None and only.gap.low is not None and only.gap.high is not None:
             figures[f"gap (95%: {points(only.gap.low)} to {points(only.gap.high)})"] = f"{points(only.gap.mean)} points"
         if only.replayed:
-            figures["extra a month if everything moved"] = page.usd(only.replayed.whole.monthly_gap_usd)
-    figures["when the rule was fixed"] = _TIMINGS[evaluation.standing.timing]
+            whole = only.replayed.whole
+            ends = list(dict.fromkeys(map(page.usd, whole.range_usd or ())))
+            span = f" ({' to '.join(ends)})" if len(ends) > 1 else ""
+            figures[f"extra a month if all moved{span}"] = page.usd(whole.monthly_gap_usd)
     if not comparisons:
         headline = f"These scores are all from one route, {evaluation.baseline}, so nothing is compared."
     weighty = evaluation.findings + [
@@ -157,7 +163,7 @@ def _exception(stay: Stay) -> dict[str, object]:
 def _rule_text(rule: Rule, evaluation: Evaluation) -> str:
     conditions = [f"the whole 95% interval of the gap lies above -{rule.margin_points:g} points"]
     if rule.max_monthly_usd is not None:
-        conditions.append(f"it costs at most {page.usd(rule.max_monthly_usd)} a month more")
+        conditions.append(f"the whole range of its extra cost is at most {page.usd(rule.max_monthly_usd)} a month")
     if losses := rule.losses(replayed=evaluation.replay is not None):
         conditions.append(f"the replay shows no {' or '.join(losses)} loss")
     return f"traffic moves only if {', and '.join(conditions)}."
@@ -225,6 +231,11 @@ def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Ev
     if decided.workloads:
         moving = _names(decided.workloads) if decided.exceptions else "the traffic"
         steps.append(f"You can move {moving} to {route}.{_cost(decided.monthly_gap_usd)}")
+    if each.holds_among_routes is False:
+        steps.append(
+            f"If you would pick {route} for scoring best, confirm it on new tasks first: its approval does not hold "
+            f"once the intervals allow for {len(evaluation.comparisons)} routes being tried."
+        )
     if lost := list(dict.fromkeys(held_by("cache", True) + held_by("reasoning", True) + held_by("cost", True))):
         steps.append(f"For {_names(lost)}, apply the remedies in the replay's report to {route}, then replay again.")
     if decided.answers == "failed" or held_by("answers", True):
@@ -237,7 +248,9 @@ def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Ev
         steps.append(f"Get fresh answers for the calls that have none: they could hide a loss on {route}.")
     if untested := held_by("no_tasks", False):
         steps.append(f"Add tasks for {_names(untested)}, under the same workload names as in the replay.")
-    unmeasured = held_by("cost", False) + held_by("cache", False) + held_by("reasoning", False)
+    if held_by("no_passes", False):
+        steps.append("Check the graders and the expected answers.")
+    unmeasured = [name for cause in UNMEASURED for name in held_by(cause, False)]
     if unmeasured and evaluation.replay is None:
         steps.append("Run replay.ipynb on the same routes, with `[traffic]` set, and pass its folder as `replay_run`.")
     elif unmeasured:

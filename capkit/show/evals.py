@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from capkit.evals.compare import Gap, workload_level
-from capkit.evals.evaluation import Evaluation
+from capkit.evals.compare import workload_level
+from capkit.evals.evaluation import Comparison, Evaluation
 from capkit.evals.findings import FLIP_LEVEL
 from capkit.evals.outputs import TASK_SCORES, task_scores
 from capkit.intervals import single_run_band
@@ -16,7 +16,7 @@ MAX_FILES = 20
 
 
 def pass_rates(evaluation: Evaluation) -> None:
-    """Each route's pass rate and interval, its single runs, and the common recipe's band."""
+    """Each route's pass rate and interval, its single runs, and the single-run band."""
     runs = evaluation.run_rates.sort_values("run").dropna(subset="pass_rate").groupby("route")["pass_rate"].agg(list)
     rows = [
         {
@@ -36,7 +36,7 @@ def gaps(evaluation: Evaluation) -> None:
     """Each route's gap in words, and a table of the workloads if there are several."""
     if not evaluation.comparisons:
         return page.say("There is only one route, so there is no gap.")
-    page.say(*(_gap_sentence(route, each.gap, evaluation.baseline) for route, each in evaluation.comparisons.items()))
+    page.say(*(_gap_sentence(route, each, evaluation.baseline) for route, each in evaluation.comparisons.items()))
     rates = evaluation.workload_rates
     if (count := rates["workload"].nunique()) == 1:
         return None
@@ -131,8 +131,10 @@ def _range(low: float, high: float) -> str | None:
     return None if pd.isna(low) else f"{low:.1%} to {high:.1%}"
 
 
-def _gap_sentence(route: str, gap: Gap, baseline: str) -> str:
-    if gap.low is None or gap.high is None:
+def _gap_sentence(route: str, each: Comparison, baseline: str) -> str:
+    gap, wide = each.gap, each.gap_among_routes
+    if wide.low is None or wide.high is None:
         return f"{route} and {baseline} have fewer than two answered tasks in common, so the gap is unknown."
-    reading = "worse" if gap.high < 0 else "better" if gap.low > 0 else "not shown to differ"
-    return f"Over {gap.tasks:,} tasks that both answered, {route} is {reading}: the gap is {gap_text(gap)}."
+    reading = "worse" if wide.high < 0 else "better" if wide.low > 0 else "not shown to differ"
+    among = f", or {points(wide.low)} to {points(wide.high)} allowing for the number of routes" * (wide != gap)
+    return f"Over {gap.tasks:,} tasks that both answered, {route} is {reading}: the gap is {gap_text(gap)}{among}."

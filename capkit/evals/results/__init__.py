@@ -97,12 +97,16 @@ def _read_file(path: Path, settings: Eval) -> tuple[pd.DataFrame, str, Any]:
     """A file's trials, the tool that wrote it (told by its content), and the time that it states."""
     with open_bytes(path) as file:
         head = file.read(4096).removeprefix(BOM_UTF8).lstrip()
+    suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     archive = head.startswith(b"PK\x03\x04")
     if archive or inspect.is_json_log(head):
         table, created = inspect.read_log(path, settings, archive)
         return table, "Inspect", created
-    if not re.match(rb"\{|\[\s*[{\]]", head) and not {".json", ".jsonl"} & {s.lower() for s in path.suffixes[-2:]}:
+    if not re.match(rb"\{|\[\s*[{\]]", head) and not {".json", ".jsonl"} & suffixes:
         return plain.read_csv(path), "CSV", None
+    one_document = head.startswith(b"{") and (".jsonl" not in suffixes or head.startswith((b"{\n", b"{\r")))
+    if one_document and (export := promptfoo.read_export(path)):
+        return export[0], "promptfoo", export[1]
     rest = json_rows(path)
     first = next(rest, None)
     if first is None:
@@ -112,10 +116,7 @@ def _read_file(path: Path, settings: Eval) -> tuple[pd.DataFrame, str, Any]:
         table, written_s = lm_eval.read_rows(rows, path, settings)
         return table, "lm-evaluation-harness", written_s
     if promptfoo.is_row(first[1]):
-        return promptfoo.read_rows((row for _, row in rows), path), "promptfoo", None
-    inner, timestamp = promptfoo.unwrap(first[1])
-    if inner and promptfoo.is_row(inner[0]):
-        return promptfoo.read_rows(inner, path), "promptfoo", timestamp
+        return promptfoo.read_rows(rows, path), "promptfoo", None
     return plain.read_rows(rows, path), "JSON Lines", None
 
 

@@ -15,7 +15,7 @@ def combine(tables: list[pd.DataFrame]) -> pd.DataFrame:
     """One table in which each task has one workload, and its runs on a route are numbered from 1."""
     trials = pd.concat(tables, ignore_index=True)
     for name, most in (("route", MAX_ROUTES), ("workload", MAX_WORKLOADS)):
-        trials[name] = _one_spelling(trials[name])
+        trials[name] = one_spelling(trials[name])
         if (count := trials[name].nunique()) > most:
             raise CapkitError(
                 f"{trials['file'][0]}: the results name {count:,} {name}s, and the limit is {most:,}. "
@@ -32,7 +32,7 @@ def _place(trial: pd.Series) -> str:
     return f"{trial['file']}, {trial['where']}"
 
 
-def _one_spelling(names: pd.Series) -> pd.Series:
+def one_spelling(names: pd.Series) -> pd.Series:
     """Names that differ only in case or Unicode form, as typed ones do, take the first spelling."""
     first: dict[str, str] = {}
     spellings = {name: first.setdefault(normalize("NFKC", name).casefold(), name) for name in names.dropna().unique()}

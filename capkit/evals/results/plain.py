@@ -15,15 +15,17 @@ from capkit.tables import match_columns, read_table
 
 REQUIRED = {
     "task_id": ("task", "test_id", "sample_id", "question_id", "case_id", "id"),
-    "passed": ("pass", "pass_fail", "success", "correct", "is_correct", "result", "score"),
+    "passed": ("pass", "pass_fail", "success", "correct", "is_correct", "result", "outcome", "score", "status"),
 }
 OPTIONAL = {
     "route": ("system", "provider", "model"),
     "run": ("repeat", "epoch", "trial", "attempt", "run_id"),
     "workload": (),
-    "error": (),
+    "error": ("error_message", "exception"),
+    "status": (),
 }
-_NO_ERROR = ("", "0", "0.0", "false", "no", "none", "null", "nan", "na", "n/a", "-")
+_NO_ERROR = ("", "0", "0.0", "false", "no", "none", "null", "nan", "na", "n/a", "-", "ok")
+_CALL_FAILED = r"(?i)^[45]\d\d$|^(?!no[\W_]|assert).*(?:error|exception)|time.*out|rate.?limit|skipped"
 
 
 def read_csv(path: Path) -> pd.DataFrame:
@@ -64,9 +66,11 @@ def _trials(table: pd.DataFrame, path: Path) -> pd.DataFrame:
                 f"{path}, line {table[name].isna().idxmax()}: `{name}` is empty. Fill it or remove the row."
             )
     score = _scores(table["passed"], path)
+    # Harnesses often write `passed = 0` beside the error or status of a call that never got an answer.
     if "error" in table:
-        # Harnesses often write `passed = 0` beside the error of a call that never got an answer.
         score = score.mask(~table["error"].fillna("").str.casefold().isin(_NO_ERROR) & (score == 0))
+    if "status" in table:
+        score = score.mask(table["status"].fillna("").str.contains(_CALL_FAILED) & (score == 0))
     return pd.DataFrame(
         {
             "task": table["task_id"],
