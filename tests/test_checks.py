@@ -104,6 +104,8 @@ FAULTS = {
     "other model": (plain, named("claude-haiku-4-5"), "model_changed"),
     "other version": (plain, named("anthropic/claude-sonnet-4.5"), "model_changed"),
     "hidden model": (plain, named(MODEL, x_litellm_model_name="openai/gpt-5"), "model_changed"),
+    "sibling model": (named("acme-large"), named("acme-small"), "model_changed"),
+    "arguments emptied": (calls_two, lambda _: chat("tool_calls", tool_calls=[function("{}")] * 2), "field_lost"),
     "cache header": (plain, named(MODEL, x_portkey_cache_status="SEMANTIC HIT"), "response_cached"),
 }
 
@@ -127,7 +129,7 @@ HARMLESS = {
     "annotations": (lambda _: message(cited()), annotated),
     "one uncited answer": (lambda _: message(cited()), lambda n: message(cited() if n else text())),
     "one call fewer": (calls_two, lambda n: message(tool(), tool()) if n else message(tool())),
-    "new tool ids": (calls_two, lambda _: chat("tool_calls", content=None, tool_calls=[function(), function()])),
+    "new tool ids": (calls_two, lambda _: chat("tool_calls", tool_calls=[function(), function()])),
     "renamed ending": (cut("max_tokens"), lambda _: chat("length", {"completion_tokens": 1000})),
     "one shorter answer": (cut("max_tokens"), lambda n: cut("max_tokens")(n) if n else cut("end_turn", 900)(n)),
     "no word for it": (lambda _: message(stop="stop_sequence", stop_sequence="END"), lambda _: chat()),
@@ -138,6 +140,7 @@ HARMLESS = {
     "both fail": (failing("http_529", 2),) * 2,
     "snapshot": (plain, named("us.anthropic.claude-sonnet-4-6-20260217-v1:0")),
     "alias": (plain, named("claude", x_litellm_model_name=f"anthropic/{MODEL}")),
+    "unknown snapshot": (named("acme-2"), named("acme-2-2026-01-05")),
     "cache miss": (plain, named(MODEL, x_portkey_cache_status="MISS", x_prompt_cache="hit")),
 }
 
@@ -164,6 +167,47 @@ def test_a_faithful_route_with_a_wayward_model_loses_nothing():
 
     for rows in (1, 3, 10, 30, 100) * 3:
         assert not any(severity == "loss" for severity, _ in found(wayward, wayward, rows=rows, runs=2))
+
+
+def test_a_wayward_model_that_always_says_the_same_loses_nothing():
+    rng = Random(2)
+
+    def wayward(_):
+        blocks = [thinking()] * (rng.random() < 0.5) + [text(text="Here is your answer.")]
+        return message(*blocks, stop=rng.choice(["end_turn"] * 3 + ["refusal"]), usage={"output_tokens": 9})
+
+    for _ in range(5):
+        assert not any(severity == "loss" for severity, _ in found(wayward, wayward, runs=2))
+
+
+def test_repeats_confirm_a_loss_in_a_small_sample_and_stay_out_of_its_count():
+    sides = (lambda _: message(cited()), plain)
+    assert found(*sides, rows=3) == {("review", "field_lost")}
+    run = run_of(*sides, rows=3, runs=2)
+    assert [(f.severity, f.count, f.of) for f in response_findings(run, diff_run(run))] == [("loss", 3, 3)]
+
+
+def test_a_model_that_repeats_even_its_signature_still_shows_a_collapsed_ending():
+    def side(stop):
+        blocks = (thinking(signature="s" * 40), text(text="No."))
+        return lambda _: message(*blocks, stop=stop, usage={"output_tokens": 9})
+
+    assert found(side("refusal"), side("end_turn"), rows=1, runs=2) == {("loss", "stop_reason_collapsed")}
+
+
+def test_one_stub_of_a_signature_is_enough():
+    assert found(thinks, lambda _: message(thinking(signature="skip"), text()), rows=1) == {("loss", "signature_lost")}
+
+
+def test_short_streams_behind_a_busy_gateway_are_no_proof_of_buffering():
+    assert found(timed(0.01, 0.08), timed(0.7, 0.7)) == {("review", "stream_buffered")}
+    assert found(timed(0.01, 0.08), timed(0.09, 0.09)) == {("loss", "stream_buffered")}
+
+
+@pytest.mark.parametrize(("said", "severity"), [("Invalid model name passed in", "review"), ("Bad field", "loss")])
+def test_an_unmapped_model_name_is_not_the_gateways_loss(said, severity, monkeypatch):
+    monkeypatch.setattr(Run, "raw", lambda *_: said)
+    assert found(plain, lambda _: (None, {"status": 400, "error": "http_400"})) == {(severity, "errors_higher")}
 
 
 def test_what_capkit_did_not_send_is_not_the_gateways_loss():

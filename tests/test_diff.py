@@ -75,6 +75,20 @@ def test_deleting_each_leaf_of_an_answer_is_a_loss_at_its_path():
         assert ("lost", 1, 1) in at(lines([edited(body, delete(path))]), expected), path
 
 
+def test_a_deleted_argument_or_ending_is_lost_without_ids_to_go_by():
+    arguments = edited({"content": [tool(input={"a": 1, "b": 2})]}, delete(("content", 0, "input", "a")))
+    assert steady(lines([arguments])) == [("lost", "root['content'][0]['input']", "keys inside")]
+    ending = edited({"choices": chat()["choices"] + chat()["choices"]}, delete(("choices", 1, "finish_reason")))
+    assert steady(lines([ending])) == [("lost", "root['choices'][1]['finish_reason']", "")]
+
+
+def test_a_citation_in_another_block_and_an_echoed_route_tag_are_noise():
+    cites = (message(cited(), text()), message(text(), cited()))
+    tags = [{"output": [], "instructions": f"[capkit {digit * 12}] Be brief."} for digit in "12"]
+    assert {line.verdict for line in lines([cites, tags])} == {"noise"}
+    assert at(lines([(tags[0], tags[1] | {"instructions": "Be long."})]), "root['instructions']") == {("changed", 1, 1)}
+
+
 @given(st.lists(st.tuples(OBJECTS, OBJECTS), max_size=3), st.booleans())
 def test_junk_gives_a_report(pairs, requests):
     report = diff_paths(pairs, pairs[:1], requests=requests)

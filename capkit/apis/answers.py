@@ -26,25 +26,14 @@ ENDINGS = {
 SAY_TOOL_CALL = ("messages", "chat", "converse")  # the APIs that have a stop reason for a tool call
 SIGNATURE_KEY = re.compile(r"[sS]ignatures?$|^redactedContent$|^reasoning_opaque$")
 JSON_STARTS = ('{"', "[{", '["', "{\n", "[\n", '{ "')
-SEALED_TYPES = (
-    "redacted_thinking",
-    "reasoning.encrypted",
-)  # blocks whose `data` is the signature
-_CITATION_KEYS = frozenset(("citation", "citations", "annotations", "groundingChunks", "citationSources"))
+SEALED_TYPES = ("redacted_thinking", "reasoning.encrypted")  # blocks whose `data` is the signature
+_CITATION_KEYS = words("citation citations annotations groundingChunks citationSources")
 SIGNED_ID = "__thought__"  # LiteLLM appends Gemini's signature to the tool-call id after this
-_REASONING_KEYS = frozenset(
-    (
-        "thinking",
-        "reasoning",
-        "reasoning_content",
-        "reasoning_text",
-        "reasoning_details",
-        "reasoningContent",
-        "thought",
-    )
+_REASONING_KEYS = words(
+    "thinking reasoning reasoning_content reasoning_text reasoning_details reasoningContent thought"
 )
 _REASONING_TYPES = ("thinking", "reasoning", *SEALED_TYPES)
-_SKIPPED = frozenset(("input", "args", "arguments", "function", "logprobs", "tools", "json", "response"))
+_SKIPPED = words("input args arguments function logprobs tools json response")
 _PROSE = ("text", "content", "summary", "output")
 # Members of the body that are read on their own, or that only repeat the request.
 _NOT_EXTRA = words(
@@ -192,11 +181,7 @@ _Read = tuple[Any, list[Any], list[ToolCall], Any]  # where the answer is, its t
 
 def _call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
     """Make a ToolCall; a tool without parameters may get an empty string for its arguments."""
-    return ToolCall(
-        as_text(call_id),
-        as_text(name),
-        {} if arguments in (None, "") else parsed(arguments),
-    )
+    return ToolCall(as_text(call_id), as_text(name), {} if arguments in (None, "") else parsed(arguments))
 
 
 def _first(value: Any) -> dict[str, Any]:
@@ -225,22 +210,11 @@ def _read_chat(body: dict[str, Any]) -> _Read:
     calls = []
     for call in dicts(message.get("tool_calls")):
         function = as_dict(call.get("function") or call.get("custom"))
-        calls.append(
-            _call(
-                call.get("id"),
-                function.get("name"),
-                function.get("arguments", function.get("input")),
-            )
-        )
+        calls.append(_call(call.get("id"), function.get("name"), function.get("arguments", function.get("input"))))
     if not calls and (legacy := as_dict(message.get("function_call"))).get("name"):
         calls.append(_call(None, legacy["name"], legacy.get("arguments")))
     reason = choice.get("finish_reason")
-    return (
-        choice,
-        _texts(message.get("content")),
-        calls,
-        "refusal" if message.get("refusal") else reason,
-    )
+    return (choice, _texts(message.get("content")), calls, "refusal" if message.get("refusal") else reason)
 
 
 def _read_responses(body: dict[str, Any]) -> _Read:
@@ -253,13 +227,7 @@ def _read_responses(body: dict[str, Any]) -> _Read:
             if any(part.get("refusal") for part in dicts(item.get("content"))):
                 reason = "refusal"
         elif item.get("type") in ("function_call", "custom_tool_call"):
-            calls.append(
-                _call(
-                    item.get("call_id"),
-                    item.get("name"),
-                    item.get("arguments", item.get("input")),
-                )
-            )
+            calls.append(_call(item.get("call_id"), item.get("name"), item.get("arguments", item.get("input"))))
     return body.get("output"), texts, calls, reason
 
 
@@ -270,12 +238,7 @@ def _read_gemini(body: dict[str, Any]) -> _Read:
     used = dicts([part.get("functionCall") for part in parts])
     calls = [_call(call.get("id"), call.get("name"), call.get("args")) for call in used]
     reason = candidate.get("finishReason") or as_dict(body.get("promptFeedback")).get("blockReason")
-    return (
-        candidate,
-        [part.get("text") for part in parts if not part.get("thought")],
-        calls,
-        reason,
-    )
+    return (candidate, [part.get("text") for part in parts if not part.get("thought")], calls, reason)
 
 
 def _read_converse(body: dict[str, Any]) -> _Read:
@@ -283,10 +246,7 @@ def _read_converse(body: dict[str, Any]) -> _Read:
     blocks = dicts(as_dict(as_dict(body.get("output")).get("message")).get("content"))
     texts = []
     for block in blocks:
-        texts += [
-            block.get("text"),
-            *_texts(as_dict(block.get("citationsContent")).get("content")),
-        ]
+        texts += [block.get("text"), *_texts(as_dict(block.get("citationsContent")).get("content"))]
     used = [use for use in dicts([block.get("toolUse") for block in blocks]) if use.get("type") != "server_tool_use"]
     calls = [_call(use.get("toolUseId"), use.get("name"), use.get("input")) for use in used]
     return blocks, texts, calls, body.get("stopReason")

@@ -157,6 +157,7 @@ _ASKED_BY = {
 BLOCK_LISTS = (".content", ".output", ".candidates[].content.parts", ".output.message.content")
 
 
+@lru_cache(maxsize=1024)
 def kind_of(parent_key: str, keys: tuple[str, ...], named_type: str | None) -> str:
     """Name the kind of a list item, from its `type` or `role`, or else its keys."""
     if parent_key == "tool_calls":  # some servers leave out "type": "function"

@@ -11,6 +11,7 @@ _FALLBACK_HEADERS = ("x-litellm-attempted-fallbacks", "helicone-fallback-index",
 _RETRY_HEADERS = ("x-litellm-attempted-retries", "x-portkey-retry-attempt-count")
 _REASONING_HOSTS = (".openrouter.ai", ".ai-gateway.vercel.sh", ".snowflakecomputing.com")
 _CACHE_STATUS = re.compile(r"(^|-)cache(-status)?$")
+_NO_SUCH_MODEL = re.compile(r"(?i)(invalid|unknown|no such|not a valid) model|model[ _]not[ _]found")
 _FAMILIES = re.compile(
     r"\b(claude|sonnet|opus|haiku|(chat)?gpt|o\d|gemini|gemma|(meta-)?llama|(mi|mini|magi|code|dev|pix)[sx]?tral"
     r"|deepseek|qwen|qwq|grok|kimi|glm|command|nova|phi|sonar|minimax|smol|ernie|doubao|mimo|step-\d)"
@@ -47,6 +48,11 @@ def is_stored_answer(headers: Mapping[str, str]) -> bool:
         if name == "x-litellm-cache-key" or (_CACHE_STATUS.search(name) and re.search(r"(?i)\bhit\b", value)):
             return bool(value)
     return False
+
+
+def refuses_model(error_text: str) -> bool:
+    """Say whether an error says that the gateway has no model of the name that it was sent."""
+    return bool(_NO_SUCH_MODEL.search(error_text[:2000]))
 
 
 def signature_setting(headers: Mapping[str, str]) -> str | None:

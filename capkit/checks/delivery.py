@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from statistics import median
 
 from capkit.apis.answers import read_answer
-from capkit.checks.evidence import Compared, Pair, from_calls
+from capkit.apis.gateways import refuses_model
+from capkit.checks.evidence import Compared, Pair, from_calls, loss_if
 from capkit.diff.chance import UNLIKELY, chance
 from capkit.findings import Finding, Severity
 from capkit.runs import Call, Run
@@ -14,6 +15,7 @@ from capkit.runs import Call, Run
 _MIN_SPREAD_S = 0.03  # a quicker stream can arrive in one read on any route
 _MIN_EVENTS = 4
 _CHARS_PER_TOKEN = 4
+_LONG_SPREAD_S = 0.25  # a shorter stream also piles up behind a gateway that is merely busy
 _BURST = 0.15  # of the time over which the other side's content arrived
 
 
@@ -27,16 +29,26 @@ def buffered_findings(compared: Compared) -> Iterator[Finding]:
     nearly_all = len(held) >= 0.8 * len(could) and len(held) > 3 * against
     steady = chance(len(held), against) < UNLIKELY and len(held) >= 0.2 * len(could)
     if held and (nearly_all or steady):
-        delay_s = median((pair.call.ttft_s or 0) - (pair.base.ttft_s or 0) for pair in held)
+        delay_s = median(map(_delay_s, held))
         message = (
             f"Streams are held back and delivered in one burst, so the first word comes {delay_s:.2f} s later "
             "than directly (median)."
         )
-        severity: Severity = "loss" if len(held) > 2 and (nearly_all or 2 * len(held) > len(could)) else "review"
+        # Buffering delays a stream by about its own length, and spares none.
+        clear = sum(_spread_s(pair.base) >= min(_LONG_SPREAD_S, _delay_s(pair) / 4) for pair in held)
+        proven = len(held) > 2 and ((nearly_all and clear > 0) or 2 * clear > len(could))
         remedy = (
             "Turn off response buffering, compression and output guardrails at the gateway and any proxy before it."
         )
-        yield compared.from_pairs("stream_buffered", severity, message, held, len(could), remedy=remedy)
+        if not proven:
+            message += " A gateway that is only busy does the same to short streams."
+            remedy = "Repeat with longer answers, or with `concurrency = 1` under [replay]."
+        yield compared.from_pairs("stream_buffered", loss_if(proven), message, held, len(could), remedy=remedy)
+
+
+def _delay_s(pair: Pair) -> float:
+    """Return how much later the route's first content came."""
+    return (pair.call.ttft_s or 0) - (pair.base.ttft_s or 0)
 
 
 def _spread_s(call: Call) -> float:
@@ -92,14 +104,10 @@ def truncated_findings(run: Run, route: str) -> list[Finding]:
     if 2 * len(uncounted) > len(done):
         return []  # this route never counts a stream, which says nothing about any one of them
     short = [call for base, call in uncounted if len(read_answer(call.body).text) < len(read_answer(base.body).text)]
-    message = (
-        "Some streams end normally but are short and lack their usage, as when a failure is passed off as success."
-    )
-    return (
-        [from_calls("stream_truncated", "review", message, short, len(done), remedy=remedy, stream=True)]
-        if short
-        else []
-    )
+    if not short:
+        return []
+    message = "Some streams end normally but are short and lack usage, as when a failure is passed off as success."
+    return [from_calls("stream_truncated", "review", message, short, len(done), remedy=remedy, stream=True)]
 
 
 def error_findings(run: Run, route: str) -> list[Finding]:
@@ -111,6 +119,11 @@ def error_findings(run: Run, route: str) -> list[Finding]:
         kinds = ", ".join(f"`{kind}`" for kind, _ in Counter(call.error for call in failed).most_common(3))
         message = f"Calls that succeed directly fail on this route ({kinds}). They count in no other comparison."
         remedy = "Read the route's own error text for an example row in the run folder's calls.jsonl."
+        served = {call.model for _, call in both if not call.error}
+        unserved = all(call.status in (400, 404) and call.model not in served for call in failed)
+        if unserved and all(refuses_model(run.raw(call)) for call in {call.model: call for call in failed}.values()):
+            severity, message = "review", "The route has no model of the name that it was sent, so those calls fail."
+            remedy = "Map the name with `models` on the route, or add the model at the gateway."
         return [from_calls("errors_higher", severity, message, failed, len(both), remedy=remedy)]
     retried = [call for base, call in both if call.attempts > base.attempts]
     if chance(len(retried), sum(base.attempts > call.attempts for base, call in both)) < UNLIKELY:

@@ -6,20 +6,21 @@ from collections.abc import Iterator
 
 import orjson
 
-from capkit.apis.answers import ENDINGS, ToolCall, must_think
+from capkit.apis.answers import ENDINGS, Answer, ToolCall, must_think
 from capkit.apis.gateways import signature_setting
 from capkit.apis.requests import features, output_limit
 from capkit.apis.streams.responses import only_in_ending
-from capkit.checks.evidence import Compared, Pair, request_of
+from capkit.checks.evidence import Compared, Pair, loss_if, request_of
 from capkit.checks.models import is_other_model
 from capkit.diff import diff_paths
 from capkit.diff.chance import NEVER_DELIVERED, is_sure
 from capkit.diff.matching import SIGNATURE_ROLES
-from capkit.findings import Finding, Severity
+from capkit.findings import Finding
 from capkit.runs import Call
 
 OWN_API = "Use the gateway's endpoint for the provider's own API, or its pass-through."
 _NO_WAY_BACK = "the model's reasoning cannot be handed back, so the next turn of a tool loop fails or runs without it."
+_MIN_SIGNATURE_CHARS = 20
 _ENDINGS = {
     "length": "An answer cut off at the output limit",
     "refusal": "A refusal",
@@ -40,13 +41,13 @@ def signature_findings(compared: Compared) -> Iterator[Finding]:
     remedy = signature_setting(signed[0].call.headers) or OWN_API
     short = [pair for pair in signed if len(pair.after.signatures) < len(pair.before.signatures) and _gone(pair)]
     unsigned = [pair for pair in short if not pair.after.signatures]
-    proven = short if any(line.sure for line in lost) else _stripped(compared, unsigned, len(signed))
+    proven = short if any(line.sure for line in lost) else _stripped(compared, unsigned)
     if shown := proven or (short if lost else []):
         message = f"Signatures are missing: {_NO_WAY_BACK}"
         if not proven:
             message = f"Too few calls to rule out chance, but signatures are missing. If that is steady, {_NO_WAY_BACK}"
         where = {"path": _signature_path(shown), "remedy": remedy}
-        yield compared.from_pairs("signature_lost", _severity(bool(proven)), message, shown, len(signed), **where)
+        yield compared.from_pairs("signature_lost", loss_if(bool(proven)), message, shown, len(signed), **where)
     elif damaged := _damaged([pair for pair in signed if pair.after.signatures]):
         message = f"Signatures come back cut short or replaced by a constant: {_NO_WAY_BACK}"
         where = {"path": _signature_path(damaged), "remedy": remedy}
@@ -58,11 +59,6 @@ def signature_findings(compared: Compared) -> Iterator[Finding]:
         message = "Signatures arrive only in the stream's last event, so a client that collects items has none."
         remedy = "Take the reasoning items from the completed response."
         yield compared.from_pairs("signature_moved", "review", message, late, len(late), remedy=remedy)
-
-
-def _severity(proven: bool) -> Severity:
-    """Call it a loss only when chance is ruled out."""
-    return "loss" if proven else "review"
 
 
 def _comparable(pair: Pair) -> bool:
@@ -87,11 +83,9 @@ def _signature_path(pairs: list[Pair]) -> str | None:
     return next((str(line.path) for line in lines if line.role in SIGNATURE_ROLES), None)
 
 
-def _stripped(compared: Compared, unsigned: list[Pair], signed: int) -> list[Pair]:
+def _stripped(compared: Compared, unsigned: list[Pair]) -> list[Pair]:
     """Return the answers that must have been signed: the model reasoned or was made to, and then it always signs."""
     gained = [pair for pair in compared.pairs if pair.after.signatures and not pair.before.signatures]
-    if is_sure(len(unsigned), len(gained), signed):
-        return unsigned
     may_skip = {pair.base.model for pair in gained}
     may_not_sign = {pair.base.model for pair in gained if _reasoned(pair.before.has_reasoning, pair.base)}
     return [
@@ -110,15 +104,20 @@ def _reasoned(has_reasoning: bool, call: Call) -> bool:
 def _damaged(pairs: list[Pair]) -> list[Pair]:
     """Find signatures that the provider cannot have issued. Real ones differ, in bytes and in length."""
     ours, theirs = [pair.before.signatures[0] for pair in pairs], [pair.after.signatures[0] for pair in pairs]
+    if len(set(ours)) > 2 and len(set(theirs)) == 1 and len({pair.after.id for pair in pairs}) > 1:
+        return pairs
     if len(set(ours)) >= NEVER_DELIVERED:
-        constant = len(set(theirs)) == 1 and len({pair.after.id for pair in pairs}) > 1
-        if constant or 2 * max(map(len, theirs)) <= min(map(len, ours)):
+        if 2 * max(map(len, theirs)) <= min(map(len, ours)):
             return pairs
         if len(set(map(len, theirs))) == 1 and sum(len(one) > len(theirs[0]) for one in set(ours)) >= NEVER_DELIVERED:
             return pairs if len(set(map(len, ours))) >= NEVER_DELIVERED else []
-    return [
-        pair for pair, one, other in zip(pairs, ours, theirs, strict=True) if one != other and one.startswith(other)
-    ]
+    return [pair for pair, one, other in zip(pairs, ours, theirs, strict=True) if _is_stub(other, one)]
+
+
+def _is_stub(signature: str, real: str) -> bool:
+    """Say whether a signature is the start of the real one, or too short to be any."""
+    too_short = len(signature) < _MIN_SIGNATURE_CHARS <= len(real) / 2 and "redacted" not in signature.lower()
+    return too_short or (signature != real and real.startswith(signature))
 
 
 def _signed_late(compared: Compared, signed: list[Pair]) -> list[Pair]:
@@ -139,7 +138,7 @@ def ending_findings(compared: Compared) -> Iterator[Finding]:
         message = f"{_ENDINGS['length']} is reported as finished, so the application uses it as if it were whole."
         remedy = f"{OWN_API} Until then, compare output tokens with the limit."
         yield compared.from_pairs(
-            "stop_reason_collapsed", _severity(proven), message, hidden, len(cut), path=path, remedy=remedy
+            "stop_reason_collapsed", loss_if(proven), message, hidden, len(cut), path=path, remedy=remedy
         )
     for line in compared.lines:
         if line.role != "stop_reason" or line.note != "collapsed":
@@ -147,7 +146,7 @@ def ending_findings(compared: Compared) -> Iterator[Finding]:
         was, now = (ENDINGS.get(reason.strip("'").lower()) for reason in (line.values or " -> ").split(" -> "))
         if was == "length" and hidden:
             continue
-        severity = _severity(line.sure and was in _ENDINGS)
+        severity = loss_if(line.sure and was in _ENDINGS)
         if not line.same_api and (was == "stop_sequence" or (was, now) == ("context_window", "length")):
             severity = "info"  # the other API has no word for it, and the nearest one is true
         elif was == "length" and any((_beyond_limit(pair) or 0) > 0 for pair in cut):
@@ -177,6 +176,23 @@ def tool_call_findings(compared: Compared) -> Iterator[Finding]:
         if broken and (not directly or is_sure(len(broken), directly, len(pairs))):
             remedy = "Turn off streaming or parallel tool calls on this route." if compared.stream else OWN_API
             yield compared.from_pairs("field_lost", "loss", message, broken, len(pairs), path=path, remedy=remedy)
+            return
+    # A model may also write bad arguments, so these are counted both ways.
+    states = [
+        (pair, _bad_arguments(pair.before), _bad_arguments(pair.after))
+        for pair in pairs
+        if pair.before.tool_calls and pair.after.tool_calls
+    ]
+    broken = [pair for pair, directly, routed in states if routed and not directly]
+    mended = sum(directly and not routed for _, directly, routed in states)
+    if is_sure(len(broken), mended, sum(not directly for _, directly, _ in states)):
+        message = "Tool calls come with empty or invalid arguments, so the client cannot run them."
+        yield compared.from_pairs("field_lost", "loss", message, broken, len(states), path=path, remedy=OWN_API)
+
+
+def _bad_arguments(answer: Answer) -> bool:
+    """Say whether some tool call has no arguments, or ones that are not JSON."""
+    return any(not call.arguments or isinstance(call.arguments, str) for call in answer.tool_calls)
 
 
 def _is_glued(call: ToolCall) -> bool:

@@ -15,6 +15,8 @@ def chance(one_way: int, other_way: int) -> float:
     return sum(math.comb(total, heads) for heads in range(one_way, total + 1)) / float(2**total)
 
 
-def is_sure(lacking: int, gained: int, of: int) -> bool:
+def is_sure(lacking: int, gained: int, of: int, varies: bool = False) -> bool:
     """Say whether the route is at fault: it lacks something in `lacking` of `of` pairs, and gains it in `gained`."""
-    return chance(lacking, gained) < BEYOND_DOUBT or (lacking == of >= NEVER_DELIVERED and not gained)
+    if gained or varies:  # the model is seen to be erratic, and then every part of its answer is a chance to be wrong
+        return chance(lacking, gained) < BEYOND_DOUBT / 10
+    return chance(lacking, 0) < BEYOND_DOUBT or lacking == of >= NEVER_DELIVERED

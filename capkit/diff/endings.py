@@ -5,24 +5,31 @@ from collections.abc import Iterator
 
 from capkit.apis.answers import ENDINGS, SAY_TOOL_CALL
 from capkit.diff.chance import UNLIKELY, chance, is_sure
-from capkit.diff.hits import SAME_CALL, SAME_TEXT, Hit, pair_count
+from capkit.diff.hits import SAME_CALL, SAME_TEXT, Hit, one_answer, pair_count
 from capkit.diff.lines import Line, line_of, mapping_text
+from capkit.diff.tally import Tally
 
 _ORDINARY = ("finished", "tool_call")
 _UNANNOUNCED = "finished, with a tool call waiting"
 
 
-def ending_lines(hits: list[Hit], has_repeats: bool) -> Iterator[Line]:
-    """Give a line to each mapping of one stop reason to another."""
-    cases = _cases(hits)
+def ending_flows(*tallies: Tally) -> Counter[tuple[str, str]]:
+    """Count the pairs by how their two sides end."""
+    paired = (hits for tally in tallies for (event, *_), hits in tally.hits.items() if event in ("kept", "moved"))
+    reasons = [hit for hits in paired for hit in hits if hit.step.leaf.role == "stop_reason"]
     flows: Counter[tuple[str, str]] = Counter()
-    for (_, _, was, now), same in cases.items():
+    for (_, _, was, now), same in _cases(reasons).items():
         flows[was, now] += pair_count(same)
-    for (old, new, was, now), same in cases.items():
+    return flows
+
+
+def ending_lines(hits: list[Hit], flows: Counter[tuple[str, str]], erratic: set[str], repeats: int) -> Iterator[Line]:
+    """Give a line to each mapping of one stop reason to another. `erratic` endings come and go in the repeats."""
+    for (old, new, was, now), same in _cases(hits).items():
         one_meaning = _ending(new, was == "tool_call") == was
         verdict, note, sure = "changed", "renamed" if one_meaning else "the original is in another field", False
         if was != now:
-            verdict, note, sure = _other_ending(was, now, same, flows, has_repeats)
+            verdict, note, sure = _other_ending(was, now, same, flows, was in erratic, repeats)
         mapping = mapping_text(old, new) if verdict != "noise" and old != new else ""
         if same[0].step.event == "moved" and verdict != "lost" and not sure:
             yield line_of(same, "moved", values=mapping if note == "renamed" else "")
@@ -59,7 +66,7 @@ def _ending(reason: str, has_calls: bool) -> str:
 
 
 def _other_ending(
-    was: str, now: str, hits: list[Hit], flows: Counter[tuple[str, str]], has_repeats: bool
+    was: str, now: str, hits: list[Hit], flows: Counter[tuple[str, str]], varies: bool, repeats: int
 ) -> tuple[str, str, bool]:
     """Return the verdict, note and sureness for calls that end one way directly and another way on the route."""
     count = flows[was, now]
@@ -67,8 +74,8 @@ def _other_ending(
     against = sum(size for (ending, routed), size in flows.items() if routed == was != ending)
     # The same text may be followed by a tool call on one side alone.
     needed = SAME_CALL if was in _ORDINARY and now in _ORDINARY else SAME_TEXT
-    sure = any(hit.group.sameness >= needed for hit in hits) or is_sure(count, against, of)
-    always = count == of and not against and (count > 1 or not has_repeats)
+    sure = one_answer(hits, needed, varies or bool(against)) or is_sure(count, against, of, varies)
+    always = count == of and not against and (count > 1 or not repeats)
     if now == _UNANNOUNCED:
         return "lost", "collapsed", sure or count > 1
     if not sure and not always and chance(count, against) >= UNLIKELY:

@@ -60,13 +60,16 @@ class Hit(msgspec.Struct, frozen=True, gc=False):
         return self.pick(self.group.before[self.step.leaf.position]), self.pick(self.group.after[to.position])
 
 
-def pair_count(hits: Iterable[Hit]) -> int:
+def one_answer(hits: Iterable[Hit], needed: int = SAME_CALL, erratic: bool = False) -> bool:
+    """Say whether some hit is on one answer seen twice. The same text shows that only if the model is steady."""
+    return any(hit.group.sameness >= (SAME_CALL if erratic else needed) for hit in hits)
+
+
+def pair_count(hits: Sequence[Hit]) -> int:
     """Count the pairs to which any of the hits applies."""
-    whole: set[Group] = set()
-    parts: dict[Group, set[int]] = defaultdict(set)
+    whole = {hit.group for hit in hits if hit.offsets is None}
+    others: set[int] = set()
     for hit in hits:
-        if hit.offsets is None:
-            whole.add(hit.group)
-        else:
-            parts[hit.group].update(hit.offsets)
-    return sum(len(group.pairs) for group in whole) + sum(len(part) for g, part in parts.items() if g not in whole)
+        if hit.offsets is not None and hit.group not in whole:
+            others.update(hit.pick(hit.group.pairs))
+    return sum([len(group.pairs) for group in whole]) + len(others)

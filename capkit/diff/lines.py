@@ -7,6 +7,7 @@ import msgspec
 
 from capkit.apis.correspondences import ENUMERATIONS
 from capkit.diff.hits import Hit
+from capkit.diff.matching import Step
 from capkit.diff.shapes import Node
 
 
@@ -27,10 +28,13 @@ class Line(msgspec.Struct, frozen=True):
 def line_of(hits: list[Hit], verdict: str, note: str = "", sure: bool = False, values: str = "") -> Line:
     """Make the line for some hits."""
     sizes: dict[tuple[str, str], int] = defaultdict(int)
+    steps: dict[tuple[str, str], Step] = {}
     for hit in hits:
-        sizes[hit.step.leaf.path, hit.step.to.path if hit.step.to else ""] += len(hit.places())
-    path, to_path = max(sizes, key=sizes.__getitem__)
-    step = next(s for hit in hits if (s := hit.step).leaf.path == path and (not s.to or s.to.path == to_path))
+        step = hit.step
+        paths = step.leaf.path, step.to.path if step.to else ""
+        sizes[paths] += len(hit.group.pairs if hit.offsets is None else hit.offsets)
+        steps.setdefault(paths, step)
+    step = steps[max(sizes, key=sizes.__getitem__)]
     to = step.to if step.event == "moved" else None
     return Line(step.change, step.leaf, to, verdict, note, sure, hits, step.event not in ("added", "empty"), values)
 

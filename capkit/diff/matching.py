@@ -1,6 +1,6 @@
 """Work out, once for each pair of shapes, where every leaf of the baseline is on the route."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import groupby
 
 import msgspec
@@ -24,7 +24,7 @@ _ALSO = {
 _ONE_EACH = ("signature", "redacted", "tool_id", "tool_name", "tool_arguments", "cache_marker", "cache_ttl", "strict")
 
 
-class Step(msgspec.Struct, frozen=True):
+class Step(msgspec.Struct, frozen=True, gc=False):
     """What became of one leaf.
 
     `event` is kept, moved, missing, added, retyped, reordered or empty (a null or empty value that differs).
@@ -72,7 +72,9 @@ def match_shapes(before: Shape, after: Shape, requests: bool, seen: Seen) -> Mat
             steps.append(Step("empty", "type_changes", node, twin))
 
     fresh = [leaf for leaf in after.leaves if leaf in unmatched or leaf.embedded]
-    places = _places(fresh + after.roles.get("stop_reason", []) if same_api else after.leaves)
+    # Responses gives its ending in one of two places. Another choice's ending stands in for nothing.
+    endings = [leaf for leaf in after.roles.get("stop_reason", ()) if "[" not in leaf.pattern]
+    places = _places(fresh + endings if same_api else after.leaves)
     used: Counter[tuple[str | None, str]] = Counter()
     for change, leaf, top in sorted(gone, key=lambda entry: (entry[1].feature == "server_tool", entry[1].position)):
         if leaf.empty:
@@ -97,19 +99,16 @@ def _name(leaf: Node) -> str:
 
 def _places(leaves: list[Node]) -> dict[tuple[str | None, str], list[Node]]:
     """Index the leaves that a value may have moved to, by role and by role and name."""
-    places: dict[tuple[str | None, str], list[Node]] = {}
+    places: dict[tuple[str | None, str], list[Node]] = defaultdict(list)
     for leaf in leaves:
         if not leaf.holds_json:
-            places.setdefault((leaf.role, _name(leaf)), []).append(leaf)
-            places.setdefault((leaf.role, ""), []).append(leaf)
+            places[leaf.role, _name(leaf)].append(leaf)
+            places[leaf.role, ""].append(leaf)
     return places
 
 
 def _destination(
-    leaf: Node,
-    places: dict[tuple[str | None, str], list[Node]],
-    used: Counter[tuple[str | None, str]],
-    requests: bool,
+    leaf: Node, places: dict[tuple[str | None, str], list[Node]], used: Counter[tuple[str | None, str]], requests: bool
 ) -> Node | None:
     """Return the routed leaf that has the same role, or failing a role the same unmistakable name."""
     if leaf.role in ("framing", "echo") or (requests and leaf.role == "text"):

@@ -57,8 +57,10 @@ def diff_run(run: Run) -> pd.DataFrame:
     for route in list(run.routes)[1:]:
         for stream, calls in first_pairs(run, route).items():
             repeats = [(one.body, two.body) for one, two in run.repeats(run.baseline) if one.stream == stream]
+            firsts = {id(call) for _, call in calls}
+            again = [(b.body, c.body) for b, c in run.pairs(route) if c.stream == stream and id(c) not in firsts]
             words: dict[int, set[str]] = {}
-            lines = list(_records([(base.body, call.body) for base, call in calls], repeats, False))
+            lines = list(_records([(base.body, call.body) for base, call in calls], repeats, False, again))
             known = _known_keys(record for record, _ in lines)
             workloads = [call.row.workload for _, call in calls]
             for record, hits in lines:
@@ -75,7 +77,7 @@ def diff_run(run: Run) -> pd.DataFrame:
 
 
 def first_pairs(run: Run, route: str) -> dict[bool, list[tuple[Call, Call]]]:
-    """Return one successful pair for each row, by whether the route streamed it. A repeat is no new evidence."""
+    """Return one successful pair for each row, by whether the route streamed it."""
     by_row: dict[str, tuple[Call, Call]] = {}
     for pair in run.pairs(route):
         by_row.setdefault(pair[1].row.id, pair)
@@ -93,14 +95,16 @@ def drill_down(run: Run, line: "pd.Series[Any]", example: int = 0) -> Evidence:
     return Evidence(row_id, base.body, call.body, difference)
 
 
-def _records(pairs: Pairs, repeats: Pairs, requests: bool) -> Iterator[tuple[dict[str, Any], list[Hit]]]:
+def _records(
+    pairs: Pairs, repeats: Pairs, requests: bool, again: Pairs = ()
+) -> Iterator[tuple[dict[str, Any], list[Hit]]]:
     """Yield the report's rows in order, each with its hits."""
     own = tally_pairs(repeats, requests)
     # If two calls to the baseline look like one, as with fixed ids, then looking alike shows nothing.
     trust_ids = not any(group.sameness == SAME_CALL for group in own.groups)
     tally = tally_pairs(pairs, requests, trust_ids)
     alike: dict[tuple[Any, ...], list[Line]] = defaultdict(list)
-    for line in judge(tally, noise_of(own)):
+    for line in judge(tally, noise_of(own, tally_pairs(again, requests, trust_ids))):
         apart = line.verdict in ("lost", "changed")
         kind = (line.note in _OWN_LINE and line.note, line.values) if apart else line.note == "empty"
         alike[line.change, line.leaf.pattern, line.verdict, kind].append(line)

@@ -16,16 +16,10 @@ from capkit.apis.values import parsed
 MAX_DEPTH = 32  # anything deeper is compared as one value
 CONTENT_ROLES = ("text", "reasoning", "tool_arguments", "server_input", "server_tool", "echo")
 _EMPTY_TEXT, _JSON_TEXT = object(), object()
+_EMPTY = (_EMPTY_TEXT, type(None))
 _TYPE_NAMES = {str: "str", _EMPTY_TEXT: "str", _JSON_TEXT: "str", bool: "bool", type(None): "NoneType"}
 # A key that looks like an id, a secret or a sentence is data and not a field name.
 _FIELD_NAME = re.compile(r"(?!sk-|.*[A-Z]{5}|(.*\d){4}|.*_\d+[A-Za-z]{2})[A-Za-z_$][\w$-]{0,63}", re.ASCII)
-
-
-class Items(dict[str, Any]):
-    """A list in a skeleton. Its items are keyed by kind and rank, so that a missing block shifts no other."""
-
-    def __repr__(self) -> str:
-        return f"Items({super().__repr__()})"
 
 
 class Node(msgspec.Struct, eq=False, gc=False):
@@ -42,6 +36,7 @@ class Node(msgspec.Struct, eq=False, gc=False):
     rank: int = 0  # among list items of its kind
     position: int = 0  # in the payload's list of values
     type_name: str = ""
+    form: str = ""  # what DeepDiff compares: "{}" or "[]" if it is walked, "empty", or else its type's name
     empty: bool = False
     holds_json: bool = False
     role: str | None = None
@@ -58,7 +53,6 @@ class Shape(msgspec.Struct, eq=False):
 
     api: str | None
     nodes: dict[str, Node]
-    skeleton: Any
     leaves: list[Node]  # those with a value, including embedded ones
     roles: dict[str | None, list[Node]]
     features: Counter[str]  # how many leaves each feature has
@@ -125,7 +119,7 @@ def _describe(
 ) -> Shape:
     """Rebuild the structure from the tokens, in the order in which they were written."""
     root = Node("", "", "root", "", "", 0, False)
-    shape = Shape(api, {}, None, [], {}, Counter(), [], [])
+    shape = Shape(api, {}, [], {}, Counter(), [], [])
     queue: list[Node] = [root]
     hosts_read = 0
     for position, token in enumerate(tokens):
@@ -136,16 +130,20 @@ def _describe(
         node = queue[position]
         node.position = position
         if type(token) is tuple:
-            node.type_name, children = "dict", [_member(node, str(key)) for key in token[1:]]
+            node.type_name, node.form, children = "dict", "{}", _members(node, token[1:])
         elif type(token) is int:
-            node.type_name, children = "list", _items(node, tokens, len(queue), token, ranks)
+            node.type_name, node.form, children = "list", "[]", _items(node, tokens, len(queue), token, ranks)
         else:
-            node.type_name, children = token if type(token) is str else _TYPE_NAMES.get(token, "number"), []
+            node.type_name = token if type(token) is str else _TYPE_NAMES.get(token, "number")
+            node.form, children = "empty" if token in _EMPTY else node.type_name, ()
+        node.empty = not children and node.form in ("{}", "[]", "empty")
         queue += children
-        if node.depth > MAX_DEPTH:
+        if node.depth < MAX_DEPTH:
+            node.children = children
+        elif node.depth > MAX_DEPTH:
             continue
-        node.children = tuple(children) if node.depth < MAX_DEPTH else ()
-        node.empty = token in (_EMPTY_TEXT, type(None)) or (type(token) in (tuple, int) and not children)
+        elif children:
+            node.form = node.type_name
         if not node.embedded:
             shape.nodes[node.slot] = node
             if type(token) is int and token:
@@ -166,7 +164,6 @@ def _describe(
             leaf.role = "framing"
         shape.roles.setdefault(leaf.role, []).append(leaf)
     shape.features.update(leaf.feature for leaf in shape.leaves if leaf.feature)
-    shape.skeleton = _skeleton(root)
     return shape
 
 
@@ -176,21 +173,28 @@ def _shown(key: str) -> str:
     return key if _FIELD_NAME.fullmatch(key) else "*"
 
 
-def _member(parent: Node, key: str) -> Node:
-    """Make the node for an object's member."""
+def _members(parent: Node, keys: tuple[str, ...]) -> tuple[Node, ...]:
+    """Make the nodes for an object's members."""
     if parent.depth >= MAX_DEPTH:
-        return Node("", "", "", "", "", MAX_DEPTH + 1, True)
-    shown = _shown(key)
-    path = parent.path if parent.embedded else f"{parent.path}['{shown}']"
-    return Node(
-        f"{parent.slot}\0{key}", f"{parent.pattern}.{shown}", path, key, parent.key, parent.depth + 1, parent.embedded
-    )
+        return (_too_deep(),) * len(keys)
+    slot, pattern, embedded, depth = parent.slot, parent.pattern, parent.embedded, parent.depth + 1
+    members = []
+    for key in map(str, keys):
+        shown = _shown(key)
+        path = parent.path if embedded else f"{parent.path}['{shown}']"
+        members.append(Node(f"{slot}\0{key}", f"{pattern}.{shown}", path, key, parent.key, depth, embedded))
+    return tuple(members)
 
 
-def _items(parent: Node, tokens: tuple[Any, ...], first: int, count: int, ranks: dict[int, int]) -> list[Node]:
+def _too_deep() -> Node:
+    """Make a node that only keeps the count of positions right."""
+    return Node("", "", "", "", "", MAX_DEPTH + 1, True)
+
+
+def _items(parent: Node, tokens: tuple[Any, ...], first: int, count: int, ranks: dict[int, int]) -> tuple[Node, ...]:
     """Make the nodes for a list's items, each ranked among those of its kind."""
     if parent.depth >= MAX_DEPTH:
-        return [_member(parent, "")] * count
+        return (_too_deep(),) * count
     seen: dict[str, int] = {}
     items = []
     for index, token in enumerate(tokens[first : first + count]):
@@ -202,18 +206,7 @@ def _items(parent: Node, tokens: tuple[Any, ...], first: int, count: int, ranks:
         items.append(
             Node(slot, pattern, path, parent.key, parent.parent_key, parent.depth + 1, parent.embedded, True, rank)
         )
-    return items
-
-
-def _skeleton(node: Node) -> Any:
-    """Return the structure with one stand-in value for each type, keyed by slot."""
-    if node.children or (node.empty and node.type_name in ("dict", "list")):
-        members = {child.slot: _skeleton(child) for child in node.children}
-        return members if node.type_name == "dict" else Items(members)
-    return None if node.empty else _STAND_INS[node.type_name]
-
-
-_STAND_INS = {"str": "", "number": 0, "bool": False, "dict": b"", "list": ()}
+    return tuple(items)
 
 
 def pair_ranks(

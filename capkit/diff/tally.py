@@ -20,7 +20,7 @@ class Tally(msgspec.Struct, frozen=True):
 
     hits: dict[tuple[str, str, str, str, str], list[Hit]]
     groups: list[Group]
-    possible: Counter[str]  # in how many baseline payloads each pattern has a value
+    possible: dict[str, int]  # in how many baseline payloads each pattern has a value
     size: int
 
 
@@ -28,7 +28,7 @@ def tally_pairs(pairs: Iterable[tuple[Any, Any]], requests: bool, trust_ids: boo
     """Follow every leaf of every pair."""
     groups = _grouped(pairs, requests, trust_ids)
     hits: dict[tuple[str, str, str, str, str], list[Hit]] = defaultdict(list)
-    possible: Counter[str] = Counter()
+    possible: dict[str, int] = defaultdict(int)
     seen: Seen = {}
     sizes: Counter[Shape] = Counter()
     for group in groups:
@@ -43,10 +43,11 @@ def tally_pairs(pairs: Iterable[tuple[Any, Any]], requests: bool, trust_ids: boo
     return Tally(hits, groups, possible, sizes.total())
 
 
-def _columns(values: list[Any], rows: int) -> list[list[Any]]:
+def _columns(values: list[Any], rows: int) -> list[tuple[Any, ...]]:
     """Turn the values of payloads of one shape, laid end to end, into a column for each place."""
-    width = len(values) // rows
-    return [values[position::width] for position in range(width)]
+    # Tuples, because the garbage collector stops visiting one that holds only strings and numbers.
+    flat, width = tuple(values), len(values) // rows
+    return [flat[position::width] for position in range(width)] if rows > 1 else list(zip(flat))
 
 
 def _grouped(pairs: Iterable[tuple[Any, Any]], requests: bool, trust_ids: bool) -> list[Group]:
@@ -63,9 +64,7 @@ def _grouped(pairs: Iterable[tuple[Any, Any]], requests: bool, trust_ids: bool) 
         routed, after = read(pair[1])
         if (requests or shape.api == routed.api) and (ranks := pair_ranks(shape, before, routed, after)):
             routed, after = read(pair[1], ranks)
-        sameness = (
-            SAME_CALL if requests else _sameness(shape, clues(shape, routed), before, after) if trust_ids else LIVE
-        )
+        sameness = SAME_CALL if requests else _sameness(shape, clues(shape, routed, trust_ids), before, after)
         group = groups.get((shape, routed, sameness))
         if group is None:
             group = groups[shape, routed, sameness] = Group(shape, routed, sameness)
@@ -77,7 +76,6 @@ def _grouped(pairs: Iterable[tuple[Any, Any]], requests: bool, trust_ids: bool) 
 
 def _sameness(shape: Shape, clues: list[tuple[int, int, int]], before: list[Any], after: list[Any]) -> int:
     """Recognise one answer seen on both sides of a gateway, where nothing is left to chance."""
-
     for ours, theirs, sameness in clues:
         if sameness == LIVE:
             if before[ours] != after[theirs]:
@@ -87,7 +85,7 @@ def _sameness(shape: Shape, clues: list[tuple[int, int, int]], before: list[Any]
     return LIVE if shape.api else SAME_CALL
 
 
-def _clues(shape: Shape, routed: Shape) -> list[tuple[int, int, int]]:
+def _clues(shape: Shape, routed: Shape, trust_ids: bool) -> list[tuple[int, int, int]]:
     """List the places to compare, in order: unequal lengths mean LIVE, and after that the first equal value decides."""
     roles: list[tuple[tuple[str, ...], int]] = [
         (("output_tokens",), LIVE),
@@ -99,6 +97,6 @@ def _clues(shape: Shape, routed: Shape) -> list[tuple[int, int, int]]:
     clues = []
     for names, sameness in roles:
         ours, theirs = ([leaf for name in names for leaf in side.roles.get(name, ())] for side in (shape, routed))
-        if ours and theirs:
+        if ours and theirs and (trust_ids or sameness != SAME_CALL):
             clues.append((ours[0].position, theirs[0].position, sameness))
     return clues

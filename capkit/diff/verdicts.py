@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import msgspec
 
 from capkit.diff.chance import UNLIKELY, chance, is_sure
-from capkit.diff.endings import ending_lines
-from capkit.diff.hits import SAME_CALL, SAME_TEXT, Hit, pair_count
+from capkit.diff.endings import ending_flows, ending_lines
+from capkit.diff.hits import SAME_CALL, SAME_TEXT, Hit, one_answer, pair_count
 from capkit.diff.lines import Line, line_of
 from capkit.diff.tally import Tally
 from capkit.diff.values import value_lines
@@ -17,24 +17,27 @@ class Noise(msgspec.Struct, frozen=True):
     """The patterns at which the baseline differs from itself, out of `size` repeated calls."""
 
     size: int
-    presence: frozenset[str]
-    values: frozenset[str]
-    order: frozenset[str]
+    presence: set[str]
+    values: set[str]
+    order: set[str]
+    endings: set[str]
+    again: Tally  # the baseline's repeats against the route's: in no count, but they confirm or refute a difference
 
 
-def noise_of(repeats: Tally) -> Noise:
+def noise_of(repeats: Tally, again: Tally) -> Noise:
     """Read the noise from the tally of the baseline against itself."""
     varying: dict[str, set[str]] = defaultdict(set)
     for (event, _, pattern, _, _), hits in repeats.hits.items():
         if event != "kept" or any(one != other for one, other in map(Hit.values, hits)):
             varying[event].add(pattern)
     presence = varying["missing"] | varying["added"] | varying["moved"] | varying["retyped"]
-    return Noise(repeats.size, frozenset(presence), frozenset(varying["kept"]), frozenset(varying["reordered"]))
+    endings = {ending for flow in ending_flows(repeats) if flow[0] != flow[1] for ending in flow}
+    return Noise(repeats.size, presence, varying["kept"], varying["reordered"], endings, again)
 
 
 def judge(tally: Tally, noise: Noise) -> Iterator[Line]:
     """Yield the report's lines; several may share a path and a verdict."""
-    sides = _one_sided(tally)
+    sides = _one_sided(tally, noise.again)
     compared: dict[tuple[str, str], list[Hit]] = defaultdict(list)
     for (event, _, pattern, _, note), hits in tally.hits.items():
         if event in ("kept", "moved"):
@@ -47,18 +50,18 @@ def judge(tally: Tally, noise: Noise) -> Iterator[Line]:
             yield _reordered(hits, tally, noise)
         else:
             yield _unmatched(hits, event, note, tally, noise, sides)
+    flows = ending_flows(tally, noise.again)
     for (pattern, _), hits in compared.items():
         if reasons := [hit for hit in hits if hit.step.leaf.role == "stop_reason"]:
-            yield from ending_lines(reasons, bool(noise.size))
+            yield from ending_lines(reasons, flows, noise.endings, noise.size)
         if others := [hit for hit in hits if hit.step.leaf.role != "stop_reason"]:
-            varies = pattern in noise.values
-            yield from value_lines(others, varies, steady=noise.size >= 5 and not varies)
+            yield from value_lines(others, pattern in noise.values, noise.size)
 
 
-def _one_sided(tally: Tally) -> dict[tuple[str, str], list[Hit]]:
+def _one_sided(*tallies: Tally) -> dict[tuple[str, str], list[Hit]]:
     """Collect the hits in which only one side has each pattern or, across APIs, more of each feature."""
     sides: dict[tuple[str, str], list[Hit]] = defaultdict(list)
-    for (event, _, pattern, _, note), hits in tally.hits.items():
+    for (event, _, pattern, _, note), hits in (entry for tally in tallies for entry in tally.hits.items()):
         if event in ("missing", "added"):
             sides[event, pattern] += hits
             if note and (feature := hits[0].step.leaf.feature):
@@ -77,16 +80,16 @@ def _unmatched(
     opposite = "added" if event == "missing" else "missing"
     count = pair_count(sides[event, leaf.pattern])
     against = pair_count(sides[opposite, leaf.pattern] + sides[opposite, f"{note} {leaf.feature}"])
-    of = tally.possible[leaf.pattern] if event == "missing" else tally.size
+    of = sum(one.possible[leaf.pattern] if event == "missing" else one.size for one in (tally, noise.again))
+    varies = leaf.pattern in noise.presence
     # Two calls can give the same text and still differ in whether they call a tool.
     needed = SAME_CALL if leaf.feature == "tool_call" else SAME_TEXT
-    certain = any(hit.group.sameness >= needed for hit in hits)
-    varies = leaf.pattern in noise.presence
+    certain = one_answer(hits, needed, varies or bool(against))
     doubted = bool(against) or varies or bool(note and noise.size and (count < of or count == 1))
     if doubted and not certain and chance(count, against) >= UNLIKELY:
         return line_of(hits, "noise", note)
     always = not note and not doubted and count == of and (count > 1 or not leaf.feature)
-    sure = (certain and not against) or always or is_sure(count, against, of + varies)
+    sure = (certain and not against) or always or is_sure(count, against, of, varies)
     return line_of(hits, "lost" if event == "missing" else "added", note, sure)
 
 
@@ -114,7 +117,7 @@ def _type_names(hit: Hit) -> Iterator[str]:
 def _reordered(hits: list[Hit], tally: Tally, noise: Noise) -> Line:
     """Judge blocks that come in another order. A model orders parallel calls as it pleases."""
     step = hits[0].step
-    if any(hit.group.sameness == SAME_CALL for hit in hits):
+    if one_answer(hits):
         return line_of(hits, "changed", "reordered", True)
     orders: Counter[tuple[tuple[str, ...], ...]] = Counter()
     for hit in hits:

@@ -40,10 +40,7 @@ def read_stream(text: str) -> Stream:
         if isinstance(whole, dict):  # the route ignored the request to stream
             return Stream(_mended(whole), is_error(whole), True, [len(text)])
         if isinstance(whole, list):  # Gemini without alt=sse
-            events, done = (
-                [(chunk, len(text)) for chunk in whole if isinstance(chunk, dict)],
-                False,
-            )
+            events, done = ([(chunk, len(text)) for chunk in whole if isinstance(chunk, dict)], False)
         else:
             events, done = _events(text)
         assemble = next((found for event, _ in events if (found := _assembler(event))), None)
@@ -55,12 +52,7 @@ def read_stream(text: str) -> Stream:
         body = _mended(body)
     except RecursionError:
         return Stream({}, False, False, [])
-    return Stream(
-        body,
-        is_error(body),
-        finished or (done and assemble is chat.assemble),
-        content_ends,
-    )
+    return Stream(body, is_error(body), finished or (done and assemble is chat.assemble), content_ends)
 
 
 def _assembler(event: dict[str, Any]) -> Callable[[list[Event]], Assembled] | None:

@@ -2,47 +2,16 @@
 
 from typing import Any
 
-from capkit.apis.streams.pieces import (
-    Assembled,
-    Event,
-    Pieces,
-    append_text,
-    index_of,
-    list_at,
-    overwrite,
-)
-from capkit.apis.values import as_dict, dicts
+from capkit.apis.streams.pieces import Assembled, Event, Pieces, append_text, index_of, list_at, overwrite
+from capkit.apis.values import as_dict, dicts, words
 
-_CONTENT = (
-    *(
-        "content",
-        "reasoning",
-        "reasoning_content",
-        "tool_calls",
-        "function_call",
-        "refusal",
-        "audio",
-    ),
-    *("thinking_blocks", "reasoning_details", "content_blocks"),
+_CONTENT = words(
+    "content reasoning reasoning_content tool_calls function_call refusal audio thinking_blocks reasoning_details "
+    "content_blocks"
 )
-_GROWING = {
-    *_CONTENT,
-    "text",
-    "thinking",
-    "summary",
-    "arguments",
-    "input",
-    "transcript",
-    "data",
-    "partial_json",
-}
-_LABELS = {"role", "type", "id", "channel", "format"}
-_RUNS = (
-    "text",
-    "thinking",
-    "reasoning.text",
-    "reasoning.summary",
-)  # unindexed items that continue the one before
+_GROWING = _CONTENT | words("text thinking summary arguments input transcript data partial_json")
+_LABELS = words("role type id channel format")
+_RUNS = ("text", "thinking", "reasoning.text", "reasoning.summary")  # unindexed items that continue the one before
 
 
 def assemble(events: list[Event]) -> Assembled:
@@ -57,10 +26,7 @@ def assemble(events: list[Event]) -> Assembled:
         for update in dicts(chunk.get("choices")):
             index = index_of(update, "index", 0)
             if index not in choices:
-                choices[index] = {
-                    "index": index,
-                    "message": {"role": "assistant", "content": None},
-                }
+                choices[index] = {"index": index, "message": {"role": "assistant", "content": None}}
             choice, delta = choices[index], as_dict(update.get("delta"))
             overwrite(choice, update, skip=("delta", "message", "logprobs"))
             _merge(choice["message"], delta, top=True)
@@ -80,11 +46,7 @@ def assemble(events: list[Event]) -> Assembled:
     body["choices"] = [choices[index] for index in sorted(choices)]
     if not body.get("usage") and (usage := as_dict(body.get("x_groq")).get("usage")):
         body["usage"] = usage
-    return (
-        body,
-        bool(choices) and all(choice["finish_reason"] for choice in choices.values()),
-        content_ends,
-    )
+    return (body, bool(choices) and all(choice["finish_reason"] for choice in choices.values()), content_ends)
 
 
 def _merge(target: dict[str, Any], delta: dict[str, Any], top: bool = False) -> None:
@@ -145,10 +107,7 @@ def _add_calls(calls: list[Any], updates: list[Any]) -> None:
         call = next(same, None)
         if call is None:
             calls.append(call := {})
-        before, name = (
-            as_dict(call.get("function")).get("name"),
-            as_dict(update.get("function")).get("name"),
-        )
+        before, name = (as_dict(call.get("function")).get("name"), as_dict(update.get("function")).get("name"))
         another = bool(call.get("id") and update.get("id")) and call["id"] != update["id"]
         _merge(call, update)
         if isinstance(before, str) and isinstance(name, str) and (another or name != before):

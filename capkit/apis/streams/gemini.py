@@ -2,13 +2,7 @@
 
 from typing import Any
 
-from capkit.apis.streams.pieces import (
-    Assembled,
-    Event,
-    append_text,
-    index_of,
-    overwrite,
-)
+from capkit.apis.streams.pieces import Assembled, Event, append_text, index_of, overwrite
 from capkit.apis.values import as_dict, dicts
 
 
@@ -30,18 +24,11 @@ def assemble(events: list[Event]) -> Assembled:
         if carried:
             content_ends.append(end)
     for index, collected in parts.items():
-        candidates[index]["content"] = {
-            **as_dict(candidates[index]["content"]),
-            "parts": collected,
-        }
+        candidates[index]["content"] = {**as_dict(candidates[index]["content"]), "parts": collected}
     if candidates:
         body["candidates"] = [candidates[index] for index in sorted(candidates)]
     ended = bool(candidates) and all(candidate.get("finishReason") for candidate in candidates.values())
-    return (
-        body,
-        ended or bool(as_dict(body.get("promptFeedback")).get("blockReason")),
-        content_ends,
-    )
+    return (body, ended or bool(as_dict(body.get("promptFeedback")).get("blockReason")), content_ends)
 
 
 def _add_part(parts: list[dict[str, Any]], part: dict[str, Any]) -> None:

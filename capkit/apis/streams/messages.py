@@ -2,15 +2,7 @@
 
 from typing import Any
 
-from capkit.apis.streams.pieces import (
-    Assembled,
-    Event,
-    append_text,
-    index_of,
-    joined,
-    list_at,
-    overwrite,
-)
+from capkit.apis.streams.pieces import Assembled, Event, append_text, index_of, joined, list_at, overwrite
 from capkit.apis.values import as_dict, dicts, parsed
 
 

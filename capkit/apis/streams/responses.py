@@ -2,22 +2,10 @@
 
 from typing import Any
 
-from capkit.apis.streams.pieces import (
-    Assembled,
-    Event,
-    append_text,
-    index_of,
-    list_at,
-    overwrite,
-)
+from capkit.apis.streams.pieces import Assembled, Event, append_text, index_of, list_at, overwrite
 from capkit.apis.values import as_dict, dicts
 
-_ENDINGS = (
-    "response.completed",
-    "response.incomplete",
-    "response.failed",
-    "response.done",
-)
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _ITEM_FIELDS = {
     "function_call_arguments": "arguments",
     "mcp_call_arguments": "arguments",
