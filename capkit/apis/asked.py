@@ -95,7 +95,7 @@ def read_request(api: str, body: Body, headers: Mapping[str, str] | None = None)
         stop_sequences=_listed(stop),
         budget_tokens=budget if isinstance(budget, int) else None,
         effort=as_text(output.get("effort") or body.get("reasoning_effort") or reasoning.get("effort")),
-        thinks=thinking.get("type") in ("enabled", "adaptive"),
+        thinks=thinking.get("type") in ("enabled", "adaptive") or reasoning.get("enabled") is True,
         temperature=None if body.get("temperature") == _DEFAULTS["temperature"] else body.get("temperature"),
         user_id=as_dict(body.get("metadata")).get("user_id") or body.get("user") or body.get("safety_identifier"),
         betas=frozenset(str(flag).strip() for flag in flags) - {""},

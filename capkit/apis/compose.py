@@ -96,7 +96,7 @@ def stop_at(sequence: str) -> Body:
     return {"stop_sequences": [sequence]}
 
 
-def spelt_for(api: str, model: str, body: Body, stream: bool) -> Body:
+def spelt_for(api: str, model: str, body: Body, stream: bool, thinking_field: str) -> Body:
     """A composed request as a client of that API and model would write it. What it cannot say is left out."""
     limit = output_limit(body) or (LONG_LIMIT if api == "messages" else None)  # Messages demands one
     body = with_model(body, model)
@@ -106,7 +106,7 @@ def spelt_for(api: str, model: str, body: Body, stream: bool) -> Body:
         body = _without(body, (*CACHE_KEY,))
     if api != "messages":
         extras = {name: body[name] for name in (*CACHE_KEY, *UNKNOWN_FIELD) if name in body}
-        body = translate(_without(body, ("max_tokens",)), "messages", api, limit or 1)[0] | extras
+        body = translate(_without(body, ("max_tokens",)), "messages", api, limit or 1, thinking_field)[0] | extras
     return with_streaming(api, with_output_limit(api, body, limit) if limit else body, stream)
 
 

@@ -75,7 +75,7 @@ def _spelt(
     bodies = {}
     for name, route in config.routes.items():
         tagged = [with_tag("messages", step, trial.tag(nonce, name)) for step in steps]
-        spelt = [spelt_for(route.api, real_model, step, trial.stream) for step in tagged]
+        spelt = [spelt_for(route.api, real_model, step, trial.stream, route.takes_thinking_in) for step in tagged]
         if any(probe.asks(read_request(route.api, body, probe.headers)) for body in spelt):
             bodies[name] = spelt
     return bodies
