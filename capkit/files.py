@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
+from io import BufferedReader
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any, cast
@@ -32,7 +33,8 @@ def open_bytes(path: StrPath) -> Iterator[IO[bytes]]:
     """Open a file, gzipped or not, turning what can go wrong while reading it into a clear error."""
     try:
         with open(path, "rb", buffering=2**20) as file:
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            zipped = cast(BufferedReader, file).peek(2)[:2] == b"\x1f\x8b"
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if zipped else file
     except FileNotFoundError:
         raise CapkitError(f"{path}: no such file. Paths are relative to the folder that you run from.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
@@ -147,8 +149,11 @@ def check_format(stored: Any, path: StrPath) -> None:
     """Refuse a stored file that a newer capkit wrote. A file with no `format` is format 1."""
     if not isinstance(stored, dict):
         raise CapkitError(f"{path}: expected a JSON object. Name a file that capkit wrote.")
-    if stored.get("format", FORMAT) != FORMAT:
+    found = stored.get("format", FORMAT)
+    if isinstance(found, int) and found > FORMAT:
         raise CapkitError(f"{path}: not in format {FORMAT}, the newest that this capkit reads. Upgrade capkit.")
+    if found != FORMAT:
+        raise CapkitError(f'{path}: `format` must be a whole number without quotes. Write "format": {FORMAT}.')
 
 
 def parse_time(value: Any) -> float:

@@ -51,13 +51,15 @@ def investigate(sample: StrPath | None, config: Config, run_dir: StrPath | None 
 
 
 def _choose_sample(sample: StrPath | None, config: Config, folder: Path | None) -> Sample:
-    if not sample and folder and (folder / PLAN).exists():
-        plan = load_plan(folder)
+    plan = load_plan(folder) if folder and (folder / PLAN).exists() else None
+    if folder and plan and not sample:
         return Sample(load_rows(folder), plan.sample_sha256, plan.sample_name, Path(plan.sample_path))
     if not sample and config.routes:
         raise CapkitError("No sample is named. Pass `-p sample FILE`; `capkit sample` makes one from your logs.")
-    baseline_api = next((route.api for route in config.routes.values()), None)
-    return read_sample(str(sample or example("s.jsonl")), baseline_api)
+    # A finished run is read again without its config, and its rows must come out as they did then.
+    stored = [route.api for route in plan.routes.values() if not route.simulated] if plan and not plan.recorded else []
+    apis = [route.api for route in config.routes.values()] or stored
+    return read_sample(str(sample or example("s.jsonl")), apis[0] if apis else None)
 
 
 def usage_table(run: Run) -> pd.DataFrame:

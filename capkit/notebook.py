@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from capkit.errors import CapkitError, suggest
+from capkit.examples import STARTER
 
 _INJECTED = "# Parameters\n"  # how papermill starts the cell that it adds
 
@@ -63,7 +64,10 @@ def _hide_private_errors(shell: Any) -> None:
 def resume_command(kind: str, folder: Path) -> str:
     """The command that takes up the run in `folder` again."""
     parameters = _current.get("parameters", {})
-    words = ["papermill", f"{_current.get('name', kind)}.ipynb", "out.ipynb"]
+    notebook = f"{_current.get('name', kind)}.ipynb"
+    if _current and not Path(notebook).exists():  # papermill does not tell a kernel which file it runs
+        notebook = str(STARTER / "notebooks" / notebook).removeprefix(os.getcwd() + os.sep)
+    words = ["papermill", notebook, "out.ipynb"]
     for name, value in (parameters | {"run_dir": parameters.get("run_dir") or folder}).items():
         if value not in (None, ""):
             words += ["-p", name, str(value)]

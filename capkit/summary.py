@@ -57,7 +57,13 @@ def route_stats(run: Run) -> dict[str, dict[str, Any]]:
     by_route = defaultdict(list)
     for call in run.calls:
         by_route[call.route].append(call)
-    return {route: call_stats(by_route[route]) for route in run.routes}
+    stats = {route: call_stats(by_route[route]) for route in run.routes}
+    if run.stopped:
+        # A route that got a few rows further would otherwise seem to cache better.
+        common = set.intersection(*({call.row.id for call in by_route[route]} for route in run.routes))
+        for route, calls in by_route.items():
+            stats[route]["cached_share"] = call_stats([call for call in calls if call.row.id in common])["cached_share"]
+    return stats
 
 
 def write_csv(frame: "pd.DataFrame", path: StrPath) -> None:

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,7 +20,7 @@ from aiohttp import web
 from msgspec.structs import replace
 from scripted import config_for, events, message, question, rows, serve, streamed, write_inputs
 
-from capkit import CapkitError, load_run, send
+from capkit import CapkitError, investigate, load_config, load_run, send
 from capkit.replay import wire
 from capkit.replay.refusals import retry_after_s
 from capkit.runs import Call, folder
@@ -243,8 +244,18 @@ def test_an_interrupt_keeps_the_calls_in_flight_and_a_second_process_is_refused(
     assert len(server.seen) == run.plan.calls
 
 
-def test_a_newer_format_is_refused():
+@pytest.mark.parametrize(("found", "remedy"), [(2, "Upgrade capkit"), ("1", "without quotes")])
+def test_another_format_is_refused(found, remedy):
     Path("run").mkdir()
-    Path("run/plan.json").write_text('{"format": 2}', encoding="utf-8")
-    with pytest.raises(CapkitError, match="Upgrade capkit"):
+    Path("run/plan.json").write_text(json.dumps({"format": found}), encoding="utf-8")
+    with pytest.raises(CapkitError, match=remedy):
         load_run("run")
+
+
+def test_a_stored_run_of_format_1_opens_and_is_still_the_same_run():
+    shutil.copytree(Path(__file__).parent / "fixtures/format-1/replay", ".", dirs_exist_ok=True)
+    found = investigate("s.jsonl", load_config("routes.toml"), "run")
+    assert (found.run.stopped, found.run.sittings, len(found.run.calls)) == (None, 1, 8)
+    assert {call.body["content"][0]["text"] for call in found.run.calls} == {"Fine."}
+    assert found.run.spent_usd == pytest.approx(8 * (100 * 3 + 10 * 15) / 1e6)
+    assert load_run("run").rows == found.run.rows

@@ -68,6 +68,20 @@ def test_the_first_call_of_each_prefix_goes_alone_and_the_rest_together():
         assert rest[1].began < rest[0].ended
 
 
+@pytest.mark.parametrize("kind", ["unmarked", "untagged"])
+def test_a_row_that_writes_another_entry_does_not_stand_in_for_the_first_call(kind):
+    sample = rows(5)
+    if kind == "unmarked":
+        sample[0].request["system"] = PREFIX
+    else:
+        for row in sample[1:]:
+            row.request["messages"].insert(0, {"role": "assistant", "content": [{"type": "redacted_thinking"}]})
+    with serve(slow) as server:
+        send(sample, config_for(server), repeat=False)
+    first, *rest = [seen for seen in server.seen if seen.route == "direct" and question(seen) != "q0"]
+    assert all(seen.began >= first.ended for seen in rest)
+
+
 def test_when_the_first_call_fails_the_next_goes_alone():
     async def answer(request, seen):
         await asyncio.sleep(0.02)
@@ -157,6 +171,18 @@ def test_keys_are_sent_but_never_stored_even_when_echoed(monkeypatch):
     assert routed.url.endswith("/gateway/v1/messages?key=fourth-secret")
     assert not any("x-api-key" in seen.headers for seen in server.seen if seen.route == "direct")
     assert not [path.name for path in run.path.iterdir() if b"-secret" in path.read_bytes()]
+
+
+@pytest.mark.parametrize("key", ["sk-1234", "upstream/secret"])
+def test_a_key_that_another_route_echoes_is_not_stored(monkeypatch, key):
+    monkeypatch.setenv("KEY", key)
+
+    async def echo(request, seen):
+        return web.Response(text=json.dumps(message(f"sent with {key}")).replace("/", "\\/"))
+
+    with serve(echo) as server:
+        run = send(rows(1), config_for(server, {"key_env": "KEY"}))
+    assert {call.body["content"][0]["text"].rstrip("*") for call in run.calls} == {"sent with "}
 
 
 def test_a_missing_key_stops_the_run_before_any_call():

@@ -1,14 +1,18 @@
 """The cap, and whatever else keeps a replay from costing more than it should."""
 
 import asyncio
+import json
+from contextlib import suppress
 
 import pytest
 from aiohttp import web
 from msgspec.structs import replace
-from scripted import config_for, message, request_body, rows, serve
+from scripted import PREFIX, config_for, message, request_body, rows, serve
 
 from capkit import CapkitError, load_config, send
+from capkit.runs import recorded_run
 from capkit.sample import Row
+from capkit.summary import route_stats
 
 
 def billed_usd(server):
@@ -62,6 +66,88 @@ def test_a_call_with_no_usage_counts_at_its_worst_case():
         run = send(rows(30, max_tokens=4000), config_for(server, max_usd=1))
     assert run.stopped == "cap"
     assert billed_usd(server) <= 1
+
+
+def test_usage_of_zero_is_not_taken_for_a_free_call():
+    async def zeros(request, seen):
+        return web.json_response(message(input_tokens=0, output_tokens=0))
+
+    with serve(zeros) as server:
+        run = send(rows(30, max_tokens=4000), config_for(server, max_usd=1))
+    assert run.stopped == "cap"
+    assert billed_usd(server) <= 1
+
+
+def test_a_route_that_charges_above_the_worst_case_is_allowed_for():
+    async def padded(request, seen):
+        await asyncio.sleep(0.005)
+        return web.json_response(message(input_tokens=30_000))
+
+    with serve(padded) as server:
+        run = send(rows(30), config_for(server, max_usd=1, concurrency=32))
+    assert 0.8 < run.spent_usd <= 1
+
+
+def test_streams_with_no_usage_and_no_limit_get_through_the_default_cap(capsys):
+    chunk = {"object": "chat.completion.chunk", "choices": [{"delta": {"content": "Fine."}, "finish_reason": "stop"}]}
+
+    async def uncounted(request, seen):
+        return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n")
+
+    body = {"model": "gpt-5", "stream": True, "messages": [{"role": "user", "content": PREFIX}]}
+    with serve(uncounted) as server:
+        config = config_for(server)
+        config = replace(config, routes={name: replace(route, api="chat") for name, route in config.routes.items()})
+        run = send([Row(str(n), "chat", body) for n in range(100)], config)
+    assert run.stopped is None
+    assert run.spent_usd > len(run.calls) * len(PREFIX) / 4 * 1.25e-6
+    assert "`stream = true`" in capsys.readouterr().err
+
+
+def test_a_missing_cache_price_does_not_void_the_counts(tmp_path):
+    (tmp_path / "capkit.toml").write_text("[prices]\ninput = 3\noutput = 15\n", encoding="utf-8")
+
+    async def cached(request, seen):
+        return web.json_response(message(cache_read_input_tokens=2000))
+
+    with serve(cached) as server:
+        config = replace(config_for(server, max_usd=2), prices=load_config().prices)
+        assert send(rows(20, model="unlisted", max_tokens=30_000), config).stopped is None
+
+
+def test_a_small_cap_sends_images_and_passes_over_a_dear_row():
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "A" * 400_000}}
+    pdf = {"type": "document", "source": {"type": "file", "file_id": "file_1"}}
+    sample = [Row("pdf", "messages", request_body([pdf])), Row("image", "messages", request_body([image])), *rows(5)]
+    with serve() as server:
+        run = send(sample, config_for(server, max_usd=0.5))
+    assert run.stopped == "cap"
+    assert {call.row.id for call in run.calls} == {row.id for row in sample} - {"pdf"}
+
+
+@pytest.mark.parametrize("piece", ["7 3 ", "漢字", "qzxv"])
+def test_text_that_is_not_words_is_reserved_at_a_token_a_byte(piece):
+    text = piece * 10_000
+    cost_usd = len(text.encode()) * 3.75e-6
+    with serve() as server, pytest.raises(CapkitError, match="worst case is above the cap"):
+        send(rows(1, system=text), config_for(server, max_usd=cost_usd))
+
+
+@pytest.mark.parametrize(("ttl", "sent"), [("5m", True), ("1h", False)])
+def test_the_longer_lifetime_is_reserved_only_where_it_is_asked_for(ttl, sent):
+    sample = rows(1, system="7" * 100_000)
+    sample[0].request["system"][0]["cache_control"]["ttl"] = ttl
+    with serve() as server, suppress(CapkitError):
+        send(sample, config_for(server, max_usd=0.5))
+    assert bool(server.seen) == sent
+
+
+def test_a_stopped_run_compares_cached_shares_on_the_same_rows():
+    warm = message(cache_read_input_tokens=900)
+    answers = [{"direct": message(), "gateway": message()}, {"direct": warm}]
+    run = recorded_run([replace(row, responses=answer) for row, answer in zip(rows(2), answers, strict=True)])
+    assert route_stats(run)["direct"]["cached_share"] == 0.9
+    assert route_stats(replace(run, stopped="cap"))["direct"]["cached_share"] is None
 
 
 def test_an_unknown_price_is_asked_for_and_zero_is_one(tmp_path):

@@ -4,6 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import orjson
+
+from capkit.apis.values import as_dict, dicts
+
 Body = dict[str, Any]
 
 LIVE_APIS = ("messages", "chat", "responses")
@@ -33,6 +37,9 @@ _DOCUMENTS = frozenset({"document", "file", "input_file"})
 # Tools that the caller runs. Any other type runs at the provider, which may charge a fee and add input.
 _CLIENT_TOOLS = re.compile(r"function|custom|namespace|bash|text_editor|computer|memory|local_shell|apply_patch")
 _USES_WITHOUT_LIMIT = 20
+_LIFETIME_HOLDERS = ("cache_control", "prompt_cache_options", "prompt_cache_breakpoint")
+_UNSIZED = _DOCUMENTS | {"item_reference", "input_audio", "video_url", "container_upload"}
+_IMAGE_TOKENS = 50_000  # the dearest is gpt-4o-mini, at 48,169 for eight tiles
 
 
 def is_request(body: Any) -> bool:
@@ -52,10 +59,10 @@ def certain_api(body: Body) -> str | None:
         return "gemini" if "contents" in body else "responses"
     if body.keys() & {"inferenceConfig", "toolConfig", "modelId", "additionalModelRequestFields"}:
         return "converse"
-    messages = objects(body["messages"])
-    if messages and any("type" not in block for block in objects(messages[0].get("content"))):
+    messages = dicts(body["messages"])
+    if messages and any("type" not in block for block in dicts(messages[0].get("content"))):
         return "converse"
-    for tool in objects(body.get("tools")):
+    for tool in dicts(body.get("tools")):
         if "function" in tool or "input_schema" in tool:
             return "chat" if "function" in tool else "messages"
     if "system" in body:
@@ -65,10 +72,10 @@ def certain_api(body: Body) -> str | None:
     if body.keys() & _ONLY_CHAT or any(m.get("role") == "tool" or "tool_calls" in m for m in messages):
         return "chat"
     for message in messages:
-        for block in objects(message.get("content")):
+        for block in dicts(message.get("content")):
             if api := "messages" if "signature" in block else _BLOCK_APIS.get(str(block.get("type"))):
                 return api
-    if body.keys() & _ONLY_MESSAGES or any("name" in tool for tool in objects(body.get("tools"))):
+    if body.keys() & _ONLY_MESSAGES or any("name" in tool for tool in dicts(body.get("tools"))):
         return "messages"
     return None if "max_tokens" in body else "chat"
 
@@ -82,11 +89,6 @@ def api_of_url(url: str) -> str | None:
     """The API that a URL or URL path serves, if it is a known one."""
     path = url.partition("?")[0].rstrip("/").lower()
     return next((api for pattern, api in _URL_APIS if re.search(pattern, path)), None)
-
-
-def objects(value: Any) -> list[Body]:
-    """The JSON objects in a list; none if the value is no list."""
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def model_of(body: Body) -> str | None:
@@ -130,14 +132,14 @@ def with_streaming(api: str, body: Body, stream: bool) -> Body:
 
 def _parts(body: Body) -> Iterator[Body]:
     """Every message or input item, and the blocks and tool calls inside it."""
-    for message in objects(body.get("messages") or body.get("input") or body.get("contents")):
+    for message in dicts(body.get("messages") or body.get("input") or body.get("contents")):
         yield message
         for value in message.values():
             if isinstance(value, list):
-                for block in objects(value):
+                for block in dicts(value):
                     yield block
                     if "content" in block:
-                        yield from objects(block["content"])
+                        yield from dicts(block["content"])
 
 
 def has_signed_reasoning(body: Body) -> bool:
@@ -156,7 +158,7 @@ def has_signed_reasoning(body: Body) -> bool:
 
 def features(body: Body) -> frozenset[str]:
     """Which of tools, thinking, markers, images, documents and streaming a request uses."""
-    parts = [body, *objects(body.get("tools")), *objects(body.get("system")), *_parts(body)]
+    parts = [body, *dicts(body.get("tools")), *dicts(body.get("system")), *_parts(body)]
     kinds = {str(part.get("type")) for part in parts} | {key for part in parts[1:] for key in part}
     thinking = body.get("thinking")
     used = {
@@ -174,7 +176,7 @@ def features(body: Body) -> frozenset[str]:
 
 def side_effect(body: Body) -> str | None:
     """Why sending this request again could act in the real world, if it could."""
-    tools = objects(body.get("tools"))
+    tools = dicts(body.get("tools"))
     if body.get("mcp_servers") or any(str(tool.get("type")).startswith("mcp") for tool in tools):
         return "lets the provider call a remote MCP server"
     if body.get("conversation"):
@@ -187,18 +189,29 @@ def side_effect(body: Body) -> str | None:
 
 def server_tool_uses(body: Body) -> int:
     """The most calls of provider-run tools that a request allows."""
-    tools = [tool for tool in objects(body.get("tools")) if not _CLIENT_TOOLS.match(str(tool.get("type") or "custom"))]
+    tools = [tool for tool in dicts(body.get("tools")) if not _CLIENT_TOOLS.match(str(tool.get("type") or "custom"))]
     limits = [tool.get("max_uses") or body.get("max_tool_calls") for tool in tools]
     if "web_search_options" in body or body.get("plugins") or body.get("mcp_servers"):
         limits.append(None)
     return sum(limit if isinstance(limit, int) else _USES_WITHOUT_LIMIT for limit in limits)
 
 
-def has_unsized_input(body: Body) -> bool:
-    """Whether the provider adds input that the body's size does not bound: media, stored state or tool results."""
+def most_input_tokens(body: Body, text_tokens: int) -> int | None:
+    """A bound on the input, given one on the body's JSON. None where files, stored state or server tools add to it."""
     if body.get("previous_response_id") or body.get("conversation") or body.get("prompt") or server_tool_uses(body):
-        return True
-    return any(str(part.get("type")) in _UNSIZED for part in _parts(body))
+        return None
+    images = []
+    for part in _parts(body):
+        kind = str(part.get("type"))
+        if kind in _IMAGES:
+            images.append(part)
+        elif kind in _UNSIZED and as_dict(part.get("source")).get("type") != "text":
+            return None
+    return text_tokens + sum(_IMAGE_TOKENS - len(orjson.dumps(image)) for image in images)
 
 
-_UNSIZED = _IMAGES | _DOCUMENTS | {"item_reference", "input_audio", "video_url", "container_upload"}
+def asks_for_long_cache(body: Body) -> bool:
+    """Whether any marker names a lifetime beyond the usual one."""
+    parts = [body, *dicts(body.get("tools")), *dicts(body.get("system")), *_parts(body)]
+    markers = (part[key] for part in parts for key in _LIFETIME_HOLDERS if key in part)
+    return any(as_dict(marker).get("ttl") not in (None, "5m", "30m") for marker in markers)

@@ -24,8 +24,8 @@ class FromEnv(Section, frozen=True):
     env: str
 
 
-class Route(Section, frozen=True):
-    """One way to reach a model."""
+class Route(Section, frozen=True, omit_defaults=True):
+    """One way to reach a model. Defaults stay out of its fingerprint, so a later release can add a key."""
 
     api: Literal["messages", "chat", "responses"]
     base_url: str | None = None

@@ -3,45 +3,84 @@
 import asyncio
 from collections.abc import Callable
 from statistics import fmean
+from string import ascii_lowercase
 
-from capkit.apis.requests import Body, answers_asked, has_unsized_input, output_limit, server_tool_uses
+import orjson
+from msgspec.structs import replace
+
+from capkit.apis.requests import (
+    Body,
+    answers_asked,
+    asks_for_long_cache,
+    most_input_tokens,
+    output_limit,
+    server_tool_uses,
+)
 from capkit.apis.usage import Usage
 from capkit.errors import CapkitError
 from capkit.prices import Rates, cost_usd, worst_case_usd
 from capkit.replay.order import Job, Prompt
 from capkit.runs.records import Call, PriceBook
 
-_ADDED_TOKENS = 2_000  # room for a provider's tool preamble and a gateway's own prompt
+_ADDED_TOKENS = 1_000  # room for a provider's tool preamble and a gateway's own prompt
 _LARGEST_CONTEXT_TOKENS = 1_000_000
 _LARGEST_OUTPUT_TOKENS = 400_000
+_UNSEEN_TOKENS, _UNSEEN_TOKENS_PER_S = 1_000, 500  # room for reasoning that an answer does not show
+_DEAREST_SHORT_WRITE = 1.25  # times the input rate
 _BYTES_PER_TOKEN = 4
 _TYPICAL_OUTPUT_TOKENS = 500
 _TIMED_OUT_UPSTREAM = (504, 524)  # the provider may have finished, and billed, after the gateway gave up
 
 
-def worst_usd(body: Body, size_bytes: int, rates: Rates | None) -> float:
-    """The most that one attempt can cost. No tokenizer makes more tokens than there are bytes."""
+def worst_usd(
+    body: Body, data: bytes, rates: Rates | None, input_tokens: int | None = None, output_tokens: int | None = None
+) -> float:
+    """The most that one attempt to send `body`, serialised as `data`, can cost, given the counts that are known."""
     if rates is None:
         return 0.0
-    input_tokens = size_bytes + _ADDED_TOKENS
-    if has_unsized_input(body):
-        input_tokens = rates.context_tokens or max(input_tokens, _LARGEST_CONTEXT_TOKENS)
-    output_tokens = output_limit(body)
-    if output_tokens is None:
-        output_tokens = rates.max_output_tokens or min(rates.context_tokens or 10**9, _LARGEST_OUTPUT_TOKENS)
-    return worst_case_usd(input_tokens, output_tokens * answers_asked(body), server_tool_uses(body), rates, body)
+    if not input_tokens:
+        context_tokens = rates.context_tokens or _LARGEST_CONTEXT_TOKENS
+        text_tokens = _most_text_tokens(data)
+        most = most_input_tokens(body, text_tokens)
+        # Text alone may outgrow the listed context, which a beta header can widen.
+        input_tokens = min(most or context_tokens, max(context_tokens, text_tokens)) + _ADDED_TOKENS
+    output_tokens = output_tokens or _most_output_tokens(body, rates)
+    if not asks_for_long_cache(body):
+        rates = replace(rates, cache_write_1h=rates.cache_write or rates.input * _DEAREST_SHORT_WRITE)
+    return worst_case_usd(input_tokens, output_tokens, server_tool_uses(body), rates, body)
 
 
-def charge_usd(call: Call, rates: Rates | None, reserved_usd: float) -> float:
-    """What to count for a finished attempt. Where its cost is unknown, that is its worst case."""
-    if call.error == "connection_failed":
+def _most_text_tokens(data: bytes) -> int:
+    """One token a byte, which no tokenizer exceeds, but down to half that for words, which take about a quarter."""
+    step = max(len(data) // 64, 64)  # 64 short stretches tell the share of words well enough
+    some = b"".join(data[start : start + 64] for start in range(0, len(data), step))
+    letters = len(some) - len(some.translate(None, ascii_lowercase.encode()))
+    return len(data) - min(3 * some.count(b" "), 3 * letters // 5) * len(data) // len(some)
+
+
+def _most_output_tokens(body: Body, rates: Rates) -> int:
+    limit = output_limit(body)
+    if limit is None:
+        limit = rates.max_output_tokens or min(rates.context_tokens or _LARGEST_OUTPUT_TOKENS, _LARGEST_OUTPUT_TOKENS)
+    return limit * answers_asked(body)
+
+
+def charge_usd(call: Call, body: Body, data: bytes, rates: Rates | None) -> float:
+    """What to count for a finished attempt. A count that is missing, or zero, is taken at its bound."""
+    usage, error = call.usage, call.error or ""
+    turned_away = error.startswith("http_") and call.status not in _TIMED_OUT_UPSTREAM
+    unserved = error == "connection_failed" or (error == "error_in_body" and not usage.input_tokens)
+    if rates is None or turned_away or unserved:
         return 0.0
-    if call.error and call.error.startswith("http_") and call.status not in _TIMED_OUT_UPSTREAM:
-        return 0.0
-    if call.error == "error_in_body" and call.usage.input_tokens is None:
-        return 0.0
-    cost = None if call.error else cost_usd(call.usage, rates)
-    return reserved_usd if cost is None else max(cost, call.usage.reported_cost_usd or 0.0)
+    output_tokens = None if error else usage.output_tokens
+    cost = cost_usd(usage, rates) if usage.input_tokens and output_tokens else None
+    if cost is None:
+        if not (error or output_tokens) and output_limit(body) is None:
+            # The model's maximum would use up any cap in a few calls, and a whole answer says more than that.
+            unseen = (_UNSEEN_TOKENS + _UNSEEN_TOKENS_PER_S * (call.total_s or 0)) * answers_asked(body)
+            output_tokens = min(len(orjson.dumps(call.body)) + round(unseen), _most_output_tokens(body, rates))
+        cost = worst_usd(body, data, rates, usage.input_tokens, output_tokens)
+    return max(cost, usage.reported_cost_usd or 0.0)
 
 
 def require_prices(prices: PriceBook, paid_routes: list[str]) -> None:

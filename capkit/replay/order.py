@@ -8,7 +8,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from capkit.apis.prompt import prompt_blocks
-from capkit.apis.requests import model_of
+from capkit.apis.requests import has_signed_reasoning, model_of
 from capkit.config import Config
 from capkit.replay.prepare import routes_of
 from capkit.runs.records import CallKey
@@ -94,12 +94,12 @@ class Prompt(Struct):
     shared_bytes: int
 
 
-def link_jobs(jobs: list[Job]) -> dict[str, Prompt]:
+def link_jobs(jobs: list[Job], tagging: bool) -> dict[str, Prompt]:
     """Make each job wait for the first call of its prefix, the turn before it, and its own earlier run.
 
     Only the jobs given count, so after a resume each prefix is written once again before the rest read it.
     """
-    prompts = _prompts(list({job.row.id: job.row for job in jobs}.values()))
+    prompts = _prompts(list({job.row.id: job.row for job in jobs}.values()), tagging)
     latest: dict[tuple[str, str], Job] = {}
     first: dict[tuple[str | None, str], Job] = {}
     last_turn: dict[tuple[str | None, str, int], Job] = {}
@@ -121,13 +121,16 @@ def link_jobs(jobs: list[Job]) -> dict[str, Prompt]:
     return prompts
 
 
-def _prompts(rows: list[Row]) -> dict[str, Prompt]:
+def _prompts(rows: list[Row], tagging: bool) -> dict[str, Prompt]:
     first_with: dict[int, str] = {}
     prompts = {}
     for row in rows:
         prompt = prompts[row.id] = Prompt(None, 0, 0)
-        prefix = hash(model_of(row.request))
-        for block in prompt_blocks(row.api, row.request):
+        blocks = prompt_blocks(row.api, row.request)
+        # An unmarked row writes no entry for a marked one, nor a tagged row for one that goes untagged.
+        marked, untagged = any(block.ttl_s for block in blocks), tagging and has_signed_reasoning(row.request)
+        prefix = hash((model_of(row.request), marked, untagged))
+        for block in blocks:
             steps = [(hash((prefix, block.digest)), block.size_bytes)]
             # Automatic caches also match the start of one long text whose end varies.
             if block.size_bytes > _HEAD_CHARS and (text := block.text):

@@ -17,6 +17,7 @@ from capkit.apis.requests import (
 )
 from capkit.apis.tags import with_tag
 from capkit.apis.translate import Untranslatable, translate
+from capkit.apis.usage import stream_reports_usage
 from capkit.config import Config, Route
 from capkit.errors import CapkitError, suggest
 from capkit.sample import Row
@@ -30,6 +31,7 @@ class Survey(Struct):
     skipped: Counter[str]
     not_carried: dict[str, Counter[str]]
     added: Counter[str]
+    without_usage: int = 0  # rows that are streamed and do not ask for token counts
 
 
 def routes_of(row: Row, config: Config) -> list[str]:
@@ -82,8 +84,8 @@ def survey(rows: list[Row], config: Config) -> Survey:
     for row in rows:
         try:
             prepared = {name: body_for(row, name, config) for name in routes_of(row, config)}
-        except Untranslatable as reason:
-            found.skipped[f"cannot be translated ({reason}); give the row a body for that route under `requests`"] += 1
+        except Untranslatable as error:
+            found.skipped[f"cannot be translated: {error}"] += 1
             continue
         effect = next(filter(None, (side_effect(body) for body, _, _ in prepared.values())), None)
         if effect and not config.replay.allow_side_effects:
@@ -96,6 +98,10 @@ def survey(rows: list[Row], config: Config) -> Survey:
             found.models[name].setdefault(model, original or model)
             if not_carried:
                 found.not_carried.setdefault(name, Counter()).update(not_carried)
+        found.without_usage += any(
+            is_streamed(body) and not stream_reports_usage(config.routes[name].api, body)
+            for name, (body, _, _) in prepared.items()
+        )
         if _needs_output_limit(row, config):
             found.added[f"an output limit of {config.replay.output_limit:,} tokens, on every route"] += 1
         if config.replay.stream not in (None, is_streamed(row.request)):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from capkit.runs.load import Run
 from capkit.runs.records import Call, Entry, Exchange, read_call
 
 _MAX_UNDERSTUDIES = 2
+_MAX_PASSED_OVER = 25  # calls in a row on one route that do not fit under the cap
 
 
 class Sender:
@@ -44,6 +46,7 @@ class Sender:
         self.calls: list[Call] = []
         self.stopped: str | None = None
         self.refusal: tuple[str, str] | None = None  # the route and its reason
+        self.unmet_usd = math.inf  # the smallest worst case that did not fit under the cap
         self._ready = [job for job in jobs if not job.waits]
         heapify(self._ready)
         self._active = 0
@@ -56,6 +59,8 @@ class Sender:
         self._held: list[Job] = []
         self._failures: dict[str, list[Call]] = defaultdict(list)
         self._last_reason: dict[str, str] = {}
+        self._passed_over: Counter[str] = Counter()
+        self._overrun_usd: dict[str, float] = defaultdict(float)  # the most that a route charged above a worst case
 
     def stop(self, why: str) -> None:
         """Start nothing more, and let the calls in flight finish: they are paid for."""
@@ -76,6 +81,8 @@ class Sender:
             threads.shutdown(wait=False)
         if error := next(filter(None, errors), None):
             raise error
+        if self.unmet_usd < math.inf:
+            self.stop("cap")
         if not self.stopped and (silent := [route for route in self._on_trial if self._failures[route]]):
             self._refuse(silent[0])
         if self.stopped:
@@ -117,14 +124,14 @@ class Sender:
         return None
 
     async def _send(self, job: Job, session: aiohttp.ClientSession, threads: ThreadPoolExecutor) -> Call | None:
-        """Make one call, with its retries. None if the run stopped before it had an outcome."""
+        """Make one call, with its retries. None if the cap or a stop kept it from an outcome."""
         settings, api = self._config.replay, self._config.routes[job.route].api
         body, _, tagged = body_for(job.row, job.route, self._config, self._tags.get(job.route))
         pieces = serialise(body)
         data = b"".join(pieces)
         model = model_of(body)
         rates = self._run.prices[job.route].get(model or "")
-        reserved_usd = worst_usd(body, len(data), rates)
+        bound_usd = worst_usd(body, data, rates)
         exchange = Exchange(
             job.row.id,
             job.route,
@@ -136,8 +143,9 @@ class Sender:
             self._writer.store(pieces),
         )
         while True:
+            reserved_usd = bound_usd + self._overrun_usd[job.route]
             if not await self.budget.reserve(reserved_usd):
-                self.stop("cap")
+                self._pass_over(job, reserved_usd)
                 return None
             charged_usd = 0.0
             try:
@@ -147,11 +155,12 @@ class Sender:
                 await attempt(exchange, self._endpoints[job.route], job.row.headers, data, session, threads, settings)
                 exchange.attempts.append(exchange.failure or exchange.status or 0)
                 call = read_call(exchange, job.row, api)
-                charged_usd = charge_usd(call, rates, reserved_usd)
+                charged_usd = charge_usd(call, body, data, rates)
+                self._overrun_usd[job.route] = max(self._overrun_usd[job.route], charged_usd - bound_usd)
                 # A route that has never been reached is more likely misspelt than busy.
                 unreached = call.error == "connection_failed" and job.route in self._on_trial
-                tries = len(exchange.attempts)
-                wait_s = retry_after_s(call, tries) if tries <= min(settings.retries, 1 if unreached else 99) else None
+                tries, retries = len(exchange.attempts), min(settings.retries, 1) if unreached else settings.retries
+                wait_s = retry_after_s(call, tries) if tries <= retries else None
                 if wait_s is None:
                     if call.error:
                         self._last_reason[job.route] = reason(call, exchange.text)
@@ -163,6 +172,7 @@ class Sender:
 
     def _finish(self, job: Job, call: Call) -> None:
         self.calls.append(call)
+        self._passed_over[job.route] = 0
         failures = self._failures[job.route]
         if not has_answered(call):
             failures.append(call)
@@ -171,8 +181,21 @@ class Sender:
         elif not self.refusal:
             failures.clear()
             self._on_trial.discard(job.route)
+        self._release(job, cached=not call.error)
+        if self._watch:
+            self._watch(call)
+
+    def _pass_over(self, job: Job, usd: float) -> None:
+        """One dear row, such as a PDF, should not end a run that has room for the others."""
+        self.unmet_usd = min(self.unmet_usd, usd)
+        self._passed_over[job.route] += 1
+        if self._passed_over[job.route] >= _MAX_PASSED_OVER:
+            self.stop("cap")
+        self._release(job, cached=False)
+
+    def _release(self, job: Job, cached: bool) -> None:
         followers = job.followers
-        if call.error and followers and job.understudy < _MAX_UNDERSTUDIES:
+        if not cached and followers and job.understudy < _MAX_UNDERSTUDIES:
             # Nothing was cached, so the next call of this prefix goes alone in its place.
             followers[0].followers += followers[1:]
             followers[0].understudy = job.understudy + 1
@@ -181,8 +204,6 @@ class Sender:
             waiting.waits -= 1
             if not waiting.waits:
                 heappush(self._ready, waiting)
-        if self._watch:
-            self._watch(call)
 
     def _refuse(self, route: str) -> None:
         self.refusal = self.refusal or (route, self._last_reason[route])

@@ -23,15 +23,20 @@ from capkit.replay.order import Job, link_jobs, plan_jobs
 from capkit.replay.prepare import survey
 from capkit.replay.progress import drive
 from capkit.replay.sender import Sender
-from capkit.replay.wire import endpoint_of
+from capkit.replay.wire import endpoints_of
 from capkit.runs import Call, Plan, RouteInfo, Run, default_folder, load_plan, load_run, private_folder, recorded_run
 from capkit.runs.folder import CALLS, PLAN, Writer, fingerprint, outermost, rows_sha256, writing
 from capkit.runs.load import assemble_run
 from capkit.runs.recorded import recorded_models
 from capkit.runs.records import Entry
 from capkit.sample import Row, Sample
+from capkit.text import counted, usd
 
 _SHAPING_SETTINGS = ("stream", "output_limit", "repeat_share", "seed", "isolate_caches", "allow_side_effects")
+_NO_USAGE = (
+    "the stream does not ask for token counts. If none come, caching and cost will be unknown, and the cap will count "
+    "far more than is spent. `stream = true` under [replay] asks for them, in a new run."
+)
 
 
 def send(
@@ -90,6 +95,8 @@ def send(
         with _opened(plan, rows, config, run_dir, found.models) as (run, writer):
             done = {call.key for call in run.calls}
             if jobs := [job for job in jobs if job.key not in done]:
+                if found.without_usage:
+                    tell(f"In {counted(found.without_usage, 'row')}, {_NO_USAGE}")
                 run = _sitting(run, jobs, config, writer, spent_usd, watch, expect_errors)
             return run
 
@@ -147,8 +154,7 @@ def _opened(
     is_new = not (run_dir and Path(str(run_dir), PLAN).exists())
     if is_new:
         # A missing key or price should leave no folder behind.
-        for name in paid_routes:
-            endpoint_of(name, config.routes[name])
+        endpoints_of({name: config.routes[name] for name in paid_routes})
         plan = priced()
     identity = (plan.rows_sha256, plan.routes, plan.settings)
     folder = private_folder(run_dir) if run_dir else default_folder(plan.kind, identity)
@@ -192,7 +198,7 @@ def _sitting(
     expect_errors: bool,
 ) -> Run:
     """Announce the spend, send the jobs, and return the run with their calls."""
-    endpoints = {name: endpoint_of(name, route) for name, route in config.routes.items()}
+    endpoints = endpoints_of(config.routes)
     free = all(route.simulated for route in config.routes.values())
     cap_usd = config.replay.max_usd
     if cap_usd is None:
@@ -204,16 +210,16 @@ def _sitting(
         model = model_of(job.row.requests.get(job.route, job.row.request))
         return run.prices[job.route].get(config.routes[job.route].model_for(model) or "")
 
-    low_usd, high_usd = expected_usd(jobs, link_jobs(jobs), rates_of)
+    tagging = run.plan.settings["tag"] and config.replay.isolate_caches
+    low_usd, high_usd = expected_usd(jobs, link_jobs(jobs, tagging), rates_of)
     tell(
         f"Sending {len(jobs):,} calls{' to the sandbox (simulated: nothing is charged)' * free}. Expected spend: about "
         f"USD {low_usd:,.2f} if shared prefixes are cached, USD {high_usd:,.2f} if not"
         + f"; the cap is USD {cap_usd:,.2f}, of which USD {spent_usd:,.2f} is used" * (cap_usd < math.inf)
         + f".\nIf this run is interrupted, resume it with:\n  {resume}"
     )
-    tagging = run.plan.settings["tag"] and config.replay.isolate_caches
     tags = {name: route_tag(run.plan.nonce, name) for name in config.routes if tagging}
-    budget = Budget(cap_usd, spent_usd, lambda usd: writer.note(Entry(usd=usd)))
+    budget = Budget(cap_usd, spent_usd, lambda amount: writer.note(Entry(usd=amount)))
     sender = Sender(run, jobs, config, endpoints, tags, writer, budget, watch, expect_errors)
     drive(sender, len(jobs), resume)
 
@@ -225,10 +231,13 @@ def _sitting(
             f"Its whole answers are in {writer.folder / CALLS}. Once it answers again, resume with:\n  {resume}"
         )
     if run.stopped == "cap":
-        advice = f"Raise `max_usd` under [replay] and resume with:\n  {resume}"
+        advice = (
+            f"The next call could cost {usd(sender.unmet_usd)}, counting the model's longest answer if the request "
+            f"sets no limit. Raise `max_usd` under [replay] and resume with:\n  {resume}"
+        )
         if not run.calls and not spent_usd:
-            raise CapkitError(f"The first call's worst case is above the cap of USD {cap_usd:,.2f}. {advice}")
-        tell(f"Stopped by the cap of USD {cap_usd:,.2f} after {len(run.calls):,} of {run.plan.calls:,} calls. {advice}")
+            raise CapkitError(f"Nothing was sent: a call's worst case is above the cap of {usd(cap_usd)}. {advice}")
+        tell(f"Stopped by the cap of {usd(cap_usd)} after {len(run.calls):,} of {run.plan.calls:,} calls. {advice}")
     else:
         tell(f"Done: {len(sender.calls):,} calls, {sum(bool(call.error) for call in sender.calls):,} failed.")
     return run

@@ -18,6 +18,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import orjson
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capkit.apis.http import default_headers, is_credential, is_useful_header, key_header
 from capkit.config import Replay, Route, load_function
@@ -27,8 +28,8 @@ from capkit.runs.records import Exchange
 
 MAX_RESPONSE_BYTES = 64 * 2**20
 _KEPT_OF_OVERSIZED_BYTES = 2**16
-# Blanking a short string or a plain word, such as a provider's name, would damage answers that contain it.
-_NO_SECRET = re.compile(r".{0,7}|[a-z]{8,11}")
+# Blanking a few characters or a plain word, such as a provider's name, would damage answers that contain them.
+_NO_SECRET = re.compile(r".{0,5}|[a-z]{6,11}|\w{6,7}")
 
 
 class Endpoint(Struct, frozen=True):
@@ -45,8 +46,16 @@ class Endpoint(Struct, frozen=True):
         return "<Endpoint>"
 
 
-def endpoint_of(name: str, route: Route) -> Endpoint:
-    """Resolve a route's variables, proxy and function, so that a missing one stops the run before it starts."""
+def endpoints_of(routes: dict[str, Route]) -> dict[str, Endpoint]:
+    """Resolve each route's variables, proxy and function, so that a missing one stops the run before it starts."""
+    endpoints = {name: _endpoint_of(name, route) for name, route in routes.items()}
+    # A gateway can echo the key that it uses upstream, which may be another route's. JSON may escape its slashes.
+    known = {secret for endpoint in endpoints.values() for secret in endpoint.secrets}
+    secrets = sorted(known | {secret.replace("/", "\\/") for secret in known}, key=len, reverse=True)
+    return {name: replace(endpoint, secrets=tuple(secrets)) for name, endpoint in endpoints.items()}
+
+
+def _endpoint_of(name: str, route: Route) -> Endpoint:
     headers: dict[str, str] = {}
     secrets = []
     if route.key_env:

@@ -71,8 +71,8 @@ def serialise(body: Body) -> list[bytes]:
 
 
 def fingerprint(value: Any) -> str:
-    """A short hash of settings."""
-    return sha256(msgspec.json.encode(value)).hexdigest()[:16]
+    """A short hash of settings, in whatever order their keys were written."""
+    return sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
 
 
 def rows_sha256(rows: list[Row]) -> str:

@@ -8,6 +8,7 @@ from capkit.cache.calls import Seen, first_pass
 from capkit.cache.outcomes import COLD, NEVER_ASKED, TOO_SHORT
 from capkit.cache.tables import break_table, delivery_table
 from capkit.cost import working as work
+from capkit.cost.demand import duration
 from capkit.cost.study import Study
 from capkit.show.page import say, table
 from capkit.text import counted, usd
@@ -40,8 +41,9 @@ def delivery(by_route: Calls) -> None:
     ]
     if rows := len({call.row for call in untagged if call.outcome not in (TOO_SHORT, NEVER_ASKED)}):
         say(
-            f"{counted(rows, 'row')} went without a route tag, as signed reasoning must, so the routes shared the "
-            "provider's cache. Their cached shares flatter whichever route came second; the costs credit neither."
+            f"On {counted(rows, 'row')} the routes shared the provider's cache, because a request with signed "
+            "reasoning cannot be tagged to keep them apart. The cached share flatters whichever route came second; "
+            "the costs allow for that."
         )
 
 
@@ -54,31 +56,43 @@ def causes(by_route: Calls) -> None:
             f"No prefix is seen to break, expire or miss. {counted(cold, 'call')} used a prefix for the first time."
         )
     totals = frame.groupby("cause")["calls"].sum().sort_values(ascending=False)
-    say(
-        "Calls that missed, by cause. "
-        + " ".join(f"{str(cause).capitalize()}: {calls:,}." for cause, calls in totals.items())
-    )
+    reasons = "; ".join(f"{cause}, {calls:,}" for cause, calls in totals.items())
+    say(f"{counted(int(totals.sum()), 'call')} missed the cache. By cause: {reasons}.")
     table(frame.loc[:, (frame != "").any()].drop(columns=["route"] * (len(by_route) == 1)))
 
 
-def gap_sentence(study: Study, route: str) -> str:
-    """What a route costs beyond the baseline, with its range, or why that is unknown."""
-    monthly = study.model.demand.calls_per_day is not None
-    key, period = ("monthly_gap_usd", "a month") if monthly else ("gap_usd_per_1000_calls", "per 1,000 calls")
+def money_keys(study: Study) -> tuple[str, str, str]:
+    """The keys of a route's cost and gap, and their period: a month if the traffic is known."""
+    if study.model.demand.calls_per_day is None:
+        return "usd_per_1000_calls", "gap_usd_per_1000_calls", "per 1,000 calls"
+    return "monthly_usd", "monthly_gap_usd", "a month"
+
+
+def gap_sentence(study: Study, route: str, brief: bool = False) -> str:
+    """What a route costs beyond the baseline, with its range, or why that is unknown. `brief` suits a headline."""
+    _, key, period = money_keys(study)
     figures = study.routes[route]
     gap, ends = figures[key], figures[f"{key}_range"]
+    if brief and gap is None:
+        return "What it costs is unknown."
     if ends is None:
         return (
             f"The cost of `{route}` is unknown: only {figures['priced_share']:.0%} of the traffic has prices and "
             "token counts on both routes."
         )
     low, high = map(usd, ends)
-    if gap is None:
+    between = f"{low} to {high}" + ", where a minus is a saving" * ("-" in low)
+    if gap is None and any(study.priced[name].profile.unreported.any() for name in (route, study.run.baseline)):
         return (
             f"The cost of `{route}` is unknown, because nothing reports what was cached. From fully cached to "
             f"uncached, it is {low} to {high} {period} more than the baseline."
         )
-    spread = f" (range {low} to {high})" if low != high else ""
+    if gap is None:
+        return (
+            f"Whether `{route}` costs more or less depends on how often production reuses these prompts, which the "
+            f"sample does not show: the gap {period} is {between}. Real arrivals (`log` under `[traffic]`) settle it."
+        )
+    spread = f" (range {between})" if low != high else ""
     if usd(abs(gap)) == usd(0):
         return f"`{route}` costs the same as the baseline{spread}."
     return f"`{route}` costs {usd(abs(gap))} {period} {'more' if gap > 0 else 'less'} than the baseline{spread}."
@@ -88,23 +102,29 @@ def working(study: Study) -> None:
     """The gap, then each step from the price of a call to the cost of a month, then the gap's parts and workloads."""
     for route in list(study.routes)[1:]:
         later_s = work.ttft_gap_s(study.calls[route])
-        wait = later_s and f"{1000 * abs(later_s):,.0f} ms {'later' if later_s > 0 else 'sooner'}"
-        say(gap_sentence(study, route) + (f" At the median its first token comes {wait}." if wait else ""))
+        later_ms = round(1000 * (later_s or 0))
+        wait = f"{abs(later_ms):,} ms {'later' if later_ms > 0 else 'sooner'}" if later_ms else "just as soon"
+        say(
+            gap_sentence(study, route)
+            + f" Its answers typically start {wait} (median time to first token)." * (later_s is not None)
+        )
     if all(figures["usd_per_1000_calls_range"] is None for figures in study.routes.values()):
         return
     steps = work.working(study)
     say(
-        "The working, for a mean call. Writes times the written price, reads times the read price, and so on, add up "
-        "to the total. Other input includes what is written anew on every call."
+        f"{study.model.demand.assumptions[0]} The prefix is the start of a prompt that calls have in common. A call "
+        "writes it to the cache, reads it from there, or sends it uncached. Each count below times its price gives "
+        "a cost, and the costs add up to the total. Tokens and prices are averages over the calls."
     )
+    decimals = [0 if "tokens" in step or "reusable" in step else 6 if "USD for" in step else 2 for step in steps.index]
+    steps = steps.apply(lambda column: [round(value, places) for value, places in zip(column, decimals, strict=True)])
     table(steps, dict.fromkeys(steps.columns, _amount))
     parts = work.gap_parts(study)
     if not parts.empty and parts["gap"].abs().max() > 0.005:
-        say(f"The gap and its parts, {_period(study)}:")
+        say(f"The gap is the cost beyond the baseline's. Its parts, {_period(study)}:")
         table(parts, dict.fromkeys(parts.columns[1:], usd))
     if len(study.rows_of) > 1:
-        monthly = study.model.demand.calls_per_day is not None
-        cost, gap = ("monthly_usd", "monthly_gap_usd") if monthly else ("usd_per_1000_calls", "gap_usd_per_1000_calls")
+        cost, gap, _ = money_keys(study)
         rows: dict[str, dict[str, Any]] = {}
         for entry in sorted(study.workloads, key=lambda entry: -entry["share"]):
             row = rows.setdefault(entry["workload"], {"workload": entry["workload"], "share of calls": entry["share"]})
@@ -122,19 +142,22 @@ def lifetimes(study: Study) -> None:
         return say("Which lifetime is cheaper depends on the traffic, which is not given; the plot shows how.")
     rules = work.lifetime_rules(study)
     if not rules.empty:
-        say(f"{headline_rule(study.calls)} Costs are {_period(study)}.")
+        say(f"{_headline_rule(study.calls)} The cost {_period(study)} under each rule:")
         table(rules, {"cost": usd, "gap": usd})
     choice(work.lifetime_choice(study), _period(study))
 
 
-def headline_rule(by_route: Calls) -> str:
+def _headline_rule(by_route: Calls) -> str:
     """Which lifetime rule the headline figures follow."""
     rules = {call.ask.rule for calls in by_route.values() for call in calls if call.ask.size}
     if {rule.refresh for rule in rules} == {False}:
-        return "The headline takes the lifetime to run from the write."
+        return "The figures above count a cache entry's lifetime from its write."
     if all(rule.refresh for rule in rules):
-        return "The headline takes each read to restart the lifetime. The common recipe counts it from the write."
-    return "The headline follows each provider's own rule; both rules are shown for all models."
+        return (
+            "The figures above take each read to restart a cache entry's lifetime, as most providers do. "
+            "Counting it from the write instead means more writes."
+        )
+    return "The figures above follow each provider's rule on whether a read restarts a cache entry's lifetime."
 
 
 def choice(frame: pd.DataFrame, period: str) -> None:
@@ -142,17 +165,14 @@ def choice(frame: pd.DataFrame, period: str) -> None:
     if frame.empty:
         return say("No priced workload here has a choice of lifetime.")
     better = frame[frame["cheapest"].notna() & (frame["cheapest"] != frame["asks for"])]
-    advice = "; ".join(f"`{row.workload}`, {row.cheapest}" for row in better.head(5).itertuples())
+    advice = "; ".join(f"`{row.workload}` with {row.cheapest}" for row in better.head(5).itertuples())
     say(
-        (
-            f"Another choice would be cheaper for: {advice}."
-            if advice
-            else "Every workload asks for its cheapest lifetime."
-        )
-        + f" Costs are {period}. Below the break-even hit rate, caching costs more than not caching."
+        f"These would cost less: {advice}." if advice else "Every workload already asks for its cheapest lifetime.",
+        f"The table gives the cost {period} of each choice. Break-even is the share of calls that must find the "
+        "cache for caching to cost less than no cache.",
     )
     money = dict.fromkeys(("no cache", "usual lifetime", "longer lifetime"), usd)
-    table(frame, {**money, "break-even hit rate": ".1%", "with the longer": ".1%"})
+    table(frame, money | dict.fromkeys(("break-even, usual", "break-even, longer"), ".1%"))
 
 
 def assumptions(study: Study) -> None:
@@ -161,8 +181,7 @@ def assumptions(study: Study) -> None:
     kinds = {clock.kind for clock in model.layers.clocks}
     notes = [
         *model.demand.assumptions,
-        "The replay shows how many tokens each route can cache; production's timing decides how often they are read.",
-        "Both routes are priced with the baseline's output, so answers of different lengths do not move the gap.",
+        "All routes are priced with the baseline's output, so answers of different lengths do not move the gap.",
         *cache_assumptions(study.calls),
     ]
     if "conversation" in kinds and model.demand.turns is None:
@@ -181,7 +200,10 @@ def assumptions(study: Study) -> None:
             notes.append(f"Only {share:.1%} of the traffic could be priced on `{name}`; the rest is left out.")
     if study.run.stopped:
         notes.append("The run is incomplete, so the rows that were answered stand in for the rest of their workload.")
-    say(" ".join(notes), "A range covers both lifetime rules, sampling error, and whatever the counters leave open.")
+    say(
+        " ".join(notes),
+        "A range covers both lifetime rules, sampling error, and what the sample or the counts leave open.",
+    )
     prices(study.calls)
 
 
@@ -189,7 +211,7 @@ def cache_assumptions(by_route: Calls) -> list[str]:
     """A sentence for each model whose lifetime is capkit's assumption."""
     rules = {call.model: call.ask.rule for calls in by_route.values() for call in calls if call.ask.size}
     return [
-        f"No lifetime is documented for {model}; {work.lifetime_words(rule.ttl_s)} is used (`ttl_s` under `[traffic]`)."
+        f"No lifetime is documented for {model}; {duration(rule.ttl_s)} is used (`ttl_s` under `[traffic]`)."
         for model, rule in list(rules.items())[:5]
         if not rule.documented
     ]
@@ -205,10 +227,10 @@ def prices(by_route: Calls) -> None:
 
 
 def _period(study: Study) -> str:
-    return "per 1,000 calls" if study.model.demand.calls_per_day is None else "a month"
+    return money_keys(study)[2].replace("a month", "per month")
 
 
 def _amount(value: float) -> str:
-    """A figure with enough digits to redo the next step."""
-    rounded = round(value, 6 if abs(value) < 0.5 else 2) + 0.0
-    return f"{rounded:,f}".rstrip("0").rstrip(".") if abs(value) < 0.5 else f"{rounded:,.2f}".removesuffix(".00")
+    """A figure that is already rounded, with no needless zeros beyond the cents."""
+    whole, _, decimals = f"{value + 0.0:,.6f}".rstrip("0").partition(".")
+    return f"{whole}.{decimals:0<2}" if decimals else whole

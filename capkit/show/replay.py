@@ -6,6 +6,7 @@ import pandas as pd
 
 from capkit.investigation import Investigation
 from capkit.show import page
+from capkit.show.costs import gap_sentence, money_keys
 from capkit.summary import route_stats
 from capkit.text import counted, usd
 
@@ -54,33 +55,14 @@ def _verdict(found: Investigation, route: str) -> str:
         reviews = sum(finding.severity == "review" for finding in own)
         verdict = f"Route {route} showed no loss on {counted(pairs, 'request')}"
         verdict += f", with {counted(reviews, 'point')} to review." if reviews else "."
-    gap, unit = _gap(found, route)
-    if gap is None:
-        return f"{verdict} What it costs is unknown."
-    if abs(gap) < 0.005:
-        return f"{verdict} It costs the same as {found.run.baseline}."
-    return f"{verdict} It costs {usd(abs(gap))} {'more' if gap > 0 else 'less'} {unit} than {found.run.baseline}."
-
-
-def _is_monthly(found: Investigation) -> bool:
-    return found.study.model.demand.calls_per_month is not None
-
-
-def _gap(found: Investigation, route: str) -> tuple[float | None, str]:
-    money = found.study.routes[route]
-    if _is_monthly(found):
-        return money["monthly_gap_usd"], "a month"
-    return money["gap_usd_per_1000_calls"], "per 1,000 calls"
+    return f"{verdict} {gap_sentence(found.study, route, brief=True)}"
 
 
 def _figures(found: Investigation) -> dict[str, str]:
     run, stats = found.run, route_stats(found.run)
-    cost, gap = (
-        ("monthly_usd", "monthly_gap_usd") if _is_monthly(found) else ("usd_per_1000_calls", "gap_usd_per_1000_calls")
-    )
+    cost, gap, unit = money_keys(found.study)
     figures = {}
     for route, money in found.study.routes.items():
-        unit = _gap(found, route)[1]
         if route != run.baseline:
             figures[f"gap {unit}, {route}"] = _amount(money[gap], money[f"{gap}_range"])
         if len(run.routes) <= _MOST_ROUTES_WITH_DETAIL or route == run.baseline:
@@ -109,7 +91,7 @@ def _next_steps(found: Investigation) -> list[str]:
         measured = [line["workload"] for line in found.study.workloads if line["route"] == route and line["pairs"]]
         if (clear := [name for name in measured if name not in harmed]) and losses and all(f.workloads for f in losses):
             steps.append(f"Consider moving only what showed no loss on {route}: {', '.join(clear[:8])}.")
-    if not _is_monthly(found):
+    if found.study.model.demand.calls_per_day is None:
         steps.append(
             "Put `calls_per_day` under `[traffic]` for monthly figures. The same `run_dir` sends nothing again."
         )
