@@ -50,6 +50,7 @@ def skips(paths):
         {"Time": "2027-01-15 08:00:00", "Request": MESSAGES, "Usage": None, "Response": EVENTS},
         {"time": str(EPOCH_S), "request": MESSAGES, "responses": {"direct": ANSWER, "gateway": {}}},
         {"timestamp": EPOCH_S, "request": MESSAGES, "usage": USAGE},
+        {"created_at": ISO, "time": 0.53, "request": MESSAGES, "usage": USAGE},
         {"timestamp": EPOCH_S, "request": MESSAGES, "response": "Tomorrow.", **USAGE},
         {"timestamp": ISO, "request": {"url": "/v1/messages", "body": MESSAGES}, "response": {"body": ANSWER}},
         {"timestamp": ISO, "level": "info", **MESSAGES, "usage": USAGE, "latency_ms": 80, "id": 7},
@@ -86,6 +87,12 @@ def test_fields_for_the_cache_gate():
     first, second = read(line, {"request": CHAT, "fallback": "false", "status": 529})
     assert (first.step, first.retries, first.fallback, first.simulated, first.failed) == ("plan", 2, True, True, False)
     assert (second.fallback, second.simulated, second.status, second.failed) == (False, False, 529, True)
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_an_error_logged_as_text_is_a_failure(answers):
+    lines = [{"request": CHAT, "response": json.dumps(body)} for body in ({"error": {"code": 1}}, {"error": None})]
+    assert [call.failed for call in read(*lines, answers=answers)] == [True, False]
 
 
 def test_sdk_arguments_become_a_body_without_credentials():

@@ -113,7 +113,9 @@ def _table(strata: list[Shape]) -> Iterator[str]:
         lines.append((*words, f"{shape.calls:,}", _percent(shape.share), f"{shape.rows:,}"))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        yield "  " + "  ".join(map(format, line, map("{}{}".format, "<<<<>>>", widths)))
+        yield "  " + "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<<<>>>", widths, strict=True)
+        )
     if len(strata) > _SHAPES_SHOWN:
         yield f"  and {len(strata) - _SHAPES_SHOWN:,} rarer shapes"
 

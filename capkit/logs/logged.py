@@ -67,7 +67,8 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer, ans
         api = named
     if entry.host is not None:
         host = _endpoint(str(entry.host) if "//" in str(entry.host) else f"//{entry.host}")[1] or host
-    response = _response(entry.response) if answers else None
+    may_be_error = isinstance(entry.response, str) and '"error"' in entry.response[:100]
+    response = _response(entry.response) if answers or may_be_error else None
     request, headers = entry.request, entry.headers
     if request is None:
         api = api or response_api(response)
@@ -98,7 +99,7 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer, ans
         host=host,
         timestamp_s=_time_s(entry.time, where),
         workload=shareable_label("workload", name) if (name := _name(entry.workload)) else namer.name(model, request),
-        failed=bool(entry.error) or is_error(response or entry.response),
+        failed=bool(entry.error) or (entry.response is not None and is_error(response or entry.response)),
         problem=entry.problem or (NO_REQUEST if request is None else None),
     )
     _add_details(call, entry, headers)
@@ -144,7 +145,7 @@ def _endpoint(url: str) -> tuple[str | None, str | None, bool]:
 
 
 def _tie(request: Body, answered_in: str | None) -> str:
-    return answered_in if answered_in in ("messages", "chat") and answered_in else request_api(request)
+    return str(answered_in) if answered_in in ("messages", "chat") else request_api(request)
 
 
 def _without_client_options(request: Body, headers: Any) -> tuple[Body, Body]:

@@ -14,7 +14,7 @@ from capkit.logs.patterns import sensitive_spans
 
 MAX_WORKLOADS_PER_MODEL = 30
 
-_LABEL = re.compile(r"\w[\w./:+&-]*( [\w./:+&-]+){0,3}")
+_LABEL = re.compile(r"\w[\w./:+&-]*( [\w./:+&()-]+){0,3}")
 _MACHINE_ID = re.compile(
     r"(([a-tv-z]|batch|batch_req|call|case|chatcmpl|gen|id|item|job|line|log|msg|req|request|resp|row|task|test)[-_]?)?"
     r"(\d{1,6}|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12})|(chatcmpl|gen|msg|req|resp)[-_][\w-]{8,80}",
@@ -44,6 +44,12 @@ def shareable_label(kind: str, given: str) -> str:
     given = unicodedata.normalize("NFC", given)
     plain = len(given) <= 60 and _LABEL.fullmatch(given) and not re.search(r"\d{7}", given)
     return given if plain and not sensitive_spans(given) else digest(kind, given)[:-8]
+
+
+@lru_cache(maxsize=1024)
+def shown_model(model: str | None) -> str:
+    """The name of a model that the user asked for, without its snapshot date; a digest if it is anything else."""
+    return shareable_label("model", re.sub(r"[-@]20\d{6}(?!\d)", "", model)) if model else "unnamed model"
 
 
 class WorkloadNamer:

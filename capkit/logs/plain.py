@@ -21,7 +21,7 @@ _SPELLINGS = {
     "responses": "responses",
     "model": "model modelid modelname",
     "host": "host baseurl apibase",
-    "time": "timestamp timestamps timestampms starttime startedat time ts datetime createdat created asctime date",
+    "time": "timestamp timestamps timestampms starttime startedat ts datetime createdat created asctime time date",
     "workload": "workload workflow usecase",
     "conversation": "conversation conversationid sessionid session threadid",
     "step": "step stepname",
@@ -73,7 +73,7 @@ def read_plain(value: Body) -> Entry | None:
     if isinstance(received := entry.response, dict) and "body" in received:
         entry.response = received["body"]
         entry.status = received.get("status_code") or received.get("status") or entry.status
-    if sent and is_request(entry.request):
+    if sent is not None and is_request(entry.request):
         return entry
     entry.request = None
     if entry.response is None and response_api(value):
