@@ -1,7 +1,6 @@
 """What a request body is, asks for and may set in motion."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import orjson
@@ -20,6 +19,7 @@ _ONLY_CHAT = frozenset(
     {"max_completion_tokens", "response_format", "reasoning_effort", "stream_options", "stop", "n", "seed", "user"}
     | {"parallel_tool_calls", "functions", "frequency_penalty", "presence_penalty", "logprobs", "prompt_cache_key"}
 )
+_ONLY_CONVERSE = frozenset({"inferenceConfig", "toolConfig", "modelId", "additionalModelRequestFields"})
 _BLOCK_APIS = {
     **dict.fromkeys(("tool_use", "tool_result", "image", "document", "redacted_thinking"), "messages"),
     **dict.fromkeys(("image_url", "input_audio", "file"), "chat"),
@@ -34,6 +34,11 @@ _URL_APIS = (
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _IMAGES = frozenset({"image", "image_url", "input_image"})
 _DOCUMENTS = frozenset({"document", "file", "input_file"})
+_FEATURES = {
+    **dict.fromkeys(("cache_control", "prompt_cache_breakpoint", "cachePoint"), "markers"),
+    **dict.fromkeys(_IMAGES, "images"),
+    **dict.fromkeys(_DOCUMENTS, "documents"),
+}
 # Tools that the caller runs. Any other type runs at the provider, which may charge a fee and add input.
 _CLIENT_TOOLS = re.compile(r"function|custom|namespace|bash|text_editor|computer|memory|local_shell|apply_patch")
 _USES_WITHOUT_LIMIT = 20
@@ -57,11 +62,12 @@ def certain_api(body: Body) -> str | None:
     """The API that a body is written in, or None where it is valid as both Messages and Chat."""
     if "messages" not in body:
         return "gemini" if "contents" in body else "responses"
-    if body.keys() & {"inferenceConfig", "toolConfig", "modelId", "additionalModelRequestFields"}:
+    if not _ONLY_CONVERSE.isdisjoint(body):
         return "converse"
     messages = dicts(body["messages"])
-    if messages and any("type" not in block for block in dicts(messages[0].get("content"))):
-        return "converse"
+    for block in dicts(messages[0].get("content")) if messages else ():
+        if "type" not in block:
+            return "converse"
     for tool in dicts(body.get("tools")):
         if "function" in tool or "input_schema" in tool:
             return "chat" if "function" in tool else "messages"
@@ -130,16 +136,16 @@ def with_streaming(api: str, body: Body, stream: bool) -> Body:
     return body | {"stream": True, "stream_options": (body.get("stream_options") or {}) | {"include_usage": True}}
 
 
-def _parts(body: Body) -> Iterator[Body]:
+def _parts(body: Body) -> list[Body]:
     """Every message or input item, and the blocks and tool calls inside it."""
+    parts = []
     for message in dicts(body.get("messages") or body.get("input") or body.get("contents")):
-        yield message
+        parts.append(message)
         for value in message.values():
-            if isinstance(value, list):
+            if type(value) is list:
                 for block in dicts(value):
-                    yield block
-                    if "content" in block:
-                        yield from dicts(block["content"])
+                    parts += [block, *dicts(block["content"])] if "content" in block else [block]
+    return parts
 
 
 def has_signed_reasoning(body: Body) -> bool:
@@ -158,20 +164,21 @@ def has_signed_reasoning(body: Body) -> bool:
 
 def features(body: Body) -> frozenset[str]:
     """Which of tools, thinking, markers, images, documents and streaming a request uses."""
-    parts = [body, *dicts(body.get("tools")), *dicts(body.get("system")), *_parts(body)]
-    kinds = {str(part.get("type")) for part in parts} | {key for part in parts[1:] for key in part}
-    thinking = body.get("thinking")
-    used = {
-        "tools": body.get("tools") or body.get("toolConfig") or body.get("functions"),
-        "thinking": (isinstance(thinking, dict) and thinking.get("type") != "disabled")
-        or body.get("reasoning")
-        or body.get("reasoning_effort"),
-        "markers": "cache_control" in body or kinds & {"cache_control", "prompt_cache_breakpoint", "cachePoint"},
-        "images": kinds & _IMAGES,
-        "documents": kinds & _DOCUMENTS,
-        "streaming": is_streamed(body),
-    }
-    return frozenset(name for name, present in used.items() if present)
+    tools, system, thinking = body.get("tools"), body.get("system"), body.get("thinking")
+    used = {"markers"} if "cache_control" in body else set()
+    for part in _parts(body) + dicts(tools) + dicts(system) if tools or system else _parts(body):
+        if len(part) == 2 and "role" in part:  # most parts of a log: a plain message
+            continue
+        for sign in (str(part.get("type")), *part):
+            if sign in _FEATURES:
+                used.add(_FEATURES[sign])
+    if tools or body.get("toolConfig") or body.get("functions"):
+        used.add("tools")
+    if body.get("reasoning") or body.get("reasoning_effort") or as_dict(thinking).get("type") not in (None, "disabled"):
+        used.add("thinking")
+    if is_streamed(body):
+        used.add("streaming")
+    return frozenset(used)
 
 
 def side_effect(body: Body) -> str | None:
