@@ -21,7 +21,6 @@ _MACHINE_ID = re.compile(
     re.ASCII,
 )
 _OPENING_CHARS, _OPENING_WORDS = 600, 50
-_VOLATILE = b"0123456789abcdef"
 _CALENDAR = frozenset(
     name.lower() for name in (*calendar.day_name, *calendar.day_abbr, *calendar.month_name, *calendar.month_abbr)
 ) | {"am", "pm"}
@@ -65,7 +64,7 @@ class WorkloadNamer:
             return f"{_stem(model)}-unknown"
         tools, system = stable_start(request)
         opening, names = opening_text(system, _OPENING_CHARS), tool_names(tools) if tools else ()
-        key = (model, opening.encode().translate(None, _VOLATILE)[: _OPENING_CHARS // 2], *names)
+        key = (model, _without_numbers(opening), *names)
         if (name := self._recent.get(key)) is None:
             if len(self._recent) > 10_000:
                 self._recent.clear()
@@ -84,6 +83,11 @@ class WorkloadNamer:
             return f"{stem}-other"
         known.append((words, digest(stem, " ".join(sorted(words)))[:-10]))
         return known[-1][1]
+
+
+@lru_cache(maxsize=256)
+def _without_numbers(opening: str) -> bytes:
+    return opening.encode().translate(None, b"0123456789abcdef")[: _OPENING_CHARS // 2]
 
 
 @lru_cache(maxsize=256)
