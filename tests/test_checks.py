@@ -185,6 +185,9 @@ def test_repeats_confirm_a_loss_in_a_small_sample_and_stay_out_of_its_count():
     assert found(*sides, rows=3) == {("review", "field_lost")}
     run = run_of(*sides, rows=3, runs=2)
     assert [(f.severity, f.count, f.of) for f in response_findings(run, diff_run(run))] == [("loss", 3, 3)]
+    assert found(lambda n: message(stop=None if n % 4 else "refusal"), plain, runs=2) == {
+        ("loss", "stop_reason_collapsed")
+    }
 
 
 def test_a_model_that_repeats_even_its_signature_still_shows_a_collapsed_ending():

@@ -29,7 +29,8 @@ def ending_lines(hits: list[Hit], flows: Counter[tuple[str, str]], erratic: set[
         one_meaning = _ending(new, was == "tool_call") == was
         verdict, note, sure = "changed", "renamed" if one_meaning else "the original is in another field", False
         if was != now:
-            verdict, note, sure = _other_ending(was, now, same, flows, was in erratic, repeats)
+            varies = was in erratic or not erratic.issubset(_ORDINARY)
+            verdict, note, sure = _other_ending(was, now, same, flows, varies, repeats)
         mapping = mapping_text(old, new) if verdict != "noise" and old != new else ""
         if same[0].step.event == "moved" and verdict != "lost" and not sure:
             yield line_of(same, "moved", values=mapping if note == "renamed" else "")

@@ -68,8 +68,8 @@ def one_answer(hits: Iterable[Hit], needed: int = SAME_CALL, erratic: bool = Fal
 def pair_count(hits: Sequence[Hit]) -> int:
     """Count the pairs to which any of the hits applies."""
     whole = {hit.group for hit in hits if hit.offsets is None}
-    others: set[int] = set()
+    parts: dict[Group, set[int]] = defaultdict(set)
     for hit in hits:
-        if hit.offsets is not None and hit.group not in whole:
-            others.update(hit.pick(hit.group.pairs))
-    return sum([len(group.pairs) for group in whole]) + len(others)
+        if hit.offsets and hit.group not in whole:
+            parts[hit.group].update(hit.offsets)
+    return sum(len(group.pairs) for group in whole) + sum(map(len, parts.values()))
