@@ -13,13 +13,15 @@ from functools import partial
 from io import BufferedReader
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, TypeVar, cast
 
+import msgspec
 import orjson
 
 from capkit.errors import CapkitError
 
 StrPath = str | os.PathLike[str]
+Record = TypeVar("Record")
 
 FORMAT = 1
 MAX_LINE_BYTES = 64 * 2**20  # twice the largest request that Anthropic accepts
@@ -154,6 +156,16 @@ def check_format(stored: Any, path: StrPath) -> None:
         raise CapkitError(f"{path}: not in format {FORMAT}, the newest that this capkit reads. Upgrade capkit.")
     if found != FORMAT:
         raise CapkitError(f'{path}: `format` must be a whole number without quotes. Write "format": {FORMAT}.')
+
+
+def read_record(path: StrPath, kind: type[Record]) -> Record:
+    """Read a JSON file that capkit wrote from a record."""
+    stored = read_json(path)
+    check_format(stored, path)
+    try:
+        return msgspec.convert(stored, kind)
+    except msgspec.ValidationError as error:
+        raise CapkitError(f"{path} is damaged ({error}). Restore it, or start a new run.") from None
 
 
 def parse_time(value: Any) -> float:

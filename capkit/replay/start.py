@@ -53,12 +53,14 @@ def send(
     notes: dict[str, Any] | None = None,
     watch: Callable[[Call], None] | None = None,
     expect_errors: bool = False,
+    quiet: bool = False,
 ) -> Run:
     """Send each row down each route `runs` times, and return the run. Calls already in `run_dir` are not sent again.
 
     `repeat` sends a seeded subset twice. `tag` keeps the routes' caches apart, and `nonce` fixes the tags across
     several sends. `spent_usd` is earlier spend under the same cap. `notes` go into the plan. `watch` sees each call,
     and stops the run by raising. With `expect_errors`, a route that fails every call does not stop it.
+    `quiet` leaves out the opening and closing lines, for a caller that prints its own.
     """
     sample = rows if isinstance(rows, Sample) else Sample(rows, "", "", Path())
     rows = sample.rows
@@ -97,7 +99,7 @@ def send(
             if jobs := [job for job in jobs if job.key not in done]:
                 if found.without_usage:
                     tell(f"In {counted(found.without_usage, 'row')}, {_NO_USAGE}")
-                run = _sitting(run, jobs, config, writer, spent_usd, watch, expect_errors)
+                run = _sitting(run, jobs, config, writer, spent_usd, watch, expect_errors, quiet)
             return run
 
 
@@ -196,6 +198,7 @@ def _sitting(
     spent_usd: float,
     watch: Callable[[Call], None] | None,
     expect_errors: bool,
+    quiet: bool,
 ) -> Run:
     """Announce the spend, send the jobs, and return the run with their calls."""
     endpoints = endpoints_of(config.routes)
@@ -212,7 +215,8 @@ def _sitting(
 
     tagging = run.plan.settings["tag"] and config.replay.isolate_caches
     low_usd, high_usd = expected_usd(jobs, link_jobs(jobs, tagging), rates_of)
-    tell(
+    announce = (lambda _: None) if quiet else tell
+    announce(
         f"Sending {len(jobs):,} calls{' to the sandbox (simulated: nothing is charged)' * free}. Expected spend: about "
         f"USD {low_usd:,.2f} if shared prefixes are cached, USD {high_usd:,.2f} if not"
         + f"; the cap is USD {cap_usd:,.2f}, of which USD {spent_usd:,.2f} is used" * (cap_usd < math.inf)
@@ -239,5 +243,5 @@ def _sitting(
             raise CapkitError(f"Nothing was sent: a call's worst case is above the cap of {usd(cap_usd)}. {advice}")
         tell(f"Stopped by the cap of {usd(cap_usd)} after {len(run.calls):,} of {run.plan.calls:,} calls. {advice}")
     else:
-        tell(f"Done: {len(sender.calls):,} calls, {sum(bool(call.error) for call in sender.calls):,} failed.")
+        announce(f"Done: {len(sender.calls):,} calls, {sum(bool(call.error) for call in sender.calls):,} failed.")
     return run

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import msgspec
 import orjson
@@ -13,12 +13,10 @@ from msgspec.structs import replace
 from capkit.apis.answers import read_answer
 from capkit.apis.requests import Body, is_streamed, model_of
 from capkit.errors import CapkitError
-from capkit.files import StrPath, check_format, read_json
+from capkit.files import Record, StrPath, read_record
 from capkit.runs.folder import BODIES, CALLS, JOURNAL, PLAN, ROWS
 from capkit.runs.records import Call, CallKey, Entry, Exchange, Plan, PriceBook, RouteInfo, Spans, read_call
 from capkit.sample import Row, with_shared_parts
-
-Record = TypeVar("Record")
 
 
 class Run(Struct, frozen=True, dict=True):
@@ -97,12 +95,7 @@ def load_plan(path: StrPath) -> Plan:
     file = Path(path, PLAN)
     if not file.exists():
         raise CapkitError(f"{path} holds no run: it has no {PLAN}. Name a folder that a notebook made, under runs/.")
-    stored = read_json(file)
-    check_format(stored, file)
-    try:
-        return msgspec.convert(stored, Plan)
-    except msgspec.ValidationError as error:
-        raise CapkitError(f"{file} is damaged ({error}). Restore it, or start a new run.") from None
+    return read_record(file, Plan)
 
 
 def load_run(path: StrPath, rows: list[Row] | None = None) -> Run:

@@ -93,9 +93,10 @@ def gap_sentence(study: Study, route: str, brief: bool = False) -> str:
             f"sample does not show: the gap {period} is {between}. Real arrivals (`log` under `[traffic]`) settle it."
         )
     spread = f" (range {between})" if low != high else ""
+    name, than = ("It", study.run.baseline) if brief else (f"`{route}`", f"the baseline{spread}")
     if usd(abs(gap)) == usd(0):
-        return f"`{route}` costs the same as the baseline{spread}."
-    return f"`{route}` costs {usd(abs(gap))} {period} {'more' if gap > 0 else 'less'} than the baseline{spread}."
+        return f"{name} costs the same as {than}."
+    return f"{name} costs {usd(abs(gap))} {period} {'more' if gap > 0 else 'less'} than {than}."
 
 
 def working(study: Study) -> None:
