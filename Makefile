@@ -19,9 +19,9 @@ demo: $(READY) ## Replay and evaluate the examples on the sandbox, and write the
 	rm -rf runs/demo
 	mkdir -p runs/demo
 	"$(BIN)/papermill" notebooks/replay.ipynb runs/demo/replay.ipynb --no-progress-bar --log-level WARNING \
-		-p sample data/s.jsonl -p config data/capkit.example.toml -p run_dir runs/demo/replay
+		-p sample data/s.jsonl -p config data/demo.toml -p run_dir runs/demo/replay
 	"$(BIN)/papermill" notebooks/eval.ipynb runs/demo/eval.ipynb --no-progress-bar --log-level WARNING \
-		-p tasks data/tasks.jsonl -p config data/capkit.example.toml -p run_dir runs/demo/eval \
+		-p tasks data/tasks.jsonl -p config data/demo.toml -p run_dir runs/demo/eval \
 		-p replay_run runs/demo/replay
 	@echo "Open these reports:"
 	@"$(BIN)/capkit" report runs/demo/replay.ipynb
