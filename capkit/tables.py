@@ -24,19 +24,25 @@ Columns = Sequence[str] | Mapping[str, Sequence[str]]
 
 
 def read_table(
-    path: str | Path, required: Columns, optional: Columns = (), numbers: Collection[str] = ()
+    path: str | Path,
+    required: Columns,
+    optional: Columns = (),
+    numbers: Collection[str] = (),
+    labels: Collection[str] = (),
 ) -> pd.DataFrame:
     """The wanted columns under their own names, indexed by line number, without empty rows.
 
     Cells are trimmed text, and NaN where empty. A column named in `numbers` is numeric if all its cells are.
+    One named in `labels` is categorical, which is much quicker where a few names fill millions of rows.
     """
     path = Path(path)
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
             line, separator, headings = _find_header(file, path, required)
             places = match_columns(headings, required, path) | match_columns(headings, optional, path)
-            numeric = {place for name, place in places.items() if name in numbers}
-            cells = _read_cells(file, path, line, separator, len(headings), numeric)
+            kinds = {place: None for name, place in places.items() if name in numbers}
+            categories = {place: "category" for name, place in places.items() if name in labels}
+            cells = _read_cells(file, path, line, separator, len(headings), kinds | categories)
     except UnicodeDecodeError:
         raise CapkitError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
     except (OSError, EOFError, zlib.error) as error:
@@ -44,8 +50,9 @@ def read_table(
         raise CapkitError(f"Cannot read {path}: {reason}. Check the file and its name.") from None
     table = pd.DataFrame({name: _trimmed(cells[place]) for name, place in places.items()}, copy=False)
     # Exports joined end to end repeat their header.
-    repeats = [table[name].to_numpy() == headings[place].strip() for name, place in places.items()]
-    return table[~np.all(repeats, axis=0)].dropna(how="all")
+    repeats = [table[name].array == headings[place].strip() for name, place in places.items()]
+    unwanted = np.all(repeats, axis=0) | table.isna().to_numpy().all(axis=1)
+    return table[~unwanted] if unwanted.any() else table
 
 
 def match_columns(headings: Iterable[str], wanted: Columns, path: Path) -> dict[str, int]:
@@ -86,7 +93,7 @@ def _find_header(file: IO[str], path: Path, required: Columns) -> tuple[int, str
 
 
 def _read_cells(
-    file: IO[str], path: Path, header_line: int, separator: str, width: int, numeric: set[int]
+    file: IO[str], path: Path, header_line: int, separator: str, width: int, kinds: Mapping[int, str | None]
 ) -> pd.DataFrame:
     """The rows below the header, indexed by line number; a row wider than the header is refused."""
     too_wide = f"more cells than the header. Put quotes around any cell that holds {separator!r}."
@@ -99,7 +106,7 @@ def _read_cells(
                 sep=separator,
                 names=range(width + 1),  # the spare column allows a trailing separator
                 index_col=False,
-                dtype={place: object for place in range(width + 1) if place not in numeric},
+                dtype={place: kind for place in range(width + 1) if (kind := kinds.get(place, "object"))},
                 keep_default_na=False,  # "NA" and "null" may be names
                 na_values=[""],
                 skip_blank_lines=False,
@@ -121,6 +128,9 @@ def _trimmed(column: pd.Series) -> pd.Series:
     """Text without surrounding space and NaN for blanks; a numeric column as it is."""
     if column.dtype.kind in "iuf":
         return column
-    codes, distinct = pd.factorize(column.to_numpy(dtype=object))
+    labelled = column.dtype == "category"
+    codes, distinct = (column.cat.codes, column.cat.categories) if labelled else pd.factorize(column.to_numpy(object))
     texts = np.array([*(str(text).strip() or np.nan for text in distinct), np.nan], dtype=object)
+    if labelled:
+        return pd.Series(pd.Categorical(texts)[np.asarray(codes)], index=column.index)
     return pd.Series(texts[codes], index=column.index, dtype=object)  # an empty cell has code -1

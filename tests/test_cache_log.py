@@ -34,7 +34,13 @@ def test_a_changed_prompt_an_expiry_and_the_route_are_told_apart(audited):
     entries.append((1120, body(4, start="Order 7781234. "), WRITE))
     for order in (entries, [entries[1], entries[0], *entries[2:]]):
         causes = sorted(break_table(audited(order).calls)["cause"])
-        assert causes == ["expired", "our prompt changed", "the same prefix still missed, so it is the route"]
+        assert causes == ["expired", "our prompt changed", "the route (the same prefix still missed)"]
+
+
+def test_a_few_minutes_stretched_to_a_day_start_cold_only_once(tmp_path):
+    log = write_log(tmp_path / "log.jsonl", [(20 * n, request(n), usage(plain=30_010)) for n in range(6)])
+    [finding] = audit(log, settings(calls_per_day=4000)).findings
+    assert finding.monthly_usd == pytest.approx(9717, rel=0.002)
 
 
 def test_a_day_of_stripped_markers_is_priced_from_its_own_times(audited):
@@ -47,7 +53,7 @@ def test_a_short_log_gives_no_monthly_figure_unless_traffic_is_given(audited):
     entries = [(20 * n, body(n), READ if n else WRITE) for n in range(10)]
     [short], [told] = (audited(entries, config).routes.values() for config in (None, settings(calls_per_day=1000)))
     assert short["monthly_usd"] is None
-    assert told["monthly_usd"] == pytest.approx(30 * short["usd_per_1000_calls"])
+    assert told["monthly_usd"] == pytest.approx(30 * (1000 * (30 + 900 + 750) + 3000 * 3.45) / 1e6, rel=1e-3)
 
 
 def test_on_one_host_only_the_responses_api_is_flagged(audited):

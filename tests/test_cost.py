@@ -140,9 +140,63 @@ def test_each_of_many_prefixes_gets_its_share_of_the_calls():
 
 def test_prefixes_seen_once_are_not_assumed_to_be_reused():
     sample = [replace(rows(1, start=f"{word} ")[0], id=word) for word in ("hats", "cars", "figs", "maps")]
-    route = studied(sample, faithful(1) * 4, stripped(4)).routes["gateway"]
-    assert route["monthly_gap_usd"] == pytest.approx(-2700)
-    assert route["monthly_gap_usd_range"][1] == pytest.approx(LOSS, abs=2)
+    found = studied(sample, faithful(1) * 4, stripped(4))
+    assert gap(found) is None and found.findings[0].monthly_usd is None  # a saving or a loss: the sample cannot say
+    assert found.routes["gateway"]["monthly_gap_usd_range"] == pytest.approx([-2700, LOSS], abs=2)
+    assert gap(studied(sample, [usage(read=30_000)] * 4, stripped(4))) == pytest.approx(LOSS, abs=2)  # reuse is proven
+
+
+def test_a_stray_miss_on_either_route_is_not_multiplied_by_a_month():
+    once = faithful(12) + faithful(8)
+    for direct, routed in ((faithful(), once), (once, faithful())):
+        found = studied(rows(), direct, routed)
+        assert not codes(found) and gap(found) == 0
+
+
+def test_a_baseline_that_adds_its_own_markers_explains_the_gap():
+    sample = [replace(row, request=row.request | {"system": text(30_000)}) for row in rows()]
+    found = studied(sample, faithful(), stripped())
+    assert codes(found) == {("cache_partial", "loss")} and gap(found) == pytest.approx(LOSS, abs=2)
+    assert not codes(studied(sample, faithful(), faithful())) and not codes(studied(sample, stripped(), faithful()))
+
+
+def test_an_untagged_turn_after_a_tagged_one_starts_cold_on_whichever_route_goes_first():
+    sample, untagged = conversation("a", 2), {"tagged": False}
+    opening = usage(written=12_000)
+    first, second = [opening, (usage(written=14_000), untagged)], [opening, (usage(read=14_000), untagged)]
+    tagged = studied(sample, *[[opening, usage(read=12_000, written=2000)]] * 2).routes["direct"]["monthly_usd"]
+    for found in (studied(sample, first, second), studied(sample, second, first)):
+        assert not codes(found) and gap(found) == 0
+        assert found.routes["direct"]["monthly_usd"] == pytest.approx(tagged, rel=0.01)
+
+
+def test_a_partial_loss_is_priced_although_the_route_never_had_to_write():
+    sample = [conversation(name, 4)[-1] for name in "abc"]
+    direct = [usage(written=18_000), *[usage(read=10_000, written=8000)] * 2]
+    routed = [usage(plain=8010, read=10_000)] * 3
+    config = settings(calls_per_day=4000)
+    run = run_of(sample, config, direct=direct, gateway=routed)
+    again = run_of(sample, config, direct=[usage(read=18_000)] * 3, gateway=routed).calls
+    run.calls.extend(replace(call, repeat=1, started_s=call.started_s + 9) for call in again)
+    run.calls[:] = [replace(call, tagged=False) for call in run.calls]
+    assert gap(study(run, config)) == pytest.approx(120_000 * (8000 * 3 - 6000 * 0.3 - 2000 * 3.75) / 1e6, rel=0.02)
+
+
+def test_differences_between_workloads_are_no_sampling_error():
+    sample = rows(5, "big") + rows(5, "small", prefix=3000, start="Other. ")
+    found = studied(sample, faithful(5) + faithful(5, 3000), stripped(5) + stripped(5, 3000))
+    assert found.routes["gateway"]["monthly_gap_usd_range"][1] == pytest.approx(gap(found))
+
+
+def test_arrivals_that_are_only_part_of_production(tmp_path):
+    thinned = arrivals_file(tmp_path / "a.csv", np.arange(288) * 600)
+    assert gap(studied(rows(), faithful(), stripped(), settings(log=str(thinned)))) < 0
+    everything = settings(log=str(thinned), calls_per_day=4000)
+    assert gap(studied(rows(), faithful(), stripped(), everything)) == pytest.approx(LOSS, rel=0.01)
+    shift = settings(log=str(arrivals_file(tmp_path / "b.csv", np.arange(4000) * 7.2)))
+    ends = studied(rows(), faithful(), stripped(), shift).routes["gateway"]["monthly_gap_usd_range"]
+    assert ends == pytest.approx([LOSS, 3 * LOSS], rel=0.04)  # eight hours may be the whole day, or a third of it
+    assert read_demand(settings(log=str(arrivals_file(tmp_path / "c.csv", range(9)))), rows()).calls_per_day is None
 
 
 def test_upstream_caches_are_declared_or_inferred_from_misses_that_die_out():

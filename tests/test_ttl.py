@@ -103,6 +103,11 @@ def test_a_working_week_is_five_days_and_an_hour_is_no_day():
         ("a.csv", "Time;Prefix\r\n1800000000,0;a\r\n\r\n1800000090,5;a\r\n"),
         ("a.csv", "timestamp\n1800000090500\n1800000000000\n"),
         ("a.csv", "Export\nTIMESTAMP,x\n2027-01-15 08:00:00,1\n2027/01/15T09:01:30.5+01:00,2\n"),
+        ("a.txt", "2027-01-15T08:00:00Z\n\n2027-01-15T08:01:30.5Z\n"),
+        ("a.csv", "Created\n1/15/2027 8:00:00.0\n1/15/2027 8:01:30.5\n"),
+        ("a.json", "[1800000000, 1800000090.5]"),
+        ("a.log", '{"ts": 5, "labels": {"team": "a"}}\n{"ts": 95.5}\n'),
+        ("a.jsonl", '{"timestamp": 0, "hash_ids": [1]}\n{"timestamp": 90500, "hash_ids": [1]}\n'),
         ("a.jsonl", '{"timestamp": "2027-01-15T08:00:00Z"}\n{"timestamp": "2027-01-15T08:01:30.5Z"}\n'),
         ("a.jsonl", "".join(f'{{"timestamp": {t}, "request": {{"model": "m", "messages": []}}}}\n' for t in (5, 95.5))),
     ],
@@ -118,6 +123,21 @@ def test_times_as_people_save_them(tmp_path, name, content):
 def test_a_missing_or_ambiguous_time_names_its_line(tmp_path, content):
     (tmp_path / "a.csv").write_text(content.replace(",x", ",prefix"), encoding="utf-8")
     with pytest.raises(CapkitError, match="line 3"):
+        read_arrivals(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("times", "cause"),
+    [
+        ("1800000000 0 1800000009", "line 3.*years away"),
+        ("2027-01-15 2027-01-16", "no time of day"),
+        ("46388.25 46389.5", "spreadsheet"),
+        ("01/02/2027T10:00 02/02/2027T10:00", "more than one way"),
+    ],
+)
+def test_times_that_would_give_a_wrong_volume_are_refused(tmp_path, times, cause):
+    (tmp_path / "a.csv").write_text("\n".join(["timestamp", *times.split()]).replace("T", " "), encoding="utf-8")
+    with pytest.raises(CapkitError, match=cause):
         read_arrivals(tmp_path / "a.csv")
 
 

@@ -1,9 +1,7 @@
 """One successful call as the cache analysis sees it: what it asked for, could have read, and did read."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from functools import lru_cache
 from typing import TypeVar
 
 from msgspec import Struct
@@ -15,7 +13,6 @@ from capkit.cache.breaks import Break
 from capkit.cache.prompts import Prompt
 from capkit.config.costs import Traffic
 from capkit.cost.ttl import PrefixCache
-from capkit.logs.names import shareable_label
 from capkit.prices import Rates
 
 TEMPLATE_TOKENS = 64  # a server reads up to about this much of its own chat template even when cold
@@ -60,7 +57,7 @@ class Seen(Struct, kw_only=True, gc=False):
     upstream: str | None = None  # the gateway's label for the host; never shown
     change: Break | None = None
     baseline: "Seen | None" = None  # the same row and repeat on the baseline
-    priced_like: "Seen | None" = None  # the call that warmed a cache which this one shared
+    priced_like: "Seen | None" = None  # the call whose reads and writes stand in for its own, to cancel luck
     uncarried: bool = False  # capkit's own translation dropped its markers
     miscounted: bool = False  # its input count is demonstrably wrong
     warm_size: int = 0  # the prefix that earlier calls on its route left readable
@@ -91,12 +88,6 @@ class Seen(Struct, kw_only=True, gc=False):
         return size * tokens_per_byte(
             self.prompt, self.baseline.usage if self.miscounted and self.baseline else self.usage
         )
-
-
-@lru_cache(maxsize=1024)
-def shown_model(model: str | None) -> str:
-    """A model's name without its snapshot date, or a digest where the field holds anything else."""
-    return shareable_label("model", re.sub(r"[-@]20\d{6}(?!\d)", "", model)) if model else "unnamed model"
 
 
 def tokens_per_byte(prompt: Prompt, usage: Usage) -> float:
@@ -156,8 +147,9 @@ def note_warmth(calls: list[Seen]) -> None:
         ask = call.ask
         if not ask.size:
             continue
-        # A resumed run starts cold as far as blame goes, whatever the clocks say.
-        cache = caches.get(key := (call.model, call.sitting)) or caches.setdefault(key, PrefixCache(ask.rule.refresh))
+        # A resumed run starts cold as far as blame goes, and an untagged turn cannot read what a tagged one wrote.
+        key = (call.model, call.sitting, call.shares_cache)
+        cache = caches.get(key) or caches.setdefault(key, PrefixCache(ask.rule.refresh))
         if call.time_s is None:
             now, wait_s = place * 1e-9, 0.0
         else:

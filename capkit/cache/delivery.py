@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from math import log
 
 from scipy.special import bdtrc
 
@@ -28,6 +29,7 @@ from capkit.findings import Severity
 _SURE = 3  # calls that must all fail before a best-effort cache, or one with no clock, is said to fail
 _ASKED = "{count} of the {of} calls that asked for caching on a long enough prompt"
 _UNTAGGED = " Some of these calls went untagged, so the routes shared the provider's cache."
+_KEEP_STABLE = "Keep the prompt the same between calls up to its last cache marker; move what changes after it."
 _KEEP_DIRECT = "Keep these workloads on a route that caches until it is fixed."
 
 
@@ -43,6 +45,7 @@ def delivery_verdicts(calls: list[Seen], works_elsewhere: bool) -> Iterator[Verd
                 "Give the route its own body under `requests` in the sample, or use an API that takes the markers.",
                 uncarried,
             )
+        yield from _unasked_but_cached_on_the_baseline(group)
         asked = [call for call in group if call.ask.size and not (uncarried and call.uncarried)]
         for verdict in (*_unreported(asked), *_failures(asked, works_elsewhere)):
             shared = any(call.shares_cache and call.baseline and call.time_s for call in verdict.calls)
@@ -65,7 +68,7 @@ def break_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
                     "review",
                     f"Our own prompt changed on {_ASKED}: the first difference is {kind}, in the {place[0]} segment. "
                     "No route could cache past it.",
-                    "Keep that part the same between calls, or move it behind the last cache marker.",
+                    _KEEP_STABLE,
                     broken,
                     path=place[1],
                 )
@@ -74,7 +77,7 @@ def break_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
 def wasted_write_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
     """Workloads in production that only ever write, for reasons that are not the route's or are not known."""
     causes = {
-        CHANGED: ("our own prompt changes on every call", "Keep the prompt the same up to the marker."),
+        CHANGED: ("our own prompt changes on every call", _KEEP_STABLE),
         COLD: ("no prefix is ever sent twice", "Move the marker to the end of the part that calls share, or drop it."),
         EXPIRED: ("entries expire before the next call", "Ask for the longer lifetime, or drop the marker."),
         NO_PROMPT: ("the log holds no prompts that would say why", "Log whole requests for a while."),
@@ -93,13 +96,43 @@ def scattered_over(calls: list[Seen]) -> int:
     missed = [call for call in warm if call.outcome == MISSED]
     if not missed or len(missed) == len(warm):
         return 1
-    hosts = 1
-    for group in grouped(warm, lambda call: call.prompt.head_key).values():
-        misses = [call.outcome == MISSED for call in group]
-        if sum(misses[len(misses) // 2 :]) > sum(misses) / 4 and len(group) >= 8 and not _first_visits(calls, missed):
-            return 1
-        hosts = max(hosts, 1 + sum(misses))
-    return max(hosts, len({call.upstream for call in calls}))
+    prefixes = [[call.outcome == MISSED for call in g] for g in grouped(warm, lambda c: c.prompt.head_key).values()]
+    fewest = 1 + max(map(sum, prefixes))
+    hosts = max(
+        range(fewest, 3 * fewest, fewest // 8 + 1), key=lambda count: _log_chance_of_warming_up(prefixes, count)
+    )
+    rate = len(missed) / len(warm)
+    at_a_steady_rate = len(missed) * log(rate) + (len(warm) - len(missed)) * log(1 - rate)
+    if _first_visits(calls, missed):
+        return max(fewest, len({call.upstream for call in calls}))
+    return hosts if _log_chance_of_warming_up(prefixes, hosts) > at_a_steady_rate else 1
+
+
+def _log_chance_of_warming_up(prefixes: list[list[bool]], hosts: int) -> float:
+    """How likely each prefix's misses are if its calls go at random to this many hosts, and miss once on each."""
+    total = 0.0
+    for misses in prefixes:
+        warmed = 1
+        for miss in misses:
+            total += log((hosts - warmed if miss else warmed) / hosts)
+            warmed += miss
+    return total
+
+
+def _unasked_but_cached_on_the_baseline(group: list[Seen]) -> Iterator[Verdict]:
+    """The baseline may add markers itself, or the route's own requests may lack them."""
+    unasked = [call for call in first_pass(group) if not call.ask.size and call.usage.cache_read_tokens is not None]
+    pairs = [(c, c.baseline) for c in unasked if c.baseline and c.baseline.read >= c.ask.rule.min_tokens]
+    short = [call for call, baseline in pairs if call.read + call.written < baseline.read / 2]
+    if not short or len(short) < 0.8 * len(pairs):
+        return
+    if any(baseline.ask.size for _, baseline in pairs):
+        message = "This route's own requests ask for no caching on {count} calls that the baseline read from its cache."
+        yield Verdict("cache_not_asked", "review", message, "Mark them as the baseline's are, under `requests`.", short)
+    else:
+        message = "The baseline caches {count} calls that carry no marker, and this route caches far less of them."
+        remedy = "Put cache markers in the requests, or have this route add them as the baseline does."
+        yield Verdict("cache_partial", "loss" if len(short) >= _SURE else "review", message, remedy, short)
 
 
 def _unreported(asked: list[Seen]) -> Iterator[Verdict]:
@@ -180,24 +213,23 @@ def _partial(counted: list[Seen], failed: list[Seen], paired: bool, *, sure: boo
     failed = first_pass(failed)
     due, lost = sum(call.due_tokens for call in chances), sum(call.lost_tokens for call in failed)
     wins = sum(_beats_baseline(call) for call in counted)
-    beyond_chance = bdtrc(len(failed) - 1, len(failed) + wins, 0.5) < (0.01 if is_best_effort(failed[0]) else 0.05)
+    by_chance = bdtrc(len(failed) - 1, len(failed) + wins, 0.5)
+    evicts = is_best_effort(failed[0]) or any(call.baseline and call.baseline.outcome == MISSED for call in counted)
+    beyond_chance = by_chance < (0.01 if evicts else 0.05)
     always = len(failed) >= len(chances) and not wins
     share = lost / due if due else 1.0
     missed = [call for call in failed if call.outcome == MISSED]
     if is_best_effort(failed[0]):
         clear = beyond_chance or (always and len(failed) >= _SURE)
-        if not clear and not always:
+        if not clear and not always and by_chance > 0.15:
             return
     else:
         stores_less = any(call.stores_less for call in failed)  # markers decide that, so it is no matter of chance
         plateau = len(failed) - len(missed) >= _SURE  # eviction loses whole entries, not the same tail again
-        by_host = _first_visits(counted, missed)
-        clear = (
-            beyond_chance
-            or always
-            or by_host
-            or (not wins and (stores_less or plateau or (len(failed) > 1 and share >= 0.2)))
-        )
+        warming_up = paired and not evicts and by_chance * _chance_so_early(chances) < 0.005
+        often = share >= 0.2 and len(failed) >= (_SURE if len(chances) > 5 else 2) and not evicts
+        clear = always or warming_up or _first_visits(counted, missed) or (beyond_chance and (paired or share >= 0.2))
+        clear = clear or (not wins and (stores_less or plateau or often))
         if not clear and (len(failed) < 2 or wins):
             return
     if not paired and share < 0.05 and not _first_visits(counted, missed):
@@ -221,6 +253,12 @@ def _beats_baseline(call: Seen) -> bool:
     if baseline is None or not baseline.warm_size or call.shares_cache:
         return False
     return baseline.outcome in FAILURES and call.read - baseline.read > slack_tokens(baseline.read, call.read)
+
+
+def _chance_so_early(chances: list[Seen]) -> float:
+    """The chance that random misses, if several, all come this early. Misses on hosts that are warming up do."""
+    places = [place for place, call in enumerate(chances, 1) if call.outcome == MISSED]
+    return (places[-1] / len(chances)) ** len(places) if len(places) > 1 else 1.0
 
 
 def _first_visits(calls: list[Seen], missed: list[Seen]) -> bool:

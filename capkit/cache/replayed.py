@@ -7,9 +7,10 @@ from capkit.apis.prompt import prompt_blocks
 from capkit.apis.requests import Body, model_of
 from capkit.apis.usage import charged_usd
 from capkit.cache.breaks import Break, BreakFinder
-from capkit.cache.calls import Ask, Seen, note_warmth, read_ask, rule_for, shown_model
+from capkit.cache.calls import Ask, Seen, note_warmth, read_ask, rule_for
 from capkit.cache.prompts import Prompt, drop_idle_points, read_prompt
 from capkit.config.costs import Traffic
+from capkit.logs.names import shown_model
 from capkit.runs import Call, Run
 
 Sources = dict[int, Call]  # by the id() of a Seen

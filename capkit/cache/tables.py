@@ -42,7 +42,7 @@ def break_table(by_route: CallsByRoute) -> pd.DataFrame:
             if call.outcome == CHANGED and call.change:
                 counts[route, call.workload, "our prompt changed", *call.change[:3]] += 1
             elif call.outcome in FAILURES and call.warm_size:
-                counts[route, call.workload, f"the same prefix still missed, {_owner(call)}", "", "", ""] += 1
+                counts[route, call.workload, _cause(call), "", "", ""] += 1
             elif call.expired and call.outcome != READ:
                 counts[route, call.workload, "expired", "", "", ""] += 1
     columns = ["route", "workload", "cause", "segment", "block", "likely_kind", "calls"]
@@ -56,11 +56,11 @@ def cached_share(calls: Iterable[Seen]) -> float | None:
     return sum(call.read for call in counted) / total if total else None
 
 
-def _owner(call: Seen) -> str:
-    """Who is left to blame for a miss on an unchanged prefix."""
+def _cause(call: Seen) -> str:
+    """What is left to blame for a miss on an unchanged prefix."""
     if call.time_s is None and not call.baseline:
-        return "or expired: there are no times"
-    return "on the route or in a best-effort cache" if is_best_effort(call) else "so it is the route"
+        return "the route, or expiry (there are no times)"
+    return "the route, or a best-effort cache" if is_best_effort(call) else "the route (the same prefix still missed)"
 
 
 def _way(call: Seen) -> str:

@@ -1,6 +1,7 @@
 """A verdict on one group of calls, and how verdicts on several groups become one finding."""
 
 from collections.abc import Callable, Iterable
+from statistics import fmean
 from typing import NamedTuple
 
 from capkit.cache.calls import Seen, first_pass
@@ -41,11 +42,8 @@ def to_findings(
         of = max(len(calls), sum(stream in (None, call.stream) for call in first_pass(candidates)))
         scope = [calls[0].model] * several_models + [["unstreamed", "streamed"][bool(stream)]] * (stream is not None)
         message = whole.message.format(count=f"{len(calls):,}", of=f"{of:,}")
-        if whole.code == "cache_partial" and any(call.lost_tokens for call in calls):
-            read, due = (
-                sum(call.read for call in calls) / len(calls),
-                sum(call.due_tokens for call in calls) / len(calls),
-            )
+        if whole.code == "cache_partial" and (short := [call for call in calls if call.lost_tokens]):
+            read, due = fmean(call.read for call in short), fmean(call.due_tokens for call in short)
             message += f" On average they read {read:,.0f} tokens where {due:,.0f} were due."
         message += whole.detail
         findings.append(

@@ -1,6 +1,5 @@
 """The models of a run, under names that are safe to share. A digest in place of a name still shows a change."""
 
-import re
 from collections.abc import Iterable
 
 from capkit.apis.caching import model_name
@@ -8,13 +7,15 @@ from capkit.apis.gateways import known_model
 from capkit.contracts.compare import SEVERAL
 from capkit.contracts.contract import Contract
 from capkit.contracts.families import family_of, listed_family
-from capkit.logs.names import digest, shareable_label
+from capkit.logs.names import digest, shown_model
 from capkit.prices.lookup import same_model
 
 
 def model_fields(contract: Contract, requested: set[str], resolved: set[str]) -> dict[str, str | None]:
     """A record's `requested_model`, `resolved_model` and `provider_family`."""
-    shown = {name for name in requested if name == contract.requested_model or _is_plain(name)}
+    shown = {
+        name for name in requested if name == contract.requested_model or not shown_model(name).startswith("model-")
+    }
 
     def label(name: str) -> str:
         if name in shown:
@@ -32,11 +33,6 @@ def model_fields(contract: Contract, requested: set[str], resolved: set[str]) ->
         "resolved_model": _joined(map(label, resolved)),
         "provider_family": _joined(map(family, resolved)),
     }
-
-
-def _is_plain(name: str) -> bool:
-    undated = re.sub(r"[-@]20\d{6}(?!\d)", "", name)
-    return shareable_label("model", undated) == undated
 
 
 def _joined(names: Iterable[str]) -> str | None:

@@ -1,14 +1,20 @@
 """Real arrival times, and how often they would find a prefix gone from the cache."""
 
+import gzip
+import warnings
+import zlib
 from collections.abc import Hashable
+from contextlib import suppress
+from functools import cached_property
 from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.tseries.api import guess_datetime_format
 
 from capkit.apis.outline import prefix_key
 from capkit.cost.expected import DAY_S
@@ -16,13 +22,17 @@ from capkit.cost.ttl import TICKS_PER_S, tick_writes
 from capkit.errors import CapkitError
 from capkit.files import json_rows, parse_time
 from capkit.logs import Logged, read_logs
-from capkit.tables import read_table
+from capkit.tables import match_columns, read_table
 
 Integers = NDArray[np.int64]
 
 WHOLE_DAY_S = 20 * 3600  # a shorter log does not show a day's volume
-_TIME_HEADINGS = ("time", "date", "datetime", "ts", "timestamp_s", "start_time", "created_at")
-_JSON_SUFFIXES = {".json", ".jsonl", ".ndjson", ".har"}
+_TIME_HEADINGS = (
+    *("datetime", "ts", "timestamp_s", "time_s", "arrival", "arrival_s", "arrival_time", "request_time"),
+    *("start_time", "started_at", "created_at", "created", "time", "date"),
+)
+_LABELS = ("workload", "prefix", "conversation")
+_LONGEST_SPAN_S = 5 * 365 * DAY_S
 _ENOUGH_CALLS = 200_000  # for the miss rate of a prefix that gets a random share of the calls
 _LONGEST_TTL_S = 2 * DAY_S
 
@@ -52,6 +62,11 @@ class Arrivals:
 
     def __len__(self) -> int:
         return len(self.ticks)
+
+    @cached_property
+    def days(self) -> float | None:
+        """How many days of traffic the calls stand for; None if they do not show a whole day."""
+        return days_covered(np.sort(self.ticks) / TICKS_PER_S)
 
     def has(self, column: str) -> bool:
         """Whether any call names its `prefix` or `conversation`."""
@@ -123,32 +138,55 @@ def days_covered(sorted_times_s: Any) -> float | None:
 
 
 def read_arrivals(path: Path) -> Arrivals:
-    """Read a CSV file with a `timestamp` column, or a production log."""
-    if path.is_dir() or _JSON_SUFFIXES & {suffix.lower() for suffix in path.suffixes}:
+    """Read a production log, a CSV or JSON Lines file with a `timestamp` field, or a bare list of times."""
+    start = "{" if path.is_dir() else _first_line(path)
+    if start.startswith(("{", "[")):
         table = _from_json(path)
+    elif _time_or_nan(start) >= 0:
+        with _open(path) as file:
+            table = pd.DataFrame({"timestamp": {n: line.strip() for n, line in enumerate(file, 1) if line.strip()}})
     else:
-        names = ("workload", "prefix", "conversation")
-        table = read_table(path, {"timestamp": _TIME_HEADINGS}, names, numbers=("timestamp", "conversation"))
+        table = read_table(
+            path, {"timestamp": _TIME_HEADINGS}, _LABELS, ("timestamp", "conversation"), ("workload", "prefix")
+        )
     if table.empty:
         raise CapkitError(f"{path} holds no arrival times. Give one line for each call, or use calls_per_day.")
     times_s = _seconds(table.pop("timestamp"), path)
-    return Arrivals(path.name, times_s, {str(name): column.to_numpy() for name, column in table.items()})
+    return Arrivals(path.name, times_s, {str(name): column.array for name, column in table.items()})
+
+
+def _open(path: Path) -> IO[str]:
+    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig", errors="replace")
+
+
+def _first_line(path: Path) -> str:
+    """The start of a file, to tell its format by. The reader of that format reports any fault in it."""
+    with suppress(OSError, EOFError, zlib.error), _open(path) as file:
+        return file.read(1000).strip().partition("\n")[0]
+    return ""
 
 
 def _from_json(path: Path) -> pd.DataFrame:
-    """A log in any known format, or JSON Lines that hold nothing but times and names."""
-    columns = ["timestamp", "workload", "prefix", "conversation"]
-    first = None if path.is_dir() else next(json_rows(path), (0, None))[1]
-    if isinstance(first, dict) and "timestamp" in first and not any(isinstance(v, dict) for v in first.values()):
-        rows = {line: [row.get(name) for name in columns] for line, row in json_rows(path) if isinstance(row, dict)}
-        table = pd.DataFrame(rows.values(), index=list(rows), columns=columns, dtype=object)
-        return table.map(str, na_action="ignore")
-    calls = [
-        (call.timestamp_s, call.workload, _prefix(call), call.conversation)
-        for call in read_logs(path, answers=False, on_skip=lambda reason, where: None)
-        if call.timestamp_s is not None and not (call.failed or call.response_cached)
-    ]
-    return pd.DataFrame(calls, columns=columns)
+    """A log in any known format, or JSON that holds times and names but no calls."""
+    try:
+        calls = [
+            (call.timestamp_s, call.workload, _prefix(call), call.conversation)
+            for call in read_logs(path, answers=False, on_skip=lambda reason, where: None)
+            if call.timestamp_s is not None and not (call.failed or call.response_cached)
+        ]
+        return pd.DataFrame(calls, columns=["timestamp", *_LABELS])
+    except CapkitError:
+        if path.is_dir():
+            raise
+        rows = [(line, row if isinstance(row, dict) else {"timestamp": row}) for line, row in json_rows(path)]
+        fields = list(rows[0][1]) if rows else []
+        places = match_columns(fields, {"timestamp": _TIME_HEADINGS} | dict.fromkeys(_LABELS, ()), path)
+        if "timestamp" not in places:
+            raise
+    columns = {name: [row.get(fields[place]) for _, row in rows] for name, place in places.items()}
+    if "hash_ids" in fields:  # a Mooncake trace, which counts milliseconds from its start
+        columns["timestamp"] = [time / 1000 if isinstance(time, int) else time for time in columns["timestamp"]]
+    return pd.DataFrame(columns, index=[line for line, _ in rows], dtype=object).map(str, na_action="ignore")
 
 
 def _prefix(call: Logged) -> str | None:
@@ -156,26 +194,55 @@ def _prefix(call: Logged) -> str | None:
 
 
 def _seconds(column: pd.Series, path: Path) -> NDArray[np.float64]:
-    """Epoch seconds from a column of numbers or of ISO 8601 text, read as `parse_time` would."""
+    """Epoch seconds from a column of numbers or dates, refusing times that cannot be those of real calls."""
     if column.dtype.kind in "iuf":
-        seconds = column.to_numpy(dtype=float)
-        largest = float(np.abs(seconds).max())
-        if 0 < largest < np.inf:
+        seconds: NDArray[np.float64] = column.to_numpy(dtype=float)
+        if 1e11 <= (largest := float(np.abs(seconds).max())) < np.inf:
             seconds = seconds * (parse_time(largest) / largest)
     else:
-        moments = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
-        seconds = (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(copy=True)
-        # Whatever the fast reader left is read a cell at a time; bare digits are never a date here.
-        if not any(mark in str(column.iloc[0])[1:] for mark in "-/"):
-            seconds[:] = np.nan
-        for place in np.flatnonzero(np.isnan(seconds)):
-            try:
-                seconds[place] = parse_time(str(column.iloc[place]).replace(",", "."))
-            except ValueError:
-                break
+        seconds = _from_text(column)
     if (unread := ~np.isfinite(seconds)).any():
-        raise CapkitError(
-            f"{path}, line {column.index[int(unread.argmax())]}: the timestamp is missing, or its date could be read "
-            "in more than one way. Write ISO 8601 (2027-01-31T09:30:00Z) or epoch numbers."
-        )
+        place, problem = unread.argmax(), "is missing, or its date could be read in more than one way"
+    elif (span_s := np.ptp(seconds)) > _LONGEST_SPAN_S:
+        place, problem = np.abs(seconds - np.median(seconds)).argmax(), "is years away from the others"
+    elif span_s and not (seconds[:1000] % DAY_S).any() and not (seconds % DAY_S).any():
+        place, problem = np.intp(0), "is a date with no time of day"
+    elif 43_000 < seconds[0] < 50_000 and span_s < 100 and (seconds % 1).any():
+        place, problem = np.intp(0), "looks like a spreadsheet's count of days"
+    else:
+        return seconds
+    raise CapkitError(
+        f"{path}, line {column.index[int(place)]}: the timestamp {problem}. "
+        "Write ISO 8601 (2027-01-31T09:30:00Z) or epoch numbers."
+    )
+
+
+def _from_text(column: pd.Series) -> NDArray[np.float64]:
+    """Epoch seconds, NaN where unreadable. Other spellings than ISO 8601 are read if only one reading fits them all."""
+
+    def read_as(layout: str) -> NDArray[np.float64]:
+        moments = pd.to_datetime(column, format=layout, utc=True, errors="coerce")
+        return np.array((moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds(), dtype=np.float64)
+
+    first = str(column.iloc[0])
+    if np.isnan(_time_or_nan(first)):
+        with warnings.catch_warnings(action="ignore"):  # it warns when a date overrules `dayfirst`
+            layouts = {guess_datetime_format(first, dayfirst=day_first) for day_first in (False, True)}
+        readings = [read_as(layout) for layout in layouts if layout and "%H" in layout.replace("%I", "%H")]
+        fitting = [reading for reading in readings if not np.isnan(reading).any()]
+        if fitting and all(np.array_equal(reading, fitting[0]) for reading in fitting):
+            return fitting[0]
+    # Bare digits are never a date here. Whatever the fast reader leaves is read a cell at a time.
+    seconds: NDArray[np.float64] = read_as("ISO8601") if {"-", "/"} & set(first[1:]) else np.full(len(column), np.nan)
+    for place, text in zip(unread := np.flatnonzero(np.isnan(seconds)), column.to_numpy()[unread], strict=True):
+        seconds[place] = _time_or_nan(str(text).replace(",", "."))
+        if np.isnan(seconds[place]):
+            break
     return seconds
+
+
+def _time_or_nan(text: str) -> float:
+    try:
+        return parse_time(text)
+    except ValueError:
+        return np.nan

@@ -28,6 +28,7 @@ from capkit.files import StrPath
 from capkit.findings import Finding, rank
 
 _CALLS_PLOTTED = 4000  # of each route: the density curves simulate these many times over
+_MANY_CHANCES = 10
 _DENSER = np.logspace(-2, 2, 9)
 _SCENARIOS = {
     "as asked": Scenario(),
@@ -67,11 +68,12 @@ def audit(log: StrPath | list[StrPath], config: Config | None = None) -> Audit:
 
     findings, routes, costs = [], {}, {}
     for route, calls in observed.by_route.items():
-        # A marker on a model that is known to take markers needs no second witness.
+        # A model that is known to take markers needs no second witness, nor one known to cache that had many chances.
+        rule, chances = calls[0].ask.rule, sum(bool(call.warm_size and call.time_s) for call in calls)
         witnessed = any(other != route and model == calls[0].model for other, model in delivering)
-        verdicts = judge(calls, witnessed or calls[0].ask.rule.automatic is False)
+        verdicts = judge(calls, witnessed or rule.automatic is False or (rule.documented and chances >= _MANY_CHANCES))
         verdicts += [*break_verdicts(calls), *wasted_write_verdicts(calls)]
-        weights = np.array([observed.weights[call.row] for call in calls]) * period_calls / total
+        weights = _weights(calls, observed, max(1.0, (calls_per_day or 0) / total)) * period_calls / total
         costs[route] = table = _costs(calls, weights)
         verdicts += _unasked_verdicts(calls, table)
         findings += to_findings(
@@ -126,6 +128,19 @@ def _volume(observed: Observed, traffic: Traffic) -> tuple[float | None, list[st
         notes.append(f"The log is a sample: each call stands for {weight:,.1f}, so real traffic is denser than this.")
         calls_per_day = traffic.calls_per_day or (calls_per_day and calls_per_day * weight)
     return calls_per_day, notes
+
+
+def _weights(calls: list[Seen], observed: Observed, stretch: float) -> np.ndarray:
+    """How many calls each stands for. A log stretched to a day starts cold once, not once for each of its lengths."""
+    weights = {call.row: observed.weights[call.row] for call in calls}
+    for first, *rest in grouped((call for call in calls if call.ask.size), lambda call: call.prompt.head_key).values():
+        opens_the_log = (first.time_s or 0) - (calls[0].time_s or 0) < first.ask.rule.ttl_s
+        if opens_the_log and first.prompt.head_size and rest and all(call.warm_size for call in rest):
+            spared = weights[first.row] * (1 - 1 / stretch)
+            weights[first.row] -= spared
+            for call in rest:
+                weights[call.row] += spared / len(rest)
+    return np.array(list(weights.values()))
 
 
 def _costs(calls: list[Seen], weights: np.ndarray) -> pd.DataFrame:

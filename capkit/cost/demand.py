@@ -10,14 +10,15 @@ from msgspec import Struct
 
 from capkit.config import Config
 from capkit.config.costs import Traffic
-from capkit.cost.arrivals import Arrivals, days_covered, read_arrivals
-from capkit.cost.expected import DAY_S, daily_writes
-from capkit.cost.ttl import TICKS_PER_S
+from capkit.cost.arrivals import Arrivals, read_arrivals
+from capkit.cost.expected import daily_writes
 from capkit.errors import CapkitError, suggest
 from capkit.sample import Row
+from capkit.text import counted
 
 Reuse = Literal["shared", "conversation", "one-off"]
 
+_SHORTEST_SPAN_S = 600  # less than this shows a burst, not a rate
 _SHARE_STEP = 1.1  # shares this close are simulated once
 
 
@@ -43,6 +44,8 @@ class Demand(Struct, frozen=True):
     arrivals: Arrivals | None  # production's real times
     turns: Arrivals | None  # whichever times show the pauses within conversations
     assumptions: tuple[str, ...]
+    share_seen: float = 1.0  # of a day's calls, where the volume is stretched from a few hours of arrivals
+    denser: float = 1.0  # than the arrivals, where `calls_per_day` says that they are only a part of production
 
     @property
     def names_prefixes(self) -> bool:
@@ -76,16 +79,24 @@ def read_demand(config: Config, rows: list[Row], sample_path: str | Path | None 
     path = Path(traffic.log) if traffic.log else beside if beside and beside.is_file() else None
     arrivals = read_arrivals(path) if path else None
     calls_per_day, notes = volume(traffic, arrivals)
-    counted = {name: calls for name in weights if arrivals and (calls := arrivals.calls_of(name))}
-    if arrivals and counted and not traffic.workloads and (kept := sum(counted.values()) / len(arrivals)) < 1:
+    share_seen = denser = 1.0
+    if arrivals and calls_per_day:
+        logged_per_day = _logged_per_day(traffic, arrivals) or calls_per_day
+        if traffic.calls_per_day is None and arrivals.days is None:
+            share_seen = len(arrivals) / calls_per_day
+        elif calls_per_day > 2 * logged_per_day:
+            denser = calls_per_day / logged_per_day
+            notes.append(f"That is {denser:,.0f} times the log's rate, so its pauses are shortened to match.")
+    logged = {name: calls for name in weights if arrivals and (calls := arrivals.calls_of(name))}
+    if arrivals and logged and not traffic.workloads and (kept := sum(logged.values()) / len(arrivals)) < 1:
         calls_per_day = calls_per_day and calls_per_day * kept
         notes.append(f"{1 - kept:.1%} of the logged calls are in workloads that the sample lacks, and are not priced.")
-    amounts = traffic.workloads or counted or weights
+    amounts = traffic.workloads or logged or weights
     if absent := [name for name in weights if not amounts.get(name)]:
         notes.append(f"Production is taken to make no calls in {', '.join(f'`{name}`' for name in absent[:5])}.")
     if len(weights) > 1:
         source = (
-            "`[traffic]`" if traffic.workloads else "the arrivals" if counted else "the weights of the sample's rows"
+            "`[traffic]`" if traffic.workloads else "the arrivals" if logged else "the weights of the sample's rows"
         )
         notes.append(f"Each workload's share of production comes from {source}.")
 
@@ -97,7 +108,7 @@ def read_demand(config: Config, rows: list[Row], sample_path: str | Path | None 
         }
         turns = Arrivals("the sample", [row.timestamp_s for row in timed], columns)
     shares = {name: amounts.get(name, 0) / sum(amounts.values()) for name in weights}
-    return Demand(traffic, calls_per_day, shares, arrivals, turns, tuple(notes))
+    return Demand(traffic, calls_per_day, shares, arrivals, turns, tuple(notes), share_seen, denser)
 
 
 def volume(traffic: Traffic, arrivals: Arrivals | None) -> tuple[float | None, list[str]]:
@@ -115,22 +126,37 @@ def volume(traffic: Traffic, arrivals: Arrivals | None) -> tuple[float | None, l
         return calls_per_day, [
             f"{calls_per_day:,.0f} calls a day arrive {spread} over {traffic.hours_per_day:g} hours{bursts}. {month}"
         ]
-    timing = f"Timing comes from the {len(arrivals):,} real arrivals in {arrivals.name}"
+    timing = f"Timing comes from the {counted(len(arrivals), 'call')} in {arrivals.name}"
     if calls_per_day is not None:
         return calls_per_day, [f"{timing}, and the volume, {calls_per_day:,.0f} calls a day, from `[traffic]`. {month}"]
-    if days := days_covered(np.sort(arrivals.ticks) / TICKS_PER_S):
-        return len(arrivals) / days, [
-            f"{timing}: {len(arrivals) / days:,.0f} calls a day over {days * 24:,.0f} hours. {month}"
-        ]
-    timing += f", which span only {arrivals.span_s / 3600:.2g} hours"
-    if (traffic.log is None and traffic.hours_per_day == 24) or not arrivals.span_s:
+    calls_per_day = _logged_per_day(traffic, arrivals)
+    if arrivals.days:
+        return calls_per_day, [f"{timing}: {calls_per_day:,.0f} a day over {arrivals.days * 24:,.0f} hours. {month}"]
+    timing += f", which span only {duration(arrivals.span_s)}"
+    if calls_per_day is None or (traffic.log is None and traffic.hours_per_day == 24):
         return None, [
-            f"{timing}, too little for a monthly figure, so costs are per 1,000 calls. "
-            "Set `calls_per_day` under `[traffic]`."
+            f"{timing}. That shows no daily volume, so costs are per 1,000 calls. For monthly figures, set "
+            "`calls_per_day` under `[traffic]`, or `hours_per_day` for the hours a day that this rate holds."
         ]
-    calls_per_day = len(arrivals) * max(1.0, traffic.hours_per_day * 3600 / min(arrivals.span_s, DAY_S))
-    stretched = f"That rate is assumed to hold for {traffic.hours_per_day:g} hours a day: {calls_per_day:,.0f} calls."
-    return calls_per_day, [f"{timing}. {stretched} {month}"]
+    return calls_per_day, [
+        f"{timing}. That rate is assumed to hold for {traffic.hours_per_day:g} hours a day (`hours_per_day`), which "
+        f"makes {calls_per_day:,.0f} calls a day. {month}"
+    ]
+
+
+def duration(seconds: float) -> str:
+    """A length of time as people say it."""
+    amount, unit = (seconds / 3600, "hour") if seconds >= 3600 else (seconds / 60, "minute")
+    return f"{round(amount, 1):g} {unit}{'' if round(amount, 1) == 1 else 's'}"
+
+
+def _logged_per_day(traffic: Traffic, arrivals: Arrivals) -> float | None:
+    """Calls a day by the arrivals alone. Under a day of them is stretched to the active hours."""
+    if arrivals.days:
+        return len(arrivals) / arrivals.days
+    if arrivals.span_s < _SHORTEST_SPAN_S:
+        return None
+    return len(arrivals) * max(1.0, traffic.hours_per_day * 3600 / arrivals.span_s)
 
 
 def miss_rate(demand: Demand, clock: Clock, caches: int = 1) -> float:
@@ -141,7 +167,7 @@ def miss_rate(demand: Demand, clock: Clock, caches: int = 1) -> float:
         expired = demand.turns and demand.turns.miss_rate(clock.workload, "conversation", clock.ttl_s, True)
         return 1 - (1 - (expired or 0.0)) / caches
     if arrivals and clock.is_head and demand.names_prefixes and traffic.writes_per_day is None:
-        missed = arrivals.miss_rate(clock.workload, "prefix", clock.ttl_s, clock.refresh, 1 / caches)
+        missed = arrivals.miss_rate(clock.workload, "prefix", clock.ttl_s * demand.denser, clock.refresh, 1 / caches)
         if missed is not None:
             return missed
     if clock.kind == "one-off":
@@ -150,7 +176,7 @@ def miss_rate(demand: Demand, clock: Clock, caches: int = 1) -> float:
     if arrivals and traffic.writes_per_day is None:
         share = clock.share if arrivals.calls_of(clock.workload) else of_all
         share = _SHARE_STEP ** round(log(max(share, 1e-9), _SHARE_STEP)) / caches
-        missed = arrivals.miss_rate(clock.workload, None, clock.ttl_s, clock.refresh, share)
+        missed = arrivals.miss_rate(clock.workload, None, clock.ttl_s * demand.denser, clock.refresh, share)
         return 1.0 if missed is None else missed
     calls = (demand.calls_per_day or 0) * of_all
     return daily_writes(calls, traffic, clock.ttl_s, clock.refresh, caches) / calls if calls else 0.0

@@ -146,18 +146,17 @@ def _layers(
     is_named = bool(in_head) or prompt.head_size < first_marked == head_size < prompt.size
     named = points[0][1] if rule.any_prefix else head
 
-    def share_of(node: _Node) -> float:
-        return node.weight / (answered[node.workload] or 1)
-
     layers: list[tuple[int, Clock]] = []
+    # A call that read its head although the sample shows nobody writing it proves that others reuse it.
+    proven = not call.warm_size and call.read > max(TEMPLATE_TOKENS, call.tokens(head_size) / 2)
+    proven = proven and (call.time_s is None or not call.shares_cache)
     for (size, node), (_, inner) in zip(points, [*points[1:], (0, None)], strict=True):
-        # A recording that read its cache proves reuse, though the sample does not show by whom.
-        proven = call.time_s is None and call.read > TEMPLATE_TOKENS and not call.warm_size
         if node.conversation is not None and not (size <= head_size and (alone or proven)):
             break
         if inner is None or inner.weight != node.weight or inner.conversation is not None:
             is_head = is_named and node.weight == named.weight
-            layers.append(layer(size, "shared", node.workload, share_of(node), is_head))
+            share = 1.0 if proven and node.conversation is not None else node.weight / (answered[node.workload] or 1)
+            layers.append(layer(size, "shared", node.workload, share, is_head))
     shared = layers[-1][0] if layers else 0
 
     own = _own_reuse(place, call, nodes)

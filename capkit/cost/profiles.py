@@ -1,13 +1,14 @@
 """What the replay says a route can do with each row when its cache is warm. Timing comes from production."""
 
-from math import nan
+from itertools import takewhile
+from math import inf, nan
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
 from capkit.cache.calls import TEMPLATE_TOKENS, Seen, first_pass, grouped
-from capkit.cache.outcomes import AS_BASELINE, FAILURES, MISSED, UNREPORTED, delivers, hides_writes
+from capkit.cache.outcomes import AS_BASELINE, FAILURES, MISSED, PARTLY, UNREPORTED, delivers, hides_writes
 from capkit.cost.layers import Layers
 from capkit.prices import token_prices
 
@@ -47,9 +48,13 @@ def route_profile(
             hit_rate, yield_rate = _warm_rates(group, caches > 1)
             pays = group[0].ask.rule.automatic is not None or any(call.written for call in group)
             reports = hit_rate == 1 and any(call.read > TEMPLATE_TOKENS for call in group)
+            ceiling = _most_cached(group) if hidden else inf
+            left_out = set() if baseline else _cold_starts(group)
             for call in group:
                 reference = call.baseline or call
-                if call.repeat or (baseline and not call.baseline) or not _is_counted(reference) or not call.rates:
+                if call.repeat or (baseline and not call.baseline) or call.row in left_out:
+                    continue
+                if not _is_counted(reference) or not call.rates:
                     continue
                 total, read, written = _counts(call, hidden)
                 # A miss among several caches met a host that had not seen the prefix, which the model accounts for.
@@ -57,6 +62,8 @@ def route_profile(
                 read, written = _when_warm(
                     call, total, read, written, call_warm, reusable[call.row], hit_rate, yield_rate
                 )
+                read = min(read, max(ceiling, call.read))
+                written = min(written, max(0.0, ceiling - read))
                 price = token_prices(call.rates, total, reference.usage.premiums)
                 fee = 1 + call.rates.fee_percent / 100
                 per_token = (price.input, price.read, price.write, price.long_write, price.output)
@@ -90,15 +97,41 @@ def route_profile(
     )  # fmt: skip
 
 
-def level_shared_caches(by_route: dict[str, list[Seen]]) -> None:
-    """Where untagged routes shared one cache, the later one read what the earlier wrote. Credit neither for that."""
-    calls = [call for found in by_route.values() for call in found if call.shares_cache and not call.repeat]
-    for same_row in grouped(calls, lambda call: call.row).values():
+def cancel_luck(by_route: dict[str, list[Seen]], faulted: set[tuple[str, str, str]]) -> None:
+    """Keep luck out of the gap, except in the `faulted` (route, model, workload) groups, which have a finding."""
+    everything = [call for found in by_route.values() for call in found if not call.repeat]
+    calls = [call for call in everything if (call.route, call.model, call.workload) not in faulted]
+    # Where untagged routes shared one cache, the later one read what the earlier wrote.
+    for same_row in grouped((call for call in calls if call.shares_cache), lambda call: call.row).values():
         fine = [call for call in same_row if delivers(call) and call.outcome not in FAILURES and not call.miscounted]
         if len(fine) > 1 and fine[0].baseline is None and len({call.usage.input_tokens for call in fine}) == 1:
             coldest = min(fine, key=lambda call: call.read)
             for call in fine:
                 call.priced_like = coldest
+    # A stray miss on either route is too little for a finding, and so too little to multiply by a month.
+    for group in grouped(calls, lambda call: (call.route, call.model, call.workload)).values():
+        pairs = [(call, call.baseline) for call in group if call.baseline and call.outcome != UNREPORTED]
+        missed = [(call, base) for call, base in pairs if call.outcome == MISSED]
+        spared = [(call, base) for call, base in pairs if base.outcome == MISSED and call.read > TEMPLATE_TOKENS]
+        # Under this bound, two standard deviations of the difference, the route is no better than the baseline.
+        if len(spared) - len(missed) < 2 * (len(spared) + len(missed)) ** 0.5:
+            for call, base in missed + spared:
+                if (base.route, base.model, base.workload) not in faulted:
+                    call.priced_like = base
+
+
+def _cold_starts(group: list[Seen]) -> set[int]:
+    """Where most calls read although no prompt explains it, the first rows that did not: the replay had just begun."""
+    calls = [call for call in first_pass(group) if not call.warm_size and not (call.shares_cache and call.time_s)]
+    if sum(call.read > call.tokens(call.prompt.size) / 2 for call in calls) <= len(group) / 3:
+        return set()
+    return {call.row for call in takewhile(lambda call: call.read <= TEMPLATE_TOKENS, calls)}
+
+
+def _most_cached(group: list[Seen]) -> float:
+    """The most that a route reads, where even its byte-for-byte repeats all stop short."""
+    repeats = [call for call in group if call.repeat]
+    return max(call.read for call in repeats) if repeats and all(c.outcome == PARTLY for c in repeats) else inf
 
 
 def _is_counted(call: Seen) -> bool:
@@ -131,7 +164,8 @@ def _counts(call: Seen, writes_hidden: bool) -> tuple[int, float, float]:
 def _warm_rates(group: list[Seen], scattered: bool) -> tuple[float, float]:
     """Of the calls that could read: the share that did, and the tokens read for each token expected."""
     warm = first_pass([call for call in group if call.warm_size and call.outcome != UNREPORTED])
-    warm = [call for call in warm if not (scattered and call.outcome in _MISSES)]
+    warm = [call.priced_like or call for call in warm if not (scattered and call.outcome in _MISSES)]
+    warm = [call for call in warm if call.warm_size]
     if not warm:
         return 1.0, float(any(call.read > TEMPLATE_TOKENS for call in group))
     hits = sum(call.read > TEMPLATE_TOKENS for call in warm)

@@ -18,7 +18,7 @@ from capkit.config import Config
 from capkit.cost.demand import Clock, Demand, read_demand
 from capkit.cost.layers import find_layers
 from capkit.cost.model import BUCKETS, CostModel
-from capkit.cost.profiles import Flags, Profile, level_shared_caches, route_profile
+from capkit.cost.profiles import Flags, Profile, cancel_luck, route_profile
 from capkit.cost.totals import Priced, figures, price_route
 from capkit.findings import Finding, rank
 from capkit.runs import Run
@@ -60,7 +60,9 @@ def study(run: Run, config: Config | None = None, demand: Demand | None = None) 
             verdicts[name, model] = count_verdicts(found, run, sources) + judge(found, any(map(delivers, others)))
             verdicts[name, model] += break_verdicts(found) if name == run.baseline else ()
 
-    level_shared_caches(calls)
+    undelivered = [v for judged in verdicts.values() for v in judged if _PART_OF.get(v.code) == "cache delivery"]
+    faulted = (call for v in undelivered for call in v.calls if v.severity == "loss" or call.route != run.baseline)
+    cancel_luck(calls, {(call.route, call.model, call.workload) for call in faulted})
     one_a_row = {call.row: call for found in reversed(calls.values()) for call in found if not call.repeat}
     cost_model = CostModel(find_layers(run.rows, one_a_row, demand), demand)
     priced = _price_routes(run, cost_model, calls, verdicts)
@@ -142,7 +144,9 @@ def _pricer(
             each_usd = route.parts[_PART_OF[verdict.code]][rows]
         else:
             return None
-        return round(month * float(weights @ np.nan_to_num(each_usd)), 2) + 0.0
+        usd = round(month * float(weights @ np.nan_to_num(each_usd)), 2) + 0.0
+        turns_on_reuse = verdict.code in _PART_OF and usd < 0 < weights @ route.other_gaps["reused"][rows]
+        return None if turns_on_reuse else usd
 
     return price
 

@@ -24,6 +24,7 @@ class Priced(Struct, frozen=True):
     parts: dict[str, Floats]
     other_gaps: dict[str, Floats]  # under other assumptions
     other_costs: dict[str, Floats]
+    strata: NDArray[np.intp]  # rows of one workload and model share a number
 
 
 def price_route(
@@ -53,7 +54,8 @@ def price_route(
         against = costs[name] if profile is baseline else model.expected(baseline, scenario).total_usd
         gaps[name] = _filled(costs[name] - against, expected.total_usd - base.total_usd)
     parts = {name: np.nan_to_num(part) for name, part in model.gap_parts(baseline, profile).items()}
-    return Priced(profile, expected, weights, np.nan_to_num(expected.total_usd - base.total_usd), parts, gaps, costs)
+    headline_gaps = np.nan_to_num(expected.total_usd - base.total_usd)
+    return Priced(profile, expected, weights, headline_gaps, parts, gaps, costs, strata)
 
 
 def figures(model: CostModel, route: Priced, baseline: Priced, rows: Flags) -> dict[str, Any]:
@@ -68,19 +70,22 @@ def figures(model: CostModel, route: Priced, baseline: Priced, rows: Flags) -> d
     if route is not baseline:  # the baseline's own unknowns are not this route's
         for name in ("uncached", "downgraded"):
             costs[name] = base_cost + gaps[name]
-    error = _sampling_error(route.gaps, weights)
+    error = _sampling_error(route.gaps, weights, route.strata)
     swing = abs(costs["uncached"] - base_cost - gap) + abs(
         float(base_weights @ baseline.other_costs["uncached"]) - base_cost
     )
     ranged = covered >= MOSTLY_COVERED
     known = ranged and swing <= NEGLIGIBLE * base_cost
+    # Whether the route saves or loses can turn on reuse that the sample does not show.
+    gap_known = known and not (gap < 0 and gaps["reused"] > NEGLIGIBLE * base_cost)
     if baseline.profile.unreported[rows].any() and route is not baseline:
         gaps["baseline uncached"] = gap - (float(base_weights @ baseline.other_costs["uncached"]) - base_cost)
 
     def per(calls: float | None, usd: float, valid: bool = known) -> float | None:
         return round(calls * usd, 4) + 0.0 if calls is not None and valid else None
 
-    def span(calls: float | None, values: list[float]) -> list[float | None] | None:
+    def span(calls: float | None, values: list[float], least: float = 1.0) -> list[float | None] | None:
+        values = [*values, *(value * least for value in values)]
         return [per(calls, min(values), True), per(calls, max(values), True)] if calls is not None and ranged else None
 
     month, thousand = model.demand.calls_per_month, 1000 / share if share else None
@@ -88,15 +93,15 @@ def figures(model: CostModel, route: Priced, baseline: Priced, rows: Flags) -> d
     return {
         "usd_per_1000_calls": per(thousand, base_cost + gap),
         "usd_per_1000_calls_range": span(thousand, cost_values),
-        "gap_usd_per_1000_calls": per(thousand, gap),
+        "gap_usd_per_1000_calls": per(thousand, gap, gap_known),
         "gap_usd_per_1000_calls_range": span(thousand, gap_values),
         "daily_usd": per(model.demand.calls_per_day, base_cost + gap),
         "monthly_usd": per(month, base_cost + gap),
-        "monthly_usd_range": span(month, cost_values),
-        "monthly_gap_usd": per(month, gap),
-        "monthly_gap_usd_range": span(month, gap_values),
-        "monthly_gap_usd_fixed_lifetime": per(month, gaps["fixed"]),
-        "monthly_gap_usd_refreshed_lifetime": per(month, gaps["refresh"]),
+        "monthly_usd_range": span(month, cost_values, model.demand.share_seen),
+        "monthly_gap_usd": per(month, gap, gap_known),
+        "monthly_gap_usd_range": span(month, gap_values, model.demand.share_seen),
+        "monthly_gap_usd_fixed_lifetime": per(month, gaps["fixed"], gap_known),
+        "monthly_gap_usd_refreshed_lifetime": per(month, gaps["refresh"], gap_known),
         "priced_share": round(covered, 4),
     }
 
@@ -112,8 +117,8 @@ def _filled(values: Floats, otherwise: Floats) -> Floats:
     return np.nan_to_num(np.where(np.isfinite(values), values, otherwise))
 
 
-def _sampling_error(gaps: Floats, weights: Floats) -> float:
-    """About the 95% margin of the weighted sum, from how much the rows differ."""
-    if np.count_nonzero(weights) < 2:
-        return 0.0
-    return 2 * float(np.sqrt(np.sum((weights * (gaps - mean(gaps, weights))) ** 2)))
+def _sampling_error(gaps: Floats, weights: Floats, strata: NDArray[np.intp]) -> float:
+    """About the 95% margin of the weighted sum, from how much rows differ within their workload and model."""
+    totals = np.bincount(strata, weights)
+    means = np.bincount(strata, weights * gaps) / np.where(totals > 0, totals, 1)
+    return 2 * float(np.linalg.norm(weights * (gaps - means[strata])))

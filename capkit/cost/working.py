@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from capkit.cache.calls import Seen, first_pass, grouped
 from capkit.config.costs import RATE_NAMES
+from capkit.cost.demand import duration
 from capkit.cost.model import PARTS, CostModel, Scenario, uncached
 from capkit.cost.study import Study
 from capkit.cost.totals import Priced, mean
@@ -17,25 +18,18 @@ from capkit.prices import Rates, break_even_hit_rate
 DENSITIES = np.logspace(1, 6, 21)  # calls a day
 
 
-def working(study: Study, workload: str | None = None) -> pd.DataFrame:
+def working(study: Study) -> pd.DataFrame:
     """From the price of one call to the cost of a month, a column for each route. Without traffic: of 1,000 calls."""
     demand = study.model.demand
-    rows = study.rows_of[workload] if workload else np.ones(len(study.run.rows), dtype=bool)
-    share = float(study.model.layers.weights[rows].sum())
-    calls = 1000.0 if demand.calls_per_day is None else demand.calls_per_day * share
+    calls = demand.calls_per_day or 1000.0
     period = "per 1,000 calls" if demand.calls_per_day is None else "a day"
     baseline = study.priced[study.run.baseline]
     # The prefix is the baseline's on every route, so that the columns price the same tokens.
     prefix = np.nan_to_num(baseline.profile.readable)
-    size = mean(prefix, baseline.weights * rows)
+    size = mean(prefix, baseline.weights)
     columns = {}
     for name, route in study.priced.items():
-        stated = (
-            next(w for w in study.workloads if (w["route"], w["workload"]) == (name, workload))
-            if workload
-            else study.routes[name]
-        )
-        weights, expected, prices = route.weights * rows, route.expected, route.profile.prices
+        weights, expected, prices = route.weights, route.expected, route.profile.prices
         readable = route.profile.readable
         written = expected.missed * route.profile.pays_to_write
         reads, writes = (
@@ -67,7 +61,7 @@ def working(study: Study, workload: str | None = None) -> pd.DataFrame:
         }
         if demand.calls_per_day is not None:
             lines["USD a month"] = total_usd * demand.traffic.days_per_month
-        if stated["usd_per_1000_calls"] is None:  # never show working for a figure that is not stated
+        if study.routes[name]["usd_per_1000_calls"] is None:  # never show working for a figure that is not stated
             lines = {line: value if place < 3 else np.nan for place, (line, value) in enumerate(lines.items())}
         columns[name] = lines
     return pd.DataFrame(columns).rename_axis("step")
@@ -90,7 +84,7 @@ def lifetime_rules(study: Study) -> pd.DataFrame:
     rows = []
     for rule, words in (("refresh", "restarts on each read"), ("fixed", "runs from the write")):
         for name, route in study.priced.items():
-            if study.routes[name]["usd_per_1000_calls"] is not None:
+            if study.routes[name]["gap_usd_per_1000_calls"] is not None:
                 gap = calls * float(route.weights @ route.other_gaps[rule])
                 cost = calls * float(baseline.weights @ baseline.other_costs[rule]) + gap
                 rows.append({"the lifetime": words, "route": name, "cost": cost, "gap": gap})
@@ -125,7 +119,7 @@ def lifetime_choice(study: Study) -> pd.DataFrame:
 def choice_row(calls: list[Seen], costs_usd: dict[str, float]) -> dict[str, object]:
     """One workload's costs under `uncached`, `short` and `long`, the cheapest, and the hit rates that break even."""
     rule, rates = calls[0].ask.rule, calls[0].rates
-    names = {"uncached": "no cache", "short": lifetime_words(rule.ttl_s), "long": lifetime_words(rule.long_ttl_s or 0)}
+    names = {"uncached": "no cache", "short": duration(rule.ttl_s), "long": duration(rule.long_ttl_s or 0)}
     known = {name: usd for name, usd in costs_usd.items() if usd == usd}
     return {
         "workload": calls[0].workload,
@@ -134,15 +128,9 @@ def choice_row(calls: list[Seen], costs_usd: dict[str, float]) -> dict[str, obje
         "usual lifetime": costs_usd["short"],
         "longer lifetime": costs_usd["long"],
         "cheapest": names[min(known, key=known.__getitem__)] if known else None,
-        "break-even hit rate": rates and break_even_hit_rate(rates),
-        "with the longer": rates and break_even_hit_rate(rates, long=True),
+        "break-even, usual": rates and break_even_hit_rate(rates),
+        "break-even, longer": rates and break_even_hit_rate(rates, long=True),
     }
-
-
-def lifetime_words(ttl_s: float) -> str:
-    """A lifetime as people say it."""
-    amount, unit = (ttl_s / 3600, "hour") if ttl_s >= 3600 else (ttl_s / 60, "minute")
-    return f"{amount:g} {unit}{'' if amount == 1 else 's'}"
 
 
 def density_curves(study: Study) -> pd.DataFrame:

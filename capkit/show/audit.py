@@ -30,6 +30,8 @@ def answer(found: Audit) -> None:
     total = sum(float(table["least"].sum()) * _filled(table) for table in found.costs.values()) if known else None
     figures = {f"spent {_period(found)}": usd(total), f"of {calls:,} calls asked for caching": f"{asked:,}"}
     steps = [finding.remedy for finding in page.most_important(found.findings) if finding.remedy]
+    if found.calls_per_day is None:
+        steps.append("For monthly figures, use a log of a whole day, or set `calls_per_day` under `[traffic]`.")
     page.answer(headline, figures, found.findings, list(dict.fromkeys(steps)), found.simulated)
 
 
@@ -41,7 +43,7 @@ def working(found: Audit) -> None:
         usages = [call.usage for call in calls if call.usage.input_tokens is not None]
         means = pd.DataFrame(
             [(u.input_tokens, u.cache_read_tokens, u.cache_write_tokens, u.output_tokens) for u in usages],
-            columns=["input", "of which read", "of which written", "output"],
+            columns=["input tokens", "of which read", "of which written", "output tokens"],
             dtype=float,
         ).mean()
         sums = table.sum(min_count=1) * _filled(table)
@@ -69,9 +71,12 @@ def working(found: Audit) -> None:
                 "with no cache": sums["uncached"],
             }
         )
-    page.say(f"Tokens are means for one call; calls and costs are {_period(found)}.")
+    page.say(f"{found.assumptions[0]} Tokens are averages for one call. The last two columns are {_period(found)}.")
     page.table(pd.DataFrame(rows), {"per 1,000 calls": usd, "cost": usd, "calls": ",.0f"})
-    page.say(f"The same calls at the same times, under other caching. {costs.headline_rule(found.calls)}")
+    page.say(
+        f"The cost {_period(found)} of the same calls at the same times, had all the caching that they asked for been "
+        "delivered, or none. Most providers restart a cache entry's lifetime on each read; the other rule is shown too."
+    )
     frame = pd.DataFrame(what_ifs)
     page.table(frame, dict.fromkeys(frame.columns[2:], usd))
 
@@ -87,7 +92,8 @@ def provenance(found: Audit, log: StrPath | list[StrPath]) -> None:
     left_out = "; ".join(f"{reason}, {count:,}" for reason, count in found.left_out.most_common() if count)
     page.say(
         " ".join([*found.assumptions, *costs.cache_assumptions(found.calls)]),
-        "Costs as billed are reported tokens times the prices below. The others share tokens out by size.",
+        "A cost as billed is the logged tokens times the prices below, not an invoice. The what-if costs are "
+        "estimates: they split a prompt's tokens by the length of its text.",
         left_out and f"Entries left out: {left_out}.",
     )
     costs.prices(found.calls)
@@ -97,7 +103,7 @@ def provenance(found: Audit, log: StrPath | list[StrPath]) -> None:
 
 
 def _period(found: Audit) -> str:
-    return "per 1,000 logged calls" if found.calls_per_day is None else "a month"
+    return "per 1,000 logged calls" if found.calls_per_day is None else "per month"
 
 
 def _filled(table: pd.DataFrame) -> float:
