@@ -13,7 +13,7 @@ from capkit.cost.demand import read_demand
 from capkit.cost.study import Study, study
 from capkit.diff import diff_run
 from capkit.errors import CapkitError
-from capkit.examples import example
+from capkit.examples import STARTER, example
 from capkit.files import StrPath
 from capkit.findings import Finding, rank
 from capkit.replay import send
@@ -56,6 +56,10 @@ def _choose_sample(sample: StrPath | None, config: Config, folder: Path | None) 
         return Sample(load_rows(folder), plan.sample_sha256, plan.sample_name, Path(plan.sample_path))
     if not sample and config.routes:
         raise CapkitError("No sample is named. Pass `-p sample FILE`; `capkit sample` makes one from your logs.")
+    # A checkout keeps the example in data/, where `capkit init` puts it beside the notebooks.
+    in_checkout = Path.cwd() == (STARTER / "notebooks").resolve()
+    if sample == "s.jsonl" and in_checkout and not config.routes and not Path(sample).exists():
+        sample = None
     # A finished run is read again without its config, and its rows must come out as they did then.
     stored = [route.api for route in plan.routes.values() if not route.simulated] if plan and not plan.recorded else []
     apis = [route.api for route in config.routes.values()] or stored

@@ -80,6 +80,14 @@ def test_with_every_fault_off_nothing_is_lost(api):
     assert not any(call.error for call in found.run.calls)
 
 
+def test_the_example_is_found_from_the_notebooks_folder_and_no_other(tmp_path, monkeypatch):
+    config = Config(replay=Replay(max_usd=0.1), sandbox=Sandbox(pace=0))
+    with pytest.raises(CapkitError, match="no such file"):
+        investigate("s.jsonl", config)
+    monkeypatch.chdir(STARTER / "notebooks")
+    assert investigate("s.jsonl", config, tmp_path / "run").run.calls
+
+
 def test_naming_only_a_finished_run_sends_nothing(tmp_path):
     with serve() as server:
         write_inputs(tmp_path, server, rows(6))
