@@ -146,6 +146,14 @@ def test_prefixes_seen_once_are_not_assumed_to_be_reused():
     assert gap(studied(sample, [usage(read=30_000)] * 4, stripped(4))) == pytest.approx(LOSS, abs=2)  # reuse is proven
 
 
+def test_a_repeat_that_meets_a_cold_host_counts_towards_the_hosts():
+    config = settings(calls_per_day=4000)
+    run = run_of(rows(), config, direct=faithful(), gateway=faithful(1) * 3 + faithful()[3:])
+    again = run_of(rows(1), config, direct=faithful(2)[1:], gateway=faithful(1)).calls
+    run.calls.extend(replace(call, repeat=1, started_s=START_S + 0.5, body={"id": "again"}) for call in again)
+    assert gap(study(run, config)) == pytest.approx(9717 - 9324, abs=2)
+
+
 def test_a_stray_miss_on_either_route_is_not_multiplied_by_a_month():
     once = faithful(12) + faithful(8)
     for direct, routed in ((faithful(), once), (once, faithful())):

@@ -29,7 +29,7 @@ from capkit.findings import Severity
 _SURE = 3  # calls that must all fail before a best-effort cache, or one with no clock, is said to fail
 _ASKED = "{count} of the {of} calls that asked for caching on a long enough prompt"
 _UNTAGGED = " Some of these calls went untagged, so the routes shared the provider's cache."
-_KEEP_STABLE = "Keep the prompt the same between calls up to its last cache marker; move what changes after it."
+_KEEP_STABLE = "Keep the prompt the same between calls up to its last cache marker, and put what varies behind it."
 _KEEP_DIRECT = "Keep these workloads on a route that caches until it is fixed."
 
 
@@ -92,9 +92,9 @@ def wasted_write_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
 
 def scattered_over(calls: list[Seen]) -> int:
     """How many separate caches would explain misses that die out as each host warms up; else 1."""
-    warm = [call for call in first_pass(calls) if call.due_tokens > TEMPLATE_TOKENS]
+    warm = [call for call in calls if call.due_tokens > TEMPLATE_TOKENS]
     missed = [call for call in warm if call.outcome == MISSED]
-    if not missed or len(missed) == len(warm):
+    if not missed or all(call.outcome == MISSED for call in first_pass(warm)):
         return 1
     prefixes = [[call.outcome == MISSED for call in g] for g in grouped(warm, lambda c: c.prompt.head_key).values()]
     fewest = 1 + max(map(sum, prefixes))
@@ -209,8 +209,9 @@ def _never_read(counted: list[Seen], severity: Severity) -> Verdict:
 
 def _partial(counted: list[Seen], failed: list[Seen], paired: bool, *, sure: bool) -> Iterator[Verdict]:
     """Some caching arrives, but less than is due. A best-effort cache misses by chance too, on the baseline as well."""
-    chances = [call for call in first_pass(counted) if call.due_tokens > TEMPLATE_TOKENS or call.outcome in FAILURES]
-    failed = first_pass(failed)
+    chances = [call for call in counted if call.due_tokens > TEMPLATE_TOKENS or call.outcome in FAILURES]
+    if not any(call.repeat and call.outcome == MISSED for call in failed):  # a repeat, too, can meet a cold host
+        chances, failed = first_pass(chances), first_pass(failed)
     due, lost = sum(call.due_tokens for call in chances), sum(call.lost_tokens for call in failed)
     wins = sum(_beats_baseline(call) for call in counted)
     by_chance = bdtrc(len(failed) - 1, len(failed) + wins, 0.5)

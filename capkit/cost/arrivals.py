@@ -1,14 +1,11 @@
 """Real arrival times, and how often they would find a prefix gone from the cache."""
 
-import gzip
 import warnings
-import zlib
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from math import ceil
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -20,7 +17,7 @@ from capkit.apis.outline import prefix_key
 from capkit.cost.expected import DAY_S
 from capkit.cost.ttl import TICKS_PER_S, tick_writes
 from capkit.errors import CapkitError
-from capkit.files import json_rows, parse_time
+from capkit.files import json_rows, open_bytes, parse_time
 from capkit.logs import Logged, read_logs
 from capkit.tables import match_columns, read_table
 
@@ -139,12 +136,11 @@ def days_covered(sorted_times_s: Any) -> float | None:
 
 def read_arrivals(path: Path) -> Arrivals:
     """Read a production log, a CSV or JSON Lines file with a `timestamp` field, or a bare list of times."""
-    start = "{" if path.is_dir() else _first_line(path)
+    start = "{" if path.is_dir() else next(_lines(path), (0, ""))[1]
     if start.startswith(("{", "[")):
         table = _from_json(path)
     elif _time_or_nan(start) >= 0:
-        with _open(path) as file:
-            table = pd.DataFrame({"timestamp": {n: line.strip() for n, line in enumerate(file, 1) if line.strip()}})
+        table = pd.DataFrame({"timestamp": dict(_lines(path))})
     else:
         table = read_table(
             path, {"timestamp": _TIME_HEADINGS}, _LABELS, ("timestamp", "conversation"), ("workload", "prefix")
@@ -155,15 +151,12 @@ def read_arrivals(path: Path) -> Arrivals:
     return Arrivals(path.name, times_s, {str(name): column.array for name, column in table.items()})
 
 
-def _open(path: Path) -> IO[str]:
-    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig", errors="replace")
-
-
-def _first_line(path: Path) -> str:
-    """The start of a file, to tell its format by. The reader of that format reports any fault in it."""
-    with suppress(OSError, EOFError, zlib.error), _open(path) as file:
-        return file.read(1000).strip().partition("\n")[0]
-    return ""
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The numbered lines that hold anything; a long one comes in pieces."""
+    with open_bytes(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(1000), b""), 1):
+            if text := line.decode("utf-8-sig", "replace").strip():
+                yield number, text
 
 
 def _from_json(path: Path) -> pd.DataFrame:

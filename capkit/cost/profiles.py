@@ -125,7 +125,9 @@ def _cold_starts(group: list[Seen]) -> set[int]:
     calls = [call for call in first_pass(group) if not call.warm_size and not (call.shares_cache and call.time_s)]
     if sum(call.read > call.tokens(call.prompt.size) / 2 for call in calls) <= len(group) / 3:
         return set()
-    return {call.row for call in takewhile(lambda call: call.read <= TEMPLATE_TOKENS, calls)}
+    # Live calls overlap, so any of them may have been first. In a recording, a later miss is production's own.
+    leading = calls if calls[0].time_s else takewhile(lambda call: call.read <= TEMPLATE_TOKENS, calls)
+    return {call.row for call in leading if call.read <= TEMPLATE_TOKENS and (call.written or call.ask.size)}
 
 
 def _most_cached(group: list[Seen]) -> float:

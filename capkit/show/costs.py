@@ -57,7 +57,7 @@ def causes(by_route: Calls) -> None:
         )
     totals = frame.groupby("cause")["calls"].sum().sort_values(ascending=False)
     reasons = "; ".join(f"{cause}, {calls:,}" for cause, calls in totals.items())
-    say(f"{counted(int(totals.sum()), 'call')} missed the cache. By cause: {reasons}.")
+    say(f"{counted(int(totals.sum()), 'call')} missed the cache, first uses aside. By cause: {reasons}.")
     table(frame.loc[:, (frame != "").any()].drop(columns=["route"] * (len(by_route) == 1)))
 
 
@@ -117,7 +117,8 @@ def working(study: Study) -> None:
         "writes it to the cache, reads it from there, or sends it uncached. Each count below times its price gives "
         "a cost, and the costs add up to the total. Tokens and prices are averages over the calls."
     )
-    decimals = [0 if "tokens" in step or "reusable" in step else 6 if "USD for" in step else 2 for step in steps.index]
+    usual = 2 if steps.iloc[-1].max() >= 100 else 4
+    decimals = [0, 0, 0, 6, 6, 6, 2, 2, 2, *[usual] * (len(steps) - 9)]  # sizes, prices, counts, costs
     steps = steps.apply(lambda column: [round(value, places) for value, places in zip(column, decimals, strict=True)])
     table(steps, dict.fromkeys(steps.columns, _amount))
     parts = work.gap_parts(study)
