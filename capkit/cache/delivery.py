@@ -228,7 +228,8 @@ def _partial(counted: list[Seen], failed: list[Seen], paired: bool, *, sure: boo
         stores_less = any(call.stores_less for call in failed)  # markers decide that, so it is no matter of chance
         plateau = len(failed) - len(missed) >= _SURE  # eviction loses whole entries, not the same tail again
         warming_up = paired and not evicts and by_chance * _chance_so_early(chances) < 0.005
-        often = share >= 0.2 and len(failed) >= (_SURE if len(chances) > 5 else 2) and not evicts
+        # Below a third, a few evictions that happen to spare the baseline would do in a small sample.
+        often = share >= 0.35 and len(failed) >= _SURE and not evicts
         clear = always or warming_up or _first_visits(counted, missed) or (beyond_chance and (paired or share >= 0.2))
         clear = clear or (not wins and (stores_less or plateau or often))
         if not clear and (len(failed) < 2 or wins):
