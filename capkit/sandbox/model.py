@@ -30,7 +30,6 @@ class Task(msgspec.Struct, frozen=True):
     betas: list[str]
     scripts: list[str]
     stamp: str
-    mark: str
     caller: str
     asked: Counter[float]
 
@@ -70,7 +69,7 @@ def reply_to(task: Task, rng: Random) -> Reply:
     request, scripts = task.request, task.scripts
     said = _last_user_parts([part for part in task.parts if part.kind == "text"])
     question = _SCRIPT.sub("", "\n".join(part.text for part in said)[-_QUESTION_CHARS:]).strip()
-    calls = [] if "canary" in scripts else _tool_calls(task, question)
+    calls = _tool_calls(task, question)
     if not calls:
         content = _text_blocks(task, question, rng)
     elif (request.get("tool_choice") or {}).get("type") in ("any", "tool"):
@@ -151,8 +150,6 @@ def _tool_calls(task: Task, question: str) -> list[Json]:
 
 def _text_blocks(task: Task, question: str, rng: Random) -> list[Json]:
     request = task.request
-    if "canary" in task.scripts:
-        return [{"type": "text", "text": task.mark}]
     exact = questions.exact_answer(question, task.parts, "haiku" in request["model"], task.asked, task.caller)
     if wanted := (request.get("output_config") or {}).get("format") or request.get("output_format"):
         subject = exact or _subjects(question)[0]

@@ -37,7 +37,6 @@ class Exchange(msgspec.Struct, frozen=True):
     raw: bytes
     api: str | None
     status: int
-    response_headers: dict[str, str]
     response: str
     stamp: str
 
@@ -54,7 +53,7 @@ class _Answer(msgspec.Struct, frozen=True):
 
 
 class Provider:
-    """The state of one simulated provider. Only it can say `mark`; `exchanges` fills when `record` is True."""
+    """The state of one simulated provider. `exchanges` fills when `record` is True."""
 
     def __init__(self, record: bool | Callable[[Exchange], None], clock: Callable[[], float], pace: float) -> None:
         self.url = ""
@@ -64,7 +63,6 @@ class Provider:
         self._cache = PromptCache()
         self._rng = Random()
         self._asked: Counter[float] = Counter()
-        self.mark = f"mark{self._rng.getrandbits(64):016x}"
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """Answer one HTTP request."""
@@ -80,7 +78,7 @@ class Provider:
         if self._record:
             sent = b"".join(answer.pieces).decode(errors="replace")
             path = request.path + (f"?{MASK}" if request.query_string else "")
-            self._record(Exchange(path, _masked(request), raw, api, answer.status, headers, sent, stamp))
+            self._record(Exchange(path, _masked(request), raw, api, answer.status, sent, stamp))
         await self._pause(answer.wait_s)
         if answer.visit:
             self._cache.store(answer.visit, started_s)  # only now, so that concurrent cold requests all write
@@ -110,16 +108,8 @@ class Provider:
         parts = read_parts(request)
         betas = ",".join([*http.headers.getall("anthropic-beta", []), *body.get("anthropic_beta", [])])
         scripts = model.read_scripts(parts)
-        task = model.Task(
-            request,
-            parts,
-            re.findall(r"[\w-]+", betas),
-            scripts,
-            stamp,
-            self.mark,
-            http.headers.get("via", ""),
-            self._asked,
-        )
+        caller = http.headers.get("via", "")
+        task = model.Task(request, parts, re.findall(r"[\w-]+", betas), scripts, stamp, caller, self._asked)
         model.check(task)
         if failure := next((_FAILURES[word] for word in scripts if word in _FAILURES), None):
             raise Refused(failure[1], failure[0])

@@ -74,14 +74,14 @@ def test_scripted_failures(url, post, asking, api):
 
 def test_recording_keeps_both_sides_and_no_credential(post, asking):
     headers = {"X-Api-Key": "sk-hidden", "Zeta": "1", "Authorization": "Bearer sk-hidden", "X-Key-Id": "sk-hidden"}
-    raw = json.dumps(asking("SANDBOX:canary"), indent=3).encode()
+    raw = json.dumps(asking("Reply with exactly: OK"), indent=3).encode()
     with serve_provider(record=True, pace=0) as provider:
         answer = post(provider.url, raw, headers=headers, query="?key=sk-hidden")
     (exchange,) = provider.exchanges
     assert (exchange.raw, exchange.response, exchange.status) == (raw, answer.text, 200)
     assert [name for name, _ in exchange.headers][-4:] == list(headers)
     assert "sk-hidden" not in repr(exchange)
-    assert read_answer(answer.body).text == f"{provider.mark} {exchange.stamp}"
+    assert read_answer(answer.body).text == f"OK {exchange.stamp}"
 
 
 def test_every_recorded_answer_carries_its_stamp_outside_its_ids(post, asking, rich):
