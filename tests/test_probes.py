@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from socket import create_server
 
 import pytest
@@ -49,8 +50,8 @@ def write_sample(path, rows=6, **fields):
     return path
 
 
-def post(url, body):
-    headers = {"x-api-key": PROVIDER_KEY, "x-odd-name": PROVIDER_KEY}
+def post(url, body, **headers):
+    headers = {"x-api-key": PROVIDER_KEY, "x-odd-name": PROVIDER_KEY, "anthropic-version": "2023-06-01", **headers}
     request = urllib.request.Request(f"{url}/v1/messages", json.dumps(body).encode(), headers)
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
@@ -60,7 +61,7 @@ def post(url, body):
 
 
 @contextmanager
-def own_gateway(forward, *capabilities):
+def own_gateway(forward, *capabilities, **route):
     """A config for the wire test of a gateway whose behaviour is `forward(body, upstream_url)`, and its calls."""
     with create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -80,7 +81,7 @@ def own_gateway(forward, *capabilities):
     ThreadingHTTPServer.request_queue_size = 64
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        gateway = Route(api="messages", base_url=f"http://127.0.0.1:{server.server_port}")
+        gateway = Route(api="messages", base_url=f"http://127.0.0.1:{server.server_port}", **route)
         probe = Probe(upstream_port=port, capabilities=capabilities or ("cache_system",))
         try:
             yield Config(routes={"direct": NOWHERE, "gateway": gateway}, probe=probe), calls
@@ -90,6 +91,17 @@ def own_gateway(forward, *capabilities):
 
 def faithful(body, upstream):
     return post(upstream, body)
+
+
+def canned(content, **usage):
+    answer = {"id": "msg_1", "type": "message", "role": "assistant", "content": content, "stop_reason": "end_turn"}
+    return 200, json.dumps(answer | {"usage": {"input_tokens": 9, "output_tokens": 2, **usage}}).encode()
+
+
+def live_on(config, direct=None):
+    """Live probes in place of the wire test, with the same server on both routes unless another is given."""
+    routes = {"direct": (direct or config).routes["gateway"], "gateway": config.routes["gateway"]}
+    return run_probes(Config(routes=routes, probe=Probe(capabilities=config.probe.capabilities)))
 
 
 @contextmanager
@@ -184,6 +196,37 @@ def test_nothing_is_held_against_a_route_where_the_baseline_shows_no_effect():
     assert levels(probed) == {("cache_system", "not_verified", None)}
 
 
+def test_a_server_that_says_the_same_to_everything_earns_no_more_than_accepted():
+    answer = canned([{"type": "text", "text": "OK"}], cache_read_input_tokens=5000)
+    with own_gateway(lambda *_: answer, "cache_system", "usage_totals", "no_added_prompt") as (config, _):
+        assert {cell.level for cell in live_on(config).cells} == {"accepted"}
+
+
+@pytest.mark.parametrize(
+    ("signature", "expected"), [("Ab3" * 12, ("equivalent", None)), ("", ("accepted", "loss"))], ids=["kept", "dropped"]
+)
+def test_a_signature_is_judged_live_although_the_model_calls_no_tool(signature, expected):
+    def signing(signature):
+        def answer(body, _):
+            if '"signature"' in json.dumps(body) and signature not in json.dumps(body):
+                return 400, b"{}"
+            thinking = {"type": "thinking", "thinking": "Hm.", "signature": signature}
+            return canned([thinking, {"type": "text", "text": f"{len(str(body))} characters."}])
+
+        return own_gateway(answer, "reasoning_signature")
+
+    with signing("Ab3" * 12) as (direct, _), signing(signature) as (config, _):
+        assert levels(live_on(config, direct)) == {("reasoning_signature", *expected)}
+
+
+def test_stripped_markers_and_hidden_counters_each_keep_to_one_code():
+    names = ("cache_system", "cache_breakpoint", "cache_conversation")
+    stripped = run_probes(sandboxed(*names, faults=("marker-stripped",)))
+    hidden = run_probes(sandboxed(*names, faults=("cache-usage-hidden",), live=True))
+    assert [finding.code for finding in stripped.findings] == ["cache_not_delivered"] * 3
+    assert [finding.code for finding in hidden.findings] == ["cache_unreported"]
+
+
 def test_a_fee_is_honoured_but_not_equivalent():
     with hosted("cache_system") as config:
         assert levels(run_probes(config)) == {("cache_system", "equivalent", None)}
@@ -264,6 +307,91 @@ def test_no_row_of_the_sample_reaches_a_gateway_that_can_leak(leak, tmp_path):
     ):
         run_probes(config, sample)
     assert SECRET not in json.dumps(calls)
+
+
+@pytest.mark.parametrize("foreign", [canned([]), (200, b'{"reply": "Hello"}'), (401, b"{}")])
+def test_any_trace_of_another_provider_stops_the_run_midway(foreign):
+    with (
+        own_gateway(lambda body, url: foreign if len(calls) > 2 else post(url, body), "same_model") as (config, calls),
+        pytest.raises(CapkitError, match="fallbacks off"),
+    ):
+        run_probes(config)
+    assert len(calls) == 3
+
+
+def test_a_gateway_that_drops_tool_calls_and_ids_is_not_taken_for_another_provider():
+    def forward(body, upstream):
+        answer = json.loads(post(upstream, body | {"stream": False})[1])
+        return canned([block for block in answer["content"] if block["type"] == "text"])
+
+    with own_gateway(forward, "parallel_tools", "tool_choice") as (config, _):
+        assert ("parallel_tools", "accepted", "loss") in levels(run_probes(config))
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_hiccup_is_no_loss(failures):
+    def forward(body, upstream):
+        flaky = "tool_result" in json.dumps(body) and not body.get("stream")
+        return (500, b"{}") if flaky and calls.count(body) <= failures else post(upstream, body)
+
+    with own_gateway(forward, "tool_errors") as (config, calls):
+        assert [finding.severity for finding in run_probes(config).findings] == ["review"] * (failures - 1)
+
+
+def test_the_request_diff_sees_headers_and_order_and_nothing_of_the_routes_own():
+    def request_lines(forward):
+        own = {"headers": {"anthropic-beta": "ours", "x-odd-name": "1"}, "body": {"routing": "cheap"}}
+        with own_gateway(forward, "tool_schema", "beta_headers", "whole_prompt", **own) as (config, _):
+            probed = run_probes(config)
+        lines = probed.diffs[probed.diffs["side"] == "request"]
+        return set(zip(lines["verdict"], lines["path"], strict=True)), {f.code for f in probed.findings}
+
+    def harmless(body, upstream):
+        return post(upstream, {k: v for k, v in body.items() if k != "routing"}, **{"anthropic-beta": "ours"})
+
+    def meddling(body, upstream):
+        body = json.loads(json.dumps(body | {"system": body.get("system", [])[::-1]}, sort_keys=True))
+        return post(upstream, body, **{"anthropic-version": "2023-01-01", "x-team": "a"})
+
+    assert request_lines(harmless) == (set(), set())
+    lines, codes = request_lines(meddling)
+    assert codes == {"schema_altered", "field_lost", "content_dropped"}
+    assert lines >= {
+        ("lost", "root['headers']['anthropic-beta']"),
+        ("changed", "root['headers']['anthropic-version']"),
+        ("added", "root['headers']['x-team']"),
+        ("changed", "root['system']"),
+        ("changed", "root['tools']"),
+    }
+
+
+def test_omitted_defaults_are_harmless_and_a_changed_value_is_shown(tmp_path):
+    def forward(body, upstream):
+        text = json.dumps({name: value for name, value in body.items() if name not in ("thinking", "tool_choice")})
+        return post(upstream, json.loads(text.replace(', "ttl": "5m"', "").replace('"top_k": 5', '"top_k": 1')))
+
+    choice = {"type": "auto", "disable_parallel_tool_use": False}
+    sample = write_sample(tmp_path / "s.jsonl", 2, top_k=5, thinking={"type": "disabled"}, tool_choice=choice)
+    sample.write_text(sample.read_text(encoding="utf-8").replace('"1h"', '"5m"'), encoding="utf-8")
+    with own_gateway(forward) as (config, _):
+        findings = run_probes(config, sample).findings
+    assert [(f.code, f.severity, f.path) for f in findings] == [("value_changed", "review", "root['top_k']")]
+
+
+@pytest.mark.parametrize(("limit", "severity"), [(4096, "review"), (1024, "loss")])
+def test_the_limit_that_a_translator_has_to_fill_in_is_a_loss_only_if_it_is_low(limit, severity):
+    def forward(body, upstream):
+        own = body.get("max_tokens") or body.get("max_completion_tokens")
+        return post(upstream, {"model": body["model"], "messages": body["messages"], "max_tokens": own or limit})
+
+    with own_gateway(forward, "no_output_cap") as (config, _):
+        config.routes["gateway"] = replace(config.routes["gateway"], api="chat")
+        assert levels(run_probes(config)) == {("no_output_cap", "accepted", severity)}
+
+
+def test_the_manual_lists_every_code():
+    manual = (Path(__file__).parents[1] / "docs" / "probes.md").read_text(encoding="utf-8")
+    assert not {one.code for one in CAPABILITIES.values() if f"`{one.code}`" not in manual}
 
 
 def test_a_gateway_that_is_down_is_named_and_the_same_folder_then_serves(tmp_path):

@@ -1,15 +1,16 @@
 """What a request asks for, read the same way from any API, so that two spellings of it can be compared."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from capkit.apis.answers import read_answer
-from capkit.apis.http import replayable_headers
+from capkit.apis.http import is_credential, replayable_headers
 from capkit.apis.prompt import Block, prompt_blocks
 from capkit.apis.requests import Body, model_of, output_limit
-from capkit.apis.values import as_dict, as_text, dicts
+from capkit.apis.values import as_dict, as_text, dicts, parsed
 
 _RESULTS = ("tool_result", "function_call_output")
 _MEDIA = {
@@ -17,13 +18,23 @@ _MEDIA = {
     **dict.fromkeys(("document", "file", "input_file"), "document"),
 }
 _ANY_TOOL = "*"
+_ROUTINE_HEADER = re.compile(r"host|accept.*|content-.*|connection|transfer-encoding|user-agent|sec-fetch-.*")
 _DEFAULTS: Body = {
     **dict.fromkeys(("stream", "logprobs", "strict", "defer_loading", "background"), False),
+    **dict.fromkeys(("is_error", "disable_parallel_tool_use"), False),
     **dict.fromkeys(("temperature", "top_p", "n"), 1),
     **dict.fromkeys(("frequency_penalty", "presence_penalty"), 0),
-    **dict.fromkeys(("tool_choice", "service_tier"), "auto"),
+    **dict.fromkeys(("tool_choice", "service_tier", "detail"), "auto"),
     "parallel_tool_calls": True,
+    "type": "custom",  # of a tool
+    "ttl": "5m",
+    "citations": {"enabled": False},
 }
+_THINKS_ONLY_IF_ASKED = re.compile(r"claude-(3|[a-z]+-4)")
+# The API's own wrapping, as against schemas and arguments, in which any name may be the user's.
+_ENVELOPES = frozenset(
+    {"system", "messages", "input", "content", "tools", "function", "tool_choice", "cache_control", "image_url"}
+)
 
 
 class Tool(NamedTuple):
@@ -47,6 +58,7 @@ class Asked(Struct, frozen=True):
 
     api: str
     body: Body
+    headers: Mapping[str, str]
     blocks: list[Block]
     model: str | None
     markers: list[Marker]
@@ -82,6 +94,7 @@ def read_request(api: str, body: Body, headers: Mapping[str, str] | None = None)
     return Asked(
         api=api,
         body=body,
+        headers=headers or {},
         blocks=blocks,
         model=model_of(body),
         markers=[_marker(block, block.ttl_s) for block in blocks if block.ttl_s],
@@ -112,15 +125,31 @@ def essentials(body: Body, api: str) -> Body:
     kept = {name: value for name, value in _set_fields(body).items() if name not in (*foreign, "anthropic_beta")}
     if kept.get("tool_choice") == {"type": "auto"}:
         del kept["tool_choice"]
-    return kept | {"tools": [_set_fields(tool) for tool in dicts(body["tools"])]} if body.get("tools") else kept
+    if kept.get("thinking") == {"type": "disabled"} and _THINKS_ONLY_IF_ASKED.search(model_of(body) or ""):
+        del kept["thinking"]
+    return kept
 
 
-def _set_fields(fields: Body) -> Body:
+def _set_fields(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return list(map(_set_fields, value)) if isinstance(value, list) else value
     return {
-        name: _set_fields(value) if name == "function" and isinstance(value, dict) else value
-        for name, value in fields.items()
-        if name not in _DEFAULTS or value != _DEFAULTS[name]
+        name: _set_fields(item) if name in _ENVELOPES and (name != "input" or isinstance(item, list)) else item
+        for name, item in value.items()
+        if name not in _DEFAULTS or item != _DEFAULTS[name]
     }
+
+
+def without_item_wrapping(body: Body) -> Body:
+    """A Responses request less what no other API has a place for: item ids, summaries, the spacing of arguments."""
+
+    def bare(item: Body) -> Body:
+        own = ("id", "status", *(("summary", "content") if item.get("type") == "reasoning" else ()))
+        return {
+            name: parsed(value) if name == "arguments" else value for name, value in item.items() if name not in own
+        }
+
+    return body | {"input": list(map(bare, dicts(body["input"])))} if isinstance(body.get("input"), list) else body
 
 
 def with_schemas(body: Body, schemas: Mapping[str, Any]) -> Body:
@@ -137,9 +166,15 @@ def with_schemas(body: Body, schemas: Mapping[str, Any]) -> Body:
     return body | {"tools": [edited(entry) for entry in dicts(body.get("tools"))]} if schemas else body
 
 
-def versions_and_betas(request: Asked, headers: Mapping[str, str]) -> dict[str, str]:
-    """Those headers, with the beta flags in one order, whether they travel in a header or in the body."""
-    return replayable_headers(headers) | ({"anthropic-beta": ",".join(sorted(request.betas))} if request.betas else {})
+def comparable_headers(sent: Asked, arrived: Asked) -> tuple[dict[str, str], dict[str, str]]:
+    """Versions and beta flags on both sides, and the names of the headers that a gateway added."""
+    before, after = (
+        {name: value for name, value in replayable_headers(side.headers).items() if sent.api == arrived.api}
+        | ({"anthropic-beta": ",".join(sorted(side.betas))} if side.betas else {})  # from a header or from the body
+        for side in (sent, arrived)
+    )
+    added = arrived.headers.keys() - sent.headers.keys() - replayable_headers(arrived.headers).keys()
+    return before, after | {n: "***" for n in sorted(added) if not (_ROUTINE_HEADER.fullmatch(n) or is_credential(n))}
 
 
 def block_order(body: Body) -> list[str]:

@@ -122,20 +122,22 @@ def _without(value: Any, names: Sequence[str]) -> Any:
 
 
 def handed_back(api: str, sent: Body, answer: Body, results: dict[str, str], *, reasoning: bool = True) -> Body:
-    """The next turn of a client that returns the whole answer, with `results` by tool-call id."""
+    """The next turn of a client that returns the whole answer, with `results` by tool-call id, or else a word."""
+    going_on = [] if results else [{"role": "user", "content": "Go on."}]
     if api == "messages":
         blocks = [block for block in dicts(answer.get("content")) if reasoning or block.get("type") not in _THINKING]
         replies = [tool_result(words) | {"tool_use_id": call} for call, words in results.items()]
-        return sent | {"messages": [*sent["messages"], turn("assistant", *blocks), turn("user", *replies)]}
+        turns = going_on or [turn("user", *replies)]
+        return sent | {"messages": [*sent["messages"], turn("assistant", *blocks), *turns]}
     if api == "chat":
-        message = as_dict(dicts(answer.get("choices"))[0].get("message")) | {"role": "assistant"}
+        message = as_dict(next(iter(dicts(answer.get("choices"))), {}).get("message")) | {"role": "assistant"}
         message["content_blocks"] = [_whole_block(block) for block in dicts(message.get("content_blocks"))]
         kept = {k: v for k, v in message.items() if v and (reasoning or k in ("role", "content", "tool_calls"))}
         replies = [{"role": "tool", "tool_call_id": call, "content": words} for call, words in results.items()]
-        return sent | {"messages": [*sent["messages"], {"content": None} | kept, *replies]}
+        return sent | {"messages": [*sent["messages"], {"content": None} | kept, *replies, *going_on]}
     items = [item for item in dicts(answer.get("output")) if reasoning or item.get("type") not in _THINKING]
     replies = [{"type": "function_call_output", "call_id": call, "output": words} for call, words in results.items()]
-    return sent | {"input": [*sent["input"], *items, *replies]}
+    return sent | {"input": [*sent["input"], *items, *replies, *going_on]}
 
 
 def _whole_block(block: Body) -> Body:

@@ -1,6 +1,8 @@
 """From a probe run's folder to its matrix, findings and summary, without sending anything."""
 
 from collections import Counter
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,21 @@ from msgspec.structs import asdict, replace
 
 from capkit.config import Config
 from capkit.cost.study import Study, study
-from capkit.findings import MAX_EXAMPLES, Finding, rank
+from capkit.findings import MAX_EXAMPLES, Finding, Severity, rank
 from capkit.prices import freeze_prices
 from capkit.probes.capabilities import CAPABILITIES
 from capkit.probes.differences import DIFF_COLUMNS, Tally, diff_sides, follow_sample
 from capkit.probes.evidence import gather, match_upstream
 from capkit.probes.manifest import SAMPLE, Manifest
 from capkit.probes.matrix import fill_matrix, matrix_findings
-from capkit.probes.records import Cell
+from capkit.probes.records import Cell, Extras
 from capkit.runs import Run, load_run
 from capkit.runs.records import PriceBook
 from capkit.summary import call_stats, write_csv, write_summary
+from capkit.text import counted
+
+_CHECKED_APART = ("root['headers']", "root['model']")  # by `beta_headers` and `same_model`
+_SEEN_ON_ARRIVAL = ("cache_ttl_unverified", "cache_unreported")  # unknown to a replay; the wire test checks both
 
 
 class Followed(Struct, frozen=True):
@@ -63,26 +69,28 @@ def analyse(folder: Path, manifest: Manifest, config: Config, runs: dict[str, Ru
     evidence, wire = manifest.evidence(folder), manifest.method == "wire"
     runs = runs or {stage: load_run(evidence / stage) for stage in manifest.stages}
     probing = [run for stage, run in runs.items() if stage != SAMPLE]
-    seen = gather(probing, match_upstream(probing, evidence, manifest.nonce) if wire else None)
+    extras = dict.fromkeys(manifest.routes, Extras()) | manifest.extras
+    seen = gather(probing, extras, match_upstream(probing, evidence, manifest.nonce) if wire else {})
     prices: PriceBook = {route: {} for route in manifest.routes}
     for run in probing:
         for route, rates in _repriced(run, config).prices.items():
             prices[route] |= rates
     cells = fill_matrix(manifest, seen, prices)
     frames = [
-        diff_sides(route, (step for (_, on), steps in seen.items() if on == route for step in steps))
+        diff_sides(route, (step for (_, on), steps in seen.items() if on == route for step in steps), extras[route])
         for route in (list(manifest.routes)[1:] if wire else ())
     ]
+    diffs = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=DIFF_COLUMNS)
     sample = None
     if SAMPLE in runs:
-        diffs, tallies, billed = follow_sample(runs[SAMPLE], evidence)
-        sample = Followed(runs[SAMPLE], diffs, tallies, study(_repriced(billed, config), config))
+        sample_diffs, tallies, billed = follow_sample(runs[SAMPLE], evidence, extras)
+        sample = Followed(runs[SAMPLE], sample_diffs, tallies, study(_repriced(billed, config), config))
     probed = Probed(
         path=folder,
         manifest=manifest,
         cells=cells,
-        findings=rank(_with_sample(matrix_findings(cells), sample)),
-        diffs=pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=DIFF_COLUMNS),
+        findings=rank([*_with_sample(matrix_findings(cells), sample), *_lost_from_answers(diffs)]),
+        diffs=diffs,
         routes={route: _route_figures(route, probing, cells, sample) for route in manifest.routes},
         spent_usd=0.0 if wire else sum(run.spent_usd for run in probing),
         sample=sample,
@@ -133,27 +141,36 @@ def _with_sample(probed: dict[tuple[str, str], Finding], sample: Followed | None
             examples=tuple(row.id for row in rows[:MAX_EXAMPLES]),
             workloads=tuple(sorted({row.workload for row in rows})),
         )
-    priced = [finding for finding in sample.study.findings if finding.route != sample.run.baseline]
-    return [*findings.values(), *priced, *_lost_fields(sample.diffs), *_refused_rows(sample.run)]
+    priced = [f for f in sample.study.findings if f.route != sample.run.baseline and f.code not in _SEEN_ON_ARRIVAL]
+    return [*findings.values(), *priced, *_altered_fields(sample.diffs), *_refused_rows(sample.run)]
 
 
-def _lost_fields(diffs: pd.DataFrame) -> list[Finding]:
-    """Headers are left to the check of beta flags."""
-    in_body = ~diffs["path"].astype(str).str.startswith("root['headers']")
-    gone = diffs[(diffs["side"] == "request") & (diffs["verdict"] == "lost") & in_body]
-    return [
-        Finding(
-            code="field_lost",
-            route=line["route"],
-            severity="review" if line["translated"] else "loss",  # two translations may differ and both be right
-            message=f"`{line['path']}` never arrived intact at the provider in {line['count']:,} sample rows.",
-            count=line["count"],
-            of=line["of"],
-            path=line["path"],
-            examples=line["examples"],
+def _altered_fields(diffs: pd.DataFrame) -> Iterator[Finding]:
+    """The fields of the user's rows that were lost, or given another value."""
+    for line in diffs[diffs["side"] == "request"].to_dict("records"):
+        path, rows = line["path"], counted(line["count"], "sample row")
+        found = partial(
+            Finding, route=line["route"], count=line["count"], of=line["of"], path=path, examples=line["examples"]
         )
-        for line in gone.to_dict("records")
-    ]
+        if path.startswith(_CHECKED_APART):
+            continue
+        if line["verdict"] == "lost":
+            severity: Severity = "review" if line["translated"] else "loss"  # two translations may both be right
+            yield found("field_lost", severity=severity, message=f"`{path}` never arrived intact in {rows}.")
+        elif line["verdict"] == "changed" and not line["translated"] and line["note"] not in ("retyped", "merged"):
+            yield found("value_changed", severity="review", message=f"`{path}` arrived changed in {rows}.")
+
+
+def _lost_from_answers(diffs: pd.DataFrame) -> list[Finding]:
+    """One finding a route, for fields that may have no capability. A translation always leaves some behind."""
+    gone = diffs[(diffs["side"] == "response") & (diffs["verdict"] == "lost") & ~diffs["translated"].astype(bool)]
+    findings = []
+    for route, lines in gone.groupby("route", sort=False):
+        path, count, of = lines.iloc[0][["path", "count", "of"]]
+        others = f", nor did {counted(len(lines) - 1, 'other path')}" if len(lines) > 1 else ""
+        message = f"In the provider's answers, `{path}` did not come back intact{others}. See `differences.csv`."
+        findings.append(Finding("field_lost", str(route), "review", message, int(count), int(of), path=path))
+    return findings
 
 
 def _refused_rows(run: Run) -> list[Finding]:

@@ -15,6 +15,8 @@ from capkit.probes.schemas import property_names, same_schema
 
 Check = Callable[[Asked, Asked], bool | None]
 
+_INSTRUCTING = ("system", "developer")
+_KEPT = 0.9  # of a text's length, which allows for tidied white space
 _EDGE = 80  # characters by which a block is recognised after a gateway has merged or wrapped it
 
 
@@ -38,6 +40,8 @@ def _surviving(markers: list[Marker], arrived: Asked) -> list[Marker | None]:
     found = []
     for marker in markers:
         end = marker.text.rstrip()[-_EDGE:]
+        if not any(end in (block.text or "") for block in arrived.blocks) and marker.place in ("system", "messages"):
+            end = ""  # the text itself was edited, so only the place is left to know the marker by
         match = next((other for other in left if end in other.text and (end or other.place == marker.place)), None)
         if match and (match.place == "tools") == (marker.place == "tools"):
             left.remove(match)
@@ -66,7 +70,7 @@ def _long_lifetime(sent: Asked, arrived: Asked) -> bool | None:
 
 def _later_system(sent: Asked, arrived: Asked) -> bool | None:
     """Any role will do, as long as the words stay among the messages."""
-    later = [b.text for b in sent.blocks if b.segment == "messages" and b.role in ("system", "developer") and b.text]
+    later = [b.text for b in sent.blocks if b.segment == "messages" and b.role in _INSTRUCTING and b.text]
     if not later:
         return None
     history = [block.text for block in arrived.blocks if block.segment == "messages" and block.text]
@@ -74,11 +78,21 @@ def _later_system(sent: Asked, arrived: Asked) -> bool | None:
 
 
 def _text(sent: Asked, arrived: Asked) -> bool | None:
-    """Tool results are left to the differ, since each API nests them in its own way."""
-    digests = {block.digest for block in arrived.blocks}
-    texts = [b.text.strip() for b in sent.blocks if b.digest not in digests and b.role != "tool" and b.text]
-    prompt = "\n".join([block.text or "" for block in arrived.blocks]) if texts else ""
-    return all(text[:_EDGE] in prompt and text[-_EDGE:] in prompt for text in texts)
+    """Every text, in its order. Tool results are left to the differ, since each API nests them in its own way."""
+    if [block.digest for block in sent.blocks] == [block.digest for block in arrived.blocks]:
+        return True
+    prompt = "\n".join([block.text or "" for block in arrived.blocks])
+    reached: Counter[bool] = Counter()  # instructions and dialogue each keep their own order
+    for block in sent.blocks:
+        if text := block.role != "tool" and (block.text or "").strip():
+            instruction = block.role in _INSTRUCTING
+            hoistable = instruction and block.segment == "messages"  # where it lands has its own check
+            start = prompt.find(text[:_EDGE], 0 if hoistable else reached[instruction])
+            if start < 0 or prompt.find(text[-_EDGE:], start + max(int(_KEPT * len(text)) - _EDGE, 0)) < 0:
+                return False
+            if not hoistable:
+                reached[instruction] = start
+    return True
 
 
 def _tools(sent: Asked, arrived: Asked) -> bool | None:

@@ -20,8 +20,9 @@ _MISCOUNTED = "Budgets and chargebacks built on these counts are wrong."
 _OTHER_LEVEL = "The model reasons at another level, with other cost and quality."
 _BACK_OFF = "Clients cannot back off as the provider asks."
 
+CACHING, ACCOUNTING = "Prompt cache", "Accounting"
 _GROUPS = {
-    "Prompt cache": {
+    CACHING: {
         "cache_system": ("Cache marker on the system prompt", "cache_not_delivered", _PAID_AGAIN),
         "cache_tools": ("Cache marker on a tool", "cache_not_delivered", _PAID_AGAIN),
         "cache_messages": ("Cache marker on a message", "cache_not_delivered", _PAID_AGAIN),
@@ -36,7 +37,7 @@ _GROUPS = {
         "stable_prefix": ("Unchanged prefix", "cache_never_read", _PAID_AGAIN),
         "stable_tools": ("Steady tool order", "cache_partial", "Each new order misses the whole cache."),
     },
-    "Accounting": {
+    ACCOUNTING: {
         "cache_usage": ("Cache counters", "cache_unreported", "Nobody can tell whether caching works."),
         "usage_totals": ("Token totals", "usage_inconsistent", _MISCOUNTED),
         "stream_usage": ("Usage in streams", "usage_inconsistent", _MISCOUNTED),

@@ -5,21 +5,20 @@ from collections.abc import Iterable
 from itertools import takewhile
 from pathlib import Path
 
-from capkit.apis.asked import read_request
-from capkit.probes.records import Seen, Upstream
+from capkit.probes.records import Extras, Seen, Upstream
 from capkit.probes.rows import SeenBy, Trial
 from capkit.probes.upstream import Record, by_stamp, records
 from capkit.runs import Run
 from capkit.runs.records import CallKey
 
 
-def gather(runs: Iterable[Run], upstreams: dict[CallKey, Upstream] | None = None) -> SeenBy:
+def gather(runs: Iterable[Run], extras: dict[str, Extras], upstreams: dict[CallKey, Upstream]) -> SeenBy:
     """The steps that were made, in order."""
     seen: SeenBy = defaultdict(list)
     for run in runs:
         for call in run.calls:
-            sent = read_request(call.api, run.sent(call), call.row.headers)
-            step = Seen(call, sent, (upstreams or {}).get(call.key))
+            sent = extras.get(call.route, Extras()).read(call.api, run.sent(call), call.row.headers)
+            step = Seen(call, sent, upstreams.get(call.key))
             seen[Trial.of(call.row), call.route].append(step)
     return dict(seen)
 

@@ -56,7 +56,7 @@ def finds_entries(seen: list[Seen], base: list[Seen]) -> Verdict:
         return Verdict("honoured", evidence)
     exact = seen[0].upstream and not base_misses  # the recording upstream never misses by chance
     if base_pairs and (exact or _chance(misses, base_misses, len(pairs)) < _CHANCE):
-        return lost(evidence, level="round_tripped")
+        return lost(evidence, "cache_never_read" if misses == len(pairs) else None, "round_tripped")
     return Verdict("round_tripped", f"{evidence} That may be chance.")
 
 
@@ -96,7 +96,7 @@ def _missed(seen: list[Seen], evidence: str) -> Verdict:
         return lost(evidence, "cache_partial", "round_tripped")
     if all(usage.cache_write_tokens for usage in later):
         return lost(f"{evidence} Each wrote it again.", "cache_never_read", "round_tripped")
-    return lost(evidence)
+    return lost(evidence, "cache_not_delivered")
 
 
 def _in_twos(seen: list[Seen]) -> list[Pair]:

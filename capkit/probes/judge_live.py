@@ -4,6 +4,8 @@ that the baseline showed the effect."""
 import re
 from collections.abc import Callable
 
+import orjson
+
 from capkit.apis.compose import BETA_FEATURE, LONG_LIMIT, handed_back
 from capkit.apis.requests import Body
 from capkit.apis.usage import CACHE_OUTSIDE_INPUT, COUNTERS_DISAGREE
@@ -17,6 +19,7 @@ from capkit.probes.schemas import property_names
 _TEMPLATE_TOKENS = 16
 _MIN_SPREAD_S = 0.05  # a stream that passes faster than this cannot show buffering
 _REFUSED = (400, 422)
+_SIGNATURE_TOKEN = re.compile(r"[\w+/-]{20,}", re.ASCII)  # a gateway may wrap the provider's signature in JSON
 
 
 def _count(seen: list[Seen], test: Callable[[Seen], object]) -> int:
@@ -27,21 +30,31 @@ def _input_tokens(step: Seen) -> int:
     return step.call.usage.input_tokens or 0
 
 
-def second_turns(seen: list[Seen], control: bool = False) -> list[Body]:
-    """Hand back the first answer that called a tool, signed if any is; as a `control`, also without reasoning."""
-    turns = [step for step in seen if not step.call.error and step.answer.tool_calls]
-    step = max(turns, key=lambda step: bool(step.answer.signatures), default=None)
-    if step is None or (control and not step.answer.signatures):
+def second_turn(seen: list[Seen], reasoning: bool = True) -> list[Body]:
+    """Hand back one answer: a signed one if there is any, and if possible one that called a tool."""
+    answered = [step for step in seen if not step.call.error]
+    step = max(answered, key=lambda step: (bool(step.answer.signatures), bool(step.answer.tool_calls)), default=None)
+    if step is None:
         return []
     results = {call.id or "": "4 degrees and clear." for call in step.answer.tool_calls}
-    variants = (True, False) if control else (True,)
-    return [
-        handed_back(step.sent.api, step.sent.body, step.call.body or {}, results, reasoning=kept) for kept in variants
-    ]
+    return [handed_back(step.sent.api, step.sent.body, step.call.body or {}, results, reasoning=reasoning)]
+
+
+def second_turn_and_controls(seen: list[Seen]) -> list[Body]:
+    """The second turn whole, without its reasoning, and with a damaged signature."""
+    signatures = [signature for step in seen if not step.call.error for signature in step.answer.signatures]
+    if not signatures:
+        return []
+    (whole,) = second_turn(seen)
+    damaged = orjson.dumps(whole).decode()
+    for token in (found for signature in signatures for found in _SIGNATURE_TOKEN.findall(signature)):
+        middle = len(token) // 2
+        damaged = damaged.replace(token, token[:middle] + ("1" if token[middle] == "0" else "0") + token[middle + 1 :])
+    return [whole, *second_turn(seen, reasoning=False), orjson.loads(damaged)]
 
 
 def signed_turn(seen: list[Seen], base: list[Seen]) -> Verdict:
-    """Two ways of asking for reasoning, then the second turn with it and without. A 200 there proves nothing."""
+    """Two ways of asking for reasoning, then the second turn and its controls. A 200 there proves nothing."""
     first = [step for step in seen[:2] if not step.call.error]
     if not first:
         return failed(seen[0])
@@ -52,19 +65,21 @@ def signed_turn(seen: list[Seen], base: list[Seen]) -> Verdict:
         if base and base[0].answer.signatures and not seen[0].call.error:
             return lost("No signed reasoning came back, although a reasoning budget was set.")
         return unverified("The model returned no reasoning.")
-    if len(seen) < 4:
+    if len(seen) < 5:
         return Verdict("round_tripped", "A signature came back, but there was no second turn to return it in.")
-    kept, removed = seen[2:]
+    kept, removed, damaged = seen[2:]
     if kept.call.status in _REFUSED:
         return lost("Its own signed turn was refused.", level="round_tripped")
     if kept.call.error:
         return failed(kept)
-    if removed.call.status in _REFUSED:
-        return Verdict("honoured", "The second turn is accepted with the signed reasoning, and refused without it.")
+    if removed.call.status in _REFUSED or damaged.call.status in _REFUSED:
+        return Verdict("honoured", "The second turn is accepted with its signature, and refused without it intact.")
     if removed.call.error or not _input_tokens(kept) or not _input_tokens(removed):
         return Verdict("round_tripped", "The second turn was accepted, but no token count shows what it held.")
     if difference := _input_tokens(kept) - _input_tokens(removed):
         return Verdict("honoured", f"Handing the reasoning back changed the model's input by {difference:,} tokens.")
+    if not _count(first, lambda step: step.answer.signatures and step.answer.tool_calls):
+        return Verdict("round_tripped", "The model called no tool, and only a tool turn must keep its reasoning.")
     return lost("The model's input is the same with the reasoning and without it.", level="round_tripped")
 
 
@@ -105,7 +120,7 @@ def enforces_schema(seen: list[Seen], base: list[Seen]) -> Verdict:
 def answers_in_schema(seen: list[Seen], base: list[Seen]) -> Verdict:
     """The question invites prose, so JSON can only come from the schema."""
     whole = [parsed(step.answer.text) for step in seen if step.answer.ending == "finished"]
-    fits = sum(isinstance(value, dict) and set(value) == property_names(prompts.CITY_SCHEMA) for value in whole)
+    fits = sum(isinstance(value, dict) and set(value) == set(property_names(prompts.CITY_SCHEMA)) for value in whole)
     evidence = f"{fits} of {len(whole)} finished answers were JSON in the schema."
     if not whole:
         return unverified("No answer was finished.")

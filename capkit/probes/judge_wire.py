@@ -16,6 +16,8 @@ from capkit.probes.records import Judge, Seen, Upstream, Verdict, failed, lost, 
 
 _NOT_CACHED = unverified("The provider cached nothing, so there was no count to pass on.")
 _NO_SUCH_THING = unverified("The provider's API has no exact counterpart, or what it depends on is already lost.")
+_WORD = re.compile(r"[\u2e80-\u9fff]|[^\s\u2e80-\u9fff]+")  # Chinese and Japanese put no space between words
+_USUAL_LIMIT = 4096  # tokens; Messages demands a limit, and most translators fill in this one
 _TEMPLATE_TOKENS = 8  # what a gateway may count for its own framing
 _TEMPLATE_WORDS = 3  # a role label or a separator is not an instruction
 
@@ -43,7 +45,7 @@ def arrives(capability: str, otherwise: str) -> Judge:
 
 
 def keeps_betas(seen: list[Seen], base: list[Seen]) -> Verdict:
-    """Names the missing flags, which are capkit's own."""
+    """Names the missing flags, which come from capkit or from the config."""
     missing = sorted(seen[0].sent.betas - _provider(seen[0]).arrived.betas)
     return arrives("beta_headers", f"These flags never arrived: {', '.join(missing)}.")(seen, base)
 
@@ -55,7 +57,8 @@ def keeps_breakpoint(seen: list[Seen], base: list[Seen]) -> Verdict:
     markers = [marker for marker in _provider(seen[0]).arrived.markers if steady[-80:] in marker.text]
     if markers and all(changing in marker.text for marker in markers):
         return lost("The steady block was merged with the changing one, so the marker covers both.")
-    return verdict
+    stripped = verdict.severity and not _provider(seen[0]).arrived.markers
+    return verdict._replace(code="cache_not_delivered") if stripped else verdict
 
 
 def same_prefix(segment: str, otherwise: str) -> Judge:
@@ -82,7 +85,7 @@ def adds_no_prompt(seen: list[Seen], base: list[Seen]) -> Verdict:
 
 
 def _words(blocks: list[Block]) -> int:
-    return sum(len((block.text or "").split()) for block in blocks)
+    return sum(len(_WORD.findall(block.text or "")) for block in blocks)
 
 
 def adds_no_cap(seen: list[Seen], base: list[Seen]) -> Verdict:
@@ -91,10 +94,12 @@ def adds_no_cap(seen: list[Seen], base: list[Seen]) -> Verdict:
         return failed(seen[0])
     for step in seen:
         limit = step.upstream.arrived.output_limit if step.upstream else None
-        if limit is not None and limit < LONG_LIMIT:
+        if limit is not None and limit < min(step.sent.output_limit or LONG_LIMIT, LONG_LIMIT):
             asked = f"{step.sent.output_limit:,}" if step.sent.output_limit else "none"
-            return lost(f"An output limit of {limit:,} tokens arrived where {asked} was asked for.")
-    return Verdict("honoured", f"No limit under {LONG_LIMIT:,} tokens arrived.")
+            evidence = f"An output limit of {limit:,} tokens arrived where {asked} was asked for."
+            demanded = not step.sent.output_limit and _provider(step).arrived.api == "messages"
+            return Verdict("accepted", evidence, "review" if demanded and limit >= _USUAL_LIMIT else "loss")
+    return Verdict("honoured", f"No limit under {LONG_LIMIT:,} tokens was added.")
 
 
 def same_model_arrives(seen: list[Seen], base: list[Seen]) -> Verdict:
@@ -108,6 +113,8 @@ def same_model_arrives(seen: list[Seen], base: list[Seen]) -> Verdict:
     evidence = f"The provider was asked for another model in {others} of {len(seen)} calls."
     if not all(same_model(name, names[0]) for name in names) or (look_up(asked) and look_up(names[0])):
         return lost(evidence)
+    if look_up(asked):
+        return Verdict("accepted", f"{evidence} Its name may be a deployment of the same one.", "review")
     if look_up(wanted[-1]) and look_up(names[0]):
         return Verdict("accepted", "The route's alias leads to another model than the baseline's.", "review")
     return unverified("The name is an alias, so there is nothing to compare it with.")
@@ -179,8 +186,10 @@ def returns_signature(seen: list[Seen], base: list[Seen]) -> Verdict:
         return Verdict("honoured", "The signature came back, and reached the provider on the next turn.")
     if not all(any(signature in got for got in seen[0].answer.signatures) for signature in issued):
         return lost("The provider's signature never reached the client intact.")
-    if len(seen) < 2:
+    if len(seen) < 2 or not seen[0].answer.tool_calls:
         return Verdict("round_tripped", "The signature came back, but no tool call to answer.")
+    if not seen[1].upstream and (verdict := failed(seen[1])).level != "rejected":
+        return verdict
     return lost("The signature came back, but did not reach the provider on the next turn.", level="round_tripped")
 
 
@@ -245,8 +254,8 @@ def passes_ending(seen: list[Seen], base: list[Seen]) -> Verdict:
 def passes_status(seen: list[Seen], base: list[Seen]) -> Verdict:
     """The provider refuses every attempt, and says when to try again."""
     call, upstream = seen[0].call, seen[0].upstream
-    if upstream is None:
-        return unverified("The call never reached the provider.")
+    if upstream is None or call.status is None:
+        return unverified("The call never reached the provider, or its connection was lost.")
     if not call.error:
         return lost(f"The provider's {upstream.status} came back as a success.")
     if call.status != upstream.status:

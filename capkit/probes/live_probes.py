@@ -1,7 +1,6 @@
 """The probes for a hosted gateway, which see only what a real model answers."""
 
 from collections.abc import Callable
-from functools import partial
 
 from capkit.apis import compose
 from capkit.apis.requests import Body, with_streaming
@@ -64,7 +63,7 @@ LIVE_PROBES = (
         "reasoning_signature",
         lambda _: [prompts.thinking_tool_turn(setting) for setting in (compose.think(1024), compose.effort("high"))],
         judge.signed_turn,
-        then=partial(judge.second_turns, control=True),
+        then=judge.second_turn_and_controls,
         judges_errors=True,
     ),
     Probe(
@@ -119,7 +118,7 @@ LIVE_PROBES = (
         lambda _: [prompts.ask(prompts.echo()) | compose.BETA_FEATURE],
         judge.takes_beta,
         PLAIN,
-        asks=lambda sent: sent.api == "messages",
+        asks=lambda sent: sent.api == "messages" and sent.betas.issuperset(compose.FEATURE_HEADERS.values()),
         headers=compose.FEATURE_HEADERS,
     ),
     Probe("truncation", lambda _: [prompts.counting(500, prompts.SHORT_LIMIT)], judge.reports_truncation),

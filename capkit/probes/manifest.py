@@ -13,10 +13,10 @@ from capkit.apis.compose import USUAL_MODELS
 from capkit.apis.requests import model_of
 from capkit.config import Config
 from capkit.errors import CapkitError, suggest
-from capkit.files import FORMAT, check_format, now_text, read_json, write_json
+from capkit.files import FORMAT, now_text, read_record, write_json
 from capkit.probes.capabilities import CAPABILITIES
 from capkit.probes.live_probes import LIVE_PROBES
-from capkit.probes.records import Probe
+from capkit.probes.records import Extras, Probe
 from capkit.probes.wire_probes import WIRE_PROBES
 from capkit.runs import RouteInfo
 from capkit.runs.folder import fingerprint
@@ -39,6 +39,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     sample_sha256: str = ""
     nonce: str = field(default_factory=lambda: secrets.token_hex(8))
     routes: dict[str, RouteInfo] = {}
+    extras: dict[str, Extras] = {}  # by route
     stages: list[str] = []
     complete: bool = False
 
@@ -101,11 +102,4 @@ def _usual_model(config: Config, sample: Sample | None, wire: bool) -> str:
 def load_manifest(folder: Path) -> Manifest | None:
     """The manifest of a folder that holds a probe run."""
     path = folder / MANIFEST
-    if not path.exists():
-        return None
-    stored = read_json(path)
-    check_format(stored, path)
-    try:
-        return msgspec.convert(stored, Manifest)
-    except msgspec.ValidationError as error:
-        raise CapkitError(f"{path} is damaged ({error}). Restore it, or start a new run.") from None
+    return read_record(path, Manifest) if path.exists() else None

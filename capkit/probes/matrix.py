@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from capkit.apis.usage import Usage
 from capkit.findings import Finding
 from capkit.prices import cost_usd
-from capkit.probes.capabilities import CAPABILITIES
+from capkit.probes.capabilities import ACCOUNTING, CACHING, CAPABILITIES
 from capkit.probes.manifest import Manifest
-from capkit.probes.records import WORKING, Cell, Probe, Seen, Verdict, failed, unverified
+from capkit.probes.records import LEVELS, WORKING, Cell, Level, Probe, Seen, Verdict, failed, unverified
 from capkit.probes.rows import SeenBy, trials
 from capkit.runs.records import PriceBook
 
@@ -19,9 +19,12 @@ _SAME_SHARE, _SAME_TOKENS = 0.05, 16  # how far two routes' counts for one call 
 def fill_matrix(manifest: Manifest, seen: SeenBy, prices: PriceBook) -> list[Cell]:
     """One cell for each route, model, capability and way of sending."""
     baseline, wire = next(iter(manifest.routes)), manifest.method == "wire"
+    blind = {route: set() if wire else _blind_groups(seen, route) for route in manifest.routes}
     cells = []
 
     def add(route: str, model: str, stream: bool | None, capability: str, verdict: Verdict) -> None:
+        if CAPABILITIES[capability].group in blind[route] and verdict.level in LEVELS[2:] and not verdict.severity:
+            verdict = Verdict("accepted", "The route reports the same whatever it is sent, so that shows nothing.")
         code = (verdict.code or CAPABILITIES[capability].code) if verdict.severity else None
         api = manifest.routes[route].api
         cells.append(
@@ -34,7 +37,7 @@ def fill_matrix(manifest: Manifest, seen: SeenBy, prices: PriceBook) -> list[Cel
         add(baseline, trial.model, trial.stream, probe.capability, control._replace(severity=None))
         for route in list(manifest.routes)[1:]:
             steps = seen.get((trial, route), [])
-            verdict = _judge(probe, steps, base if _is_whole(probe, base, manifest) else [], manifest)
+            verdict = _judge(probe, steps, [] if _obstacle(probe, base, manifest) else base, manifest)
             if verdict.level == "rejected":
                 verdict = _blamed(verdict, control, steps, base)
             elif not wire:
@@ -49,23 +52,27 @@ def fill_matrix(manifest: Manifest, seen: SeenBy, prices: PriceBook) -> list[Cel
     return sorted(cells, key=lambda cell: order.index(cell.capability))
 
 
-def _is_whole(probe: Probe, steps: list[Seen], manifest: Manifest) -> bool:
-    """Whether every step was made, and can be put before the judge."""
-    return _obstacle(probe, steps, manifest) is None
+def _blind_groups(seen: SeenBy, route: str) -> set[str]:
+    """The groups of capabilities that a route cannot show, since its counts, or whole answers, ignore the request."""
+    steps = [step for (_, on), steps in seen.items() if on == route for step in steps if not step.call.error]
+    sizes = [sum(block.size_bytes for block in step.sent.blocks) for step in steps]
+    if len({step.call.usage.input_tokens for step in steps}) != 1 or max(sizes) < 2 * min(sizes):
+        return set()
+    if len({(step.answer.text, len(step.answer.tool_calls)) for step in steps}) > 1:
+        return {CACHING, ACCOUNTING}
+    return {capability.group for capability in CAPABILITIES.values()}
 
 
 def _obstacle(probe: Probe, steps: list[Seen], manifest: Manifest) -> Verdict | None:
+    """What keeps the steps from being put before the judge, if anything does."""
     if not manifest.complete and len(steps) < len(probe.steps(1)):
         return unverified("The spending cap stopped the run first.")
     if not steps:
         return unverified("capkit has no way to ask this of that model in that API.")
     if probe.judges_errors:
         return None
-    if failure := next((step for step in steps if step.call.error), None):
-        return failed(failure)
-    if manifest.method == "wire" and not all(step.upstream for step in steps):
-        return unverified("A stored answer came back, so the request never reached the provider.")
-    return None
+    unusable = (step for step in steps if step.call.error or (manifest.method == "wire" and not step.upstream))
+    return next(map(failed, unusable), None)
 
 
 def _judge(probe: Probe, steps: list[Seen], base: list[Seen], manifest: Manifest) -> Verdict:
@@ -76,14 +83,17 @@ def _blamed(verdict: Verdict, control: Verdict, steps: list[Seen], base: list[Se
     """A refusal is a loss where the baseline takes the very same request. Elsewhere the spelling may be capkit's."""
     if control.level in ("rejected", "not_verified"):
         return verdict._replace(severity=None)
-    same_api = steps[0].sent.api == base[0].sent.api
-    return verdict._replace(severity="loss" if same_api else "review", code="errors_higher")
+    unlucky = any(step.call.status == 500 and step.call.attempts < 3 for step in steps)  # a flaky route can fail twice
+    certain = steps[0].sent.api == base[0].sent.api and not unlucky
+    return verdict._replace(severity="loss" if certain else "review", code="errors_higher")
 
 
 def _against(verdict: Verdict, control: Verdict, same_cost: bool) -> Verdict:
     """Nothing is held against a live route that the baseline did not show."""
-    if verdict.severity and control.level not in WORKING and verdict.code != "model_changed":
-        return unverified(f"{verdict.evidence} The baseline did not show the effect either.")
+    shown = control.level in WORKING or (control.level, verdict.level) == ("round_tripped", "accepted")
+    if verdict.severity and not shown and verdict.code != "model_changed":
+        level: Level = "round_tripped" if verdict.level == "round_tripped" else "not_verified"
+        return Verdict(level, f"{verdict.evidence} The baseline did not show the effect either.")
     if verdict.level == "honoured" and control.level == "honoured" and same_cost:
         return verdict._replace(level="equivalent")
     return verdict
@@ -119,7 +129,9 @@ def matrix_findings(cells: list[Cell]) -> dict[tuple[str, str], Finding]:
     """One finding for each route and capability that it loses, whatever the models and ways of sending."""
     groups: dict[tuple[str, str], list[Cell]] = defaultdict(list)
     for cell in cells:
-        groups[cell.route, cell.capability].append(cell)
+        # Missing counters blind every cache probe, and are one finding.
+        if cell.stream is not None:
+            groups[cell.route, "cache_usage" if cell.code == "cache_unreported" else cell.capability].append(cell)
     findings = {}
     for (route, name), group in groups.items():
         flagged = [cell for cell in group if cell.severity]

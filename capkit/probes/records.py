@@ -1,5 +1,6 @@
 """A probe, the evidence that it is judged on, and the cell of the matrix that it fills."""
 
+import os
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -7,9 +8,11 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 
 from capkit.apis.answers import Answer, read_answer
-from capkit.apis.asked import Asked
+from capkit.apis.asked import Asked, read_request
+from capkit.apis.http import default_headers, replayable_headers
 from capkit.apis.requests import Body
 from capkit.apis.usage import Usage, read_usage
+from capkit.config.routes import FromEnv, Route
 from capkit.findings import Severity
 from capkit.runs import Call
 
@@ -19,13 +22,30 @@ LEVELS: tuple[Level, ...] = ("rejected", "accepted", "round_tripped", "honoured"
 WORKING: tuple[Level, ...] = ("honoured", "equivalent")
 PLAIN: tuple[bool, ...] = (False,)
 STREAMED: tuple[bool, ...] = (True,)
+NOT_FORWARDED = "A stored answer came back, so the request never reached the provider."
+
+
+class Extras(Struct, frozen=True):
+    """What a route's config adds to every call. Of header values, only versions and beta flags are kept."""
+
+    headers: dict[str, str] = {}
+    fields: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(route: Route) -> "Extras":
+        """Read them from a route."""
+        given = {name: os.environ.get(v.env) if isinstance(v, FromEnv) else v for name, v in route.headers.items()}
+        return Extras({name.lower(): "***" for name in given} | replayable_headers(given), tuple(route.body))
+
+    def read(self, api: str, body: Body, headers: dict[str, str]) -> Asked:
+        """A request with a row's headers, as it leaves for this route."""
+        return read_request(api, body, default_headers(api) | headers | self.headers)
 
 
 class Upstream(Struct, frozen=True):
     """The provider's side of a call, which only the wire test sees."""
 
     arrived: Asked
-    headers: dict[str, str]
     status: int
     body: Any
 
@@ -104,7 +124,9 @@ def unverified(evidence: str) -> Verdict:
 def failed(step: Seen) -> Verdict:
     """A refusal of the request itself is `rejected`. A failure that may pass says nothing about the capability."""
     status = step.call.status or 0
-    if status in (500, 501) or (400 <= status < 500 and status not in (401, 402, 408, 409, 429)):
+    # Some gateways refuse with a 500, which only a retry tells from a hiccup.
+    lasting = status == 501 or (status == 500 and step.call.attempts > 1)
+    if lasting or (400 <= status < 500 and status not in (401, 402, 408, 409, 429)):
         who = " by the provider, as the gateway sent it on," if step.upstream and step.upstream.status >= 400 else ""
         return Verdict("rejected", f"Refused{who} with HTTP {status}.")
-    return unverified(f"A call failed ({step.call.error}).")
+    return unverified(f"A call failed ({step.call.error})." if step.call.error else NOT_FORWARDED)

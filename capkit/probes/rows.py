@@ -4,16 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
 
-from capkit.apis.asked import read_request
 from capkit.apis.caching import cache_rule
 from capkit.apis.compose import spelt_for, with_model
 from capkit.apis.requests import Body
 from capkit.apis.tags import route_tag, with_tag
 from capkit.config import Config
-from capkit.probes.records import Probe, Seen
+from capkit.probes.records import Extras, Probe, Seen
 from capkit.sample import Row
 
-_LARGEST_MINIMUM_TOKENS = 4096  # of any documented cache, for a model that capkit does not know
+LARGEST_MINIMUM_TOKENS = 4096  # the longest prefix that any documented cache demands
 
 
 class Trial(NamedTuple):
@@ -76,7 +75,7 @@ def _spelt(
     for name, route in config.routes.items():
         tagged = [with_tag("messages", step, trial.tag(nonce, name)) for step in steps]
         spelt = [spelt_for(route.api, real_model, step, trial.stream, route.takes_thinking_in) for step in tagged]
-        if any(probe.asks(read_request(route.api, body, probe.headers)) for body in spelt):
+        if any(probe.asks(Extras.of(route).read(route.api, body, probe.headers)) for body in spelt):
             bodies[name] = spelt
     return bodies
 
@@ -85,7 +84,7 @@ def _cached_from_tokens(model: str, config: Config) -> int:
     if config.traffic and config.traffic.min_cache_tokens:
         return config.traffic.min_cache_tokens
     rule = cache_rule(model)
-    return _LARGEST_MINIMUM_TOKENS if rule.automatic is None else rule.min_tokens
+    return LARGEST_MINIMUM_TOKENS if rule.automatic is None else rule.min_tokens
 
 
 def _rows(probe: Probe, trial: Trial, bodies: dict[str, list[Body]], config: Config, first_step: int) -> list[Row]:

@@ -14,6 +14,7 @@ from capkit.errors import CapkitError
 from capkit.files import StrPath
 from capkit.probes.analysis import Probed, analyse
 from capkit.probes.manifest import Manifest, load_manifest, plan_probes
+from capkit.probes.records import Extras
 from capkit.probes.stages import send_live
 from capkit.probes.wire import send_wire
 from capkit.runs import RouteInfo, Run, default_folder, private_folder
@@ -41,14 +42,15 @@ def run_probes(config: Config, sample: StrPath | None = None, run_dir: StrPath |
             return analyse(folder, stored, config)
         manifest = stored or planned
         if stored and stored.method == "wire":
-            # It is free, and neither the upstream's cache nor the canary's word outlives the process: start again.
+            # It is free, and neither the upstream's cache nor its stamps outlive the process: start again.
             shutil.rmtree(stored.evidence(folder), ignore_errors=True)
             manifest = replace(stored, nonce=secrets.token_hex(8))
         manifest.save(folder)
         used, runs = _send(manifest, manifest.evidence(folder), config, rows)
         routes = {name: RouteInfo(r.api, r.host, r.public_url, r.simulated) for name, r in used.routes.items()}
         complete = not any(run.stopped for run in runs.values())
-        manifest = replace(manifest, routes=routes, stages=list(runs), complete=complete)
+        extras = {name: Extras.of(route) for name, route in used.routes.items()}
+        manifest = replace(manifest, routes=routes, extras=extras, stages=list(runs), complete=complete)
         manifest.save(folder)
         return analyse(folder, manifest, config, runs)
 

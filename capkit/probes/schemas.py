@@ -31,10 +31,10 @@ def same_schema(sent: Any, arrived: Any) -> bool:
     return True
 
 
-def property_names(schema: Any) -> set[str]:
-    """The names at the top of a schema."""
+def property_names(schema: Any) -> list[str]:
+    """The names at the top of a schema, in the order that a model writes them."""
     properties = schema.get("properties") if isinstance(schema, dict) else None
-    return set(properties) if isinstance(properties, dict) else set()
+    return list(properties) if isinstance(properties, dict) else []
 
 
 def _members(one: Any, other: Any) -> list[tuple[Any, Any]] | None:

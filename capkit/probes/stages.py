@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,6 +22,14 @@ from capkit.sample import Row
 Scripts = dict[str, tuple[bool, ...]]
 Watch = Callable[[Call], None] | None
 
+# Probes bear their own tags, and their failures are evidence.
+send_stage = partial(send, kind="probe", repeat=False, tag=False, expect_errors=True, quiet=True)
+
+
+def with_settings(config: Config, **settings: int | None) -> Config:
+    """A copy with other values under [replay]."""
+    return replace(config, replay=replace(config.replay, **settings))
+
 
 def plain_rows(scripts: Scripts, models: list[str], config: Config, nonce: str) -> list[Row]:
     """Harmless calls that fill no cell: for each name, that script (or none, for `hello`), streamed or not."""
@@ -36,13 +45,13 @@ def send_probes(
     manifest: Manifest, folder: Path, config: Config, watch: Watch = None, spent_usd: float = 0.0
 ) -> dict[str, Run]:
     """Send every stage, or as many as the cap allows, and return them by name."""
-    probes, runs = manifest.probes, dict[str, Run]()
+    probes, wire, runs = manifest.probes, manifest.method == "wire", dict[str, Run]()
     following = [
         p for p in probes if (p.then or p.later) and (p.wait_s < EXPIRY_WAIT_S or config.probe.wait_for_expiry)
     ]
     for stage in ("first", "timed", "second", "last"):
         if stage == "second":
-            seen = gather(runs.values())
+            seen = gather(runs.values(), {}, {})
             rows = later_rows(following, manifest.models, config, manifest.nonce, seen)
             waits_s = {probe.capability: probe.wait_s for probe in following}
             steps = [(trial, step.call) for (trial, _), steps in seen.items() for step in steps]
@@ -51,32 +60,20 @@ def send_probes(
             rows = first_rows([p for p in probes if p.stage == stage], manifest.models, config, manifest.nonce)
         if rows:
             so_far_usd = spent_usd + sum(run.spent_usd for run in runs.values())
-            runs[stage] = send_stage(rows, config, folder / stage, watch, so_far_usd)
+            settings = with_settings(config, retries=0) if wire and stage == "last" else config  # scripted failures
+            runs[stage] = send_stage(
+                rows, settings, folder / stage, watch=watch, spent_usd=so_far_usd, quiet=wire or bool(runs)
+            )
             if runs[stage].stopped:
                 break
     return runs
 
 
-def send_stage(rows: list[Row], config: Config, folder: Path, watch: Watch, spent_usd: float = 0.0) -> Run:
-    """Send rows that bear their own tags, and whose failures are evidence."""
-    return send(
-        rows,
-        config,
-        folder,
-        kind="probe",
-        repeat=False,
-        tag=False,
-        spent_usd=spent_usd,
-        watch=watch,
-        expect_errors=True,
-    )
-
-
 def send_live(manifest: Manifest, folder: Path, config: Config) -> dict[str, Run]:
     """Greet each route first, so that a wrong key, URL or model stops the run before the long prompts are paid for."""
-    config = replace(config, replay=replace(config.replay, stream=None))
+    config = with_settings(config, stream=None)
     rows = plain_rows({"hello": PLAIN}, manifest.models, config, manifest.nonce)
-    hello = send(rows, config, folder / "hello", kind="probe", repeat=False, tag=False)
+    hello = send_stage(rows, config, folder / "hello", expect_errors=False)
     return {"hello": hello} | ({} if hello.stopped else send_probes(manifest, folder, config, None, hello.spent_usd))
 
 

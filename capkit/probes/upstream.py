@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -26,6 +27,7 @@ UPSTREAM = "upstream.jsonl.zst"
 MASK = "***"
 _STAMP = re.compile(rb"rcpt[0-9a-f]{16}")
 _SCRIPT = b"SANDBOX:"
+_RECENT = 2048  # answers; twice the most that can be in flight
 _WINDOW_LOG = 24  # 16 MB, within which a repeated prefix is stored once
 
 
@@ -43,7 +45,7 @@ class Record(msgspec.Struct, frozen=True):
     def read(self) -> Upstream:
         """Parse both sides."""
         arrived = read_request(self.api, as_dict(orjson.loads(bytes(self.request))), self.headers)
-        return Upstream(arrived, self.headers, self.status, _body(self.response))
+        return Upstream(arrived, self.status, _body(self.response))
 
 
 def _body(response: str) -> Any:
@@ -62,7 +64,7 @@ class Recorder:
     def __init__(self, file: Any) -> None:
         self._file = file
         self._stamps: set[str] = set()
-        self._scripted_texts: list[str] = []
+        self._recent: deque[str] = deque(maxlen=_RECENT)
         self.in_sample = False  # set once the probes are done
         self.error: OSError | None = None
 
@@ -77,8 +79,7 @@ class Recorder:
         headers = dict.fromkeys(headers, MASK) | replayable_headers(headers)
         request = msgspec.Raw(orjson.dumps(_masked(as_dict(parsed(exchange.raw.decode(errors="replace"))))))
         self._stamps.add(exchange.stamp)
-        if _SCRIPT in exchange.raw:
-            self._scripted_texts.append(read_answer(_body(exchange.response)).text)
+        self._recent.append(exchange.response)
         record = Record(
             exchange.stamp, exchange.api, headers, exchange.status, exchange.response, request, self.in_sample
         )
@@ -92,12 +93,16 @@ class Recorder:
         return stamp_of(call) in self._stamps
 
     def could_have_made(self, call: Call) -> bool:
-        """Whether the answer bears a stamp, however old, or is what is left of a scripted one that was cut short."""
+        """Whether the answer bears a stamp, however old, or is what is left of one without the part that bore it."""
         if stamp_of(call):
             return True
-        answer = read_answer(call.body)
-        text = answer.text.strip()
-        return not answer.tool_calls and (not text or any(text in whole for whole in self._scripted_texts))
+        answer, request = read_answer(call.body), call.row.request
+        # The stamp goes only with the end of a stream that a script cut, or with a tool call that the gateway dropped.
+        losable = _SCRIPT in orjson.dumps(request) or read_request(call.row.api, request).tools
+        if not losable or answer.tool_calls or call.error:
+            return False
+        texts = (read_answer(_body(response)).text.strip() for response in reversed(self._recent.copy()))
+        return any(text.startswith(answer.text.strip()) for text in texts)
 
 
 def _masked(fields: dict[str, Any]) -> dict[str, Any]:

@@ -11,11 +11,14 @@ from msgspec.structs import replace
 
 from capkit.apis.requests import model_of
 from capkit.config import Config, Route
+from capkit.config.costs import Traffic
 from capkit.config.sandbox import Api
 from capkit.errors import CapkitError
+from capkit.notebook import tell
 from capkit.probes.manifest import SAMPLE, Manifest
 from capkit.probes.records import PLAIN
-from capkit.probes.stages import Scripts, Watch, plain_rows, send_probes, send_stage
+from capkit.probes.rows import LARGEST_MINIMUM_TOKENS
+from capkit.probes.stages import Scripts, Watch, plain_rows, send_probes, send_stage, with_settings
 from capkit.probes.upstream import Recorder, recording
 from capkit.replay import send
 from capkit.replay.refusals import reason
@@ -27,31 +30,40 @@ _BOTH: tuple[bool, ...] = (False, True)
 _BEFORE_SAMPLE: Scripts = dict.fromkeys(("429", "529", "400", "refusal"), PLAIN) | {
     f"hello{n}": _BOTH for n in range(4)
 }
-_KEY_REFUSED = (401, 402, 403)
+_KEY_REFUSED = (401, 402, 403)  # never by the recording upstream; a gateway's own guardrail may use the last two
+_ANSWERED = (None, "not_an_answer")  # a 200 in a shape that capkit does not know also came from somewhere
 
 
 def send_wire(manifest: Manifest, folder: Path, config: Config, sample: Sample | None) -> tuple[Config, dict[str, Run]]:
     """Send canaries, probes and then the sample. Returns the config with the routes that were used, and the stages."""
     with _upstream(config, folder, sample.rows[0].api if sample else None) as (used, recorder, url):
+        tell(f"Wire test: the recording upstream is at {url}. Nothing is charged.")
         # Nothing is charged, so there is no price to ask for and no cap to reach.
         routes = {name: replace(route, simulated=True) for name, route in used.routes.items()}
-        free = replace(used, routes=routes, replay=replace(config.replay, max_usd=None))
-        exact = replace(free, replay=replace(free.replay, stream=None, retries=0))
-        one_by_one = replace(exact, replay=replace(exact.replay, concurrency=1))
+        free = with_settings(replace(used, routes=routes), max_usd=None)
+        # Any model behind an alias must cache the long prompts. A retry tells a hiccup from a refusal.
+        long = Traffic(min_cache_tokens=LARGEST_MINIMUM_TOKENS)
+        exact = with_settings(replace(free, traffic=long), stream=None, retries=1)
         in_sample = _models_by_route(sample.rows if sample else [], list(routes), manifest.models[0])
         every = {route: manifest.models + models for route, models in in_sample.items()}
 
         canaries = _for_each_model({"hello": PLAIN}, every, exact, manifest.nonce)
-        send_stage(canaries, one_by_one, folder / "canary", _guard(recorder, used, url, canary=True))
+        send_stage(
+            canaries,
+            with_settings(exact, concurrency=1),
+            folder / "canary",
+            watch=_guard(recorder, used, url, canary=True),
+        )
         guard = _guard(recorder, used, url, canary=False)
         runs = send_probes(manifest, folder, exact, guard)
         if sample:
-            send_stage(
-                _for_each_model(_BEFORE_SAMPLE, in_sample, exact, manifest.nonce), exact, folder / "guard", guard
-            )
+            baits = _for_each_model(_BEFORE_SAMPLE, in_sample, exact, manifest.nonce)
+            send_stage(baits, with_settings(exact, retries=0), folder / "guard", watch=guard)
             recorder.in_sample = True
             rows = [replace(row, responses={}) for row in sample.rows]
-            runs[SAMPLE] = send(replace(sample, rows=rows), free, folder / SAMPLE, kind="probe", watch=guard)
+            runs[SAMPLE] = send(
+                replace(sample, rows=rows), free, folder / SAMPLE, kind="probe", watch=guard, quiet=True
+            )
     return used, runs
 
 
@@ -111,9 +123,9 @@ def _guard(recorder: Recorder, config: Config, url: str, canary: bool) -> Watch:
         if call.error and canary:
             why = reason(call, orjson.dumps(call.body or {}).decode()) if call.status else "no answer."
             problem = f"failed its canary: {why} The gateway must be running, and know the model `{call.model}`."
-        elif call.status in _KEY_REFUSED and call.row.workload in _BEFORE_SAMPLE:
-            problem = f"turned a scripted failure into HTTP {call.status}, as if it had tried another provider."
-        elif not call.error and not (recorder.issued(call) if canary else recorder.could_have_made(call)):
+        elif call.status == 401 or (call.status in _KEY_REFUSED and call.row.workload in _BEFORE_SAMPLE):
+            problem = f"began to answer HTTP {call.status}, as if it had tried another provider with its dummy key."
+        elif call.error in _ANSWERED and not (recorder.issued(call) if canary else recorder.could_have_made(call)):
             problem = f"gave an answer for `{call.model}` that did not come from the recording upstream."
         else:
             return

@@ -64,7 +64,14 @@ def _extra_cost(probed: Probed, route: str) -> dict[str, str]:
     figures = probed.routes[route]
     if figures.get("monthly_gap_usd") is not None:
         return {f"extra a month on {route}, estimated": usd(figures["monthly_gap_usd"])}
-    return {f"extra per 1,000 calls on {route}, estimated": usd(figures.get("gap_usd_per_1000_calls"))}
+    gap_usd = None if _loses_lifetime(probed, route) else figures.get("gap_usd_per_1000_calls")
+    return {f"extra per 1,000 calls on {route}, estimated": usd(gap_usd)}
+
+
+def _loses_lifetime(probed: Probed, route: str) -> bool:
+    """What a shorter lifetime costs depends on the pauses between calls, so it needs a volume."""
+    tally = probed.sample.tallies.get((route, "cache_ttl_1h")) if probed.sample else None
+    return bool(tally and tally.lost) and probed.routes[route].get("monthly_gap_usd") is None
 
 
 def _next_steps(probed: Probed) -> list[str]:
@@ -77,6 +84,8 @@ def _next_steps(probed: Probed) -> list[str]:
         steps.append("If you can run this gateway yourself, set `upstream_port`: the wire test is exact and free.")
     if manifest.method == "wire" and not probed.sample:
         steps.append("Pass `-p sample FILE` to see which losses touch your own requests, and what they would cost.")
+    if any(_loses_lifetime(probed, route) for route in manifest.routes):
+        steps.append("Add `calls_per_day` under [traffic] and run again with this `run_dir`, to price the lifetime.")
     if any(finding.severity == "loss" for finding in probed.findings):
         steps.append("Take the losses that matter to the gateway's owner, or try its endpoint for the provider's API.")
     return [*steps, "After each gateway upgrade, probe again and run `capkit compare OLD_RUN NEW_RUN`."]

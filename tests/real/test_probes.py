@@ -48,6 +48,8 @@ def test_litellm_on_the_wire(api, lost, order, litellm, upstream_port):
     probed = wire_test(route, upstream_port)
     assert losses(probed) == lost
     assert levels(probed, "reasoning_order") == {order}
+    gone = probed.diffs.query("side == 'request' and verdict == 'lost'")["path"].tolist()
+    assert gone == ["root['tools'][0]['strict']" if lost else "root['capkit_future_field']['enabled']"]
     for capability in ("cache_ttl_1h", "cache_tool_result", "later_system", "reasoning_signature", "documents"):
         assert levels(probed, capability) == {"honoured"}
 
@@ -66,7 +68,7 @@ def test_portkey_on_the_wire(api, lax, lost, portkey, upstream_port):
 def test_the_recipe_in_the_manual_runs_through_the_notebook(litellm, portkey, upstream_port, run_notebook, tmp_path):
     manual = (Path(__file__).parents[2] / "docs" / "probes.md").read_text(encoding="utf-8")
     recipe = re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1].replace("9100", str(upstream_port))
-    recipe = recipe.replace('"http://127.0.0.1:4000/v1"', f'"{litellm.url}/v1"\nkey_env = "{litellm.key_env}"')
+    recipe = recipe.replace("http://127.0.0.1:4000", litellm.url).replace("LITELLM_MASTER_KEY", litellm.key_env)
     (tmp_path / "capkit.toml").write_text(recipe.replace("http://127.0.0.1:8787", portkey.url), encoding="utf-8")
     page = json.dumps(run_notebook("probe", tmp_path, run_dir=tmp_path / "run"))
     matrix = json.loads((tmp_path / "run" / "summary.json").read_text(encoding="utf-8"))["matrix"]
