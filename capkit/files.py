@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
+from hashlib import file_digest
 from io import BufferedReader
 from itertools import chain
 from pathlib import Path
@@ -102,6 +103,12 @@ def read_json(path: StrPath) -> Any:
     """Read a file that holds one JSON value."""
     with open_bytes(path) as file:
         return _parse(file.read(MAX_DOCUMENT_BYTES + 1).removeprefix(BOM_UTF8), path, 1, MAX_DOCUMENT_BYTES)
+
+
+def file_sha256(path: StrPath) -> str:
+    """The hash by which a report names its input."""
+    with open(path, "rb") as file:
+        return file_digest(file, "sha256").hexdigest()
 
 
 def too_deep(value: Any) -> bool:

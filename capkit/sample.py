@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import lru_cache
-from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from xxhash import xxh3_128_intdigest
 from capkit.apis.http import replayable_headers
 from capkit.apis.requests import APIS, Body, certain_api, is_request, request_api
 from capkit.errors import CapkitError, suggest
-from capkit.files import MAX_NESTING, StrPath, json_rows, parse_time, too_deep
+from capkit.files import MAX_NESTING, StrPath, file_sha256, json_rows, parse_time, too_deep
 
 _SHARED_FROM_BYTES = 512
 _ROW_KEYS = (
@@ -84,8 +83,7 @@ def read_sample(path: StrPath, default_api: str | None = None, values: Iterable[
     api = next((a for a in [*dict(decided.most_common()), default_api] if a in ("messages", "chat")), None)
     for index in undecided if api else ():
         rows[index] = replace(rows[index], api=api)
-    with open(path, "rb") as file:
-        return Sample(rows, file_digest(file, "sha256").hexdigest(), Path(path).name, Path(path))
+    return Sample(rows, file_sha256(path), Path(path).name, Path(path))
 
 
 def parse_row(value: Any, where: str, default_id: str) -> Row:

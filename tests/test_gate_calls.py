@@ -66,7 +66,7 @@ def test_the_common_recipes_example_report_comes_out_of_recorded_calls(blessed):
         "changed_segments": ["system_policy"],
         "retry_count": 0,
         "fallback_used": False,
-        "next_action": "Review prompt package change before promotion.",
+        "next_action": "Review the change to the prompt before you release it.",
     }
     assert {name: result.json[name] for name in expected} == expected
     assert (result.exit_code, result.json["cause"]) == (1, "segment_changed")

@@ -1,4 +1,4 @@
-"""Give each route a cache of its own, by a tag at the very start of the cached prefix."""
+"""Give each route a cache of its own, by a tag ahead of everything else in the prompt."""
 
 import re
 from collections.abc import Callable

@@ -44,7 +44,7 @@ def charge_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
             yield Verdict(
                 "cost_mispriced",
                 "loss" if ratio > 1 else "review",
-                f"The tokens are right and the charge is wrong on {{count}} of {{of}} calls: it prices {words}.",
+                f"The charge does not fit the token counts on {{count}} of {{of}} calls: it prices {words}.",
                 "Correct the model's rates in the gateway, and check what it has billed so far.",
                 odd,
                 amount,

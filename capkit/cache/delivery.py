@@ -188,7 +188,7 @@ def _never_delivered(counted: list[Seen], sure: bool) -> Verdict:
     return Verdict(
         "cache_not_delivered",
         "loss" if sure else "review",
-        f"Caching was requested and not delivered: nothing was written or read on {_ASKED}.",
+        f"The cache was not delivered: nothing was written or read on {_ASKED}.",
         f"Check that the route forwards cache markers and keys on this API. {_KEEP_DIRECT}",
         counted,
         signs + doubt,

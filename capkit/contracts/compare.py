@@ -72,17 +72,15 @@ def _segments(contract: Contract, baseline: Record | None, candidate: Record) ->
         yield Issue("fail", "fingerprints_not_comparable", "The two records were fingerprinted by different methods.")
     for name in stable:
         if name in changed:
-            yield Issue("fail", "stable_segment_changed", "A segment marked stable changed between runs.", name)
+            yield Issue("fail", "stable_segment_changed", "A stable segment differs from the baseline's.", name)
         if values := candidate.varying_segments.get(name):
-            message = f"A segment marked stable took {values:,} different values within this run."
+            message = f"A stable segment took {values:,} different values within this run."
             yield Issue("fail", "stable_segment_varies", message, name, values)
         if not now.get(name):
-            message = (
-                "A segment marked stable is in no call. If it is sent, say where under `segments` in the contract."
-            )
+            message = "A stable segment is in no call. If it is sent, say where under `segments` in the contract."
             yield Issue("fail", "stable_segment_missing", message, name)
         elif calls := candidate.missing_segments.get(name):
-            message = f"A segment marked stable is missing from {calls:,} of this run's calls."
+            message = f"A stable segment is missing from {calls:,} of this run's calls."
             yield Issue("fail", "stable_segment_missing", message, name, calls)
 
 
@@ -124,10 +122,10 @@ def _usage(contract: Contract, candidate: Record) -> Iterator[Issue]:
 def _identity(contract: Contract, baseline: Record | None, candidate: Record) -> Iterator[Issue]:
     """The prices, account group and models: each as the contract has it, or else as the baseline does."""
     for field, code, message in (
-        ("pricing_version", "pricing_version_changed", "The candidate used a different dated pricing source."),
-        ("effective_group", "effective_group_changed", "The candidate was billed to a different account group."),
-        ("requested_model", "requested_model_changed", "The candidate asked for a different model."),
-        ("resolved_model", "resolved_model_changed", "The candidate resolved to a different model route."),
+        ("pricing_version", "pricing_version_changed", "This run was priced from another price list."),
+        ("effective_group", "effective_group_changed", "This run was billed to another account group."),
+        ("requested_model", "requested_model_changed", "This run asked for another model."),
+        ("resolved_model", "resolved_model_changed", "Another model answered this run."),
     ):
         expected, observed = getattr(contract, field, None) or getattr(baseline, field, None), getattr(candidate, field)
         # A gateway may put the vendor before the same model's name.

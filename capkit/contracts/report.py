@@ -12,7 +12,7 @@ from capkit.files import FORMAT, now_text
 from capkit.text import usd
 
 _ACTION_BY_CAUSE = {
-    "segment_changed": "Review prompt package change before promotion.",
+    "segment_changed": "Review the change to the prompt before you release it.",
     "route": "Review the route (provider, gateway, retries, fallback, cache lifetime) before promotion.",
     "requests": "Review how requests are built outside the stable segments before promotion.",
     "threshold": "Compare the minimum with cold runs of the baseline; `capkit draft` proposes one.",

@@ -1,4 +1,4 @@
-"""The only sender. Replays, eval runs and probes are all rows that pass through `send`."""
+"""The only sender. Whatever a notebook sends, it sends as rows through `send`."""
 
 from capkit.replay.start import route_info, send
 

@@ -55,7 +55,7 @@ def body_for(row: Row, name: str, config: Config, tag: str | None = None) -> tup
     if (model := route.model_for(model_of(body))) != model_of(body):
         body = body | {"model": model}
     body = _merged(body, route.body)
-    # Newer signatures are bound to the prompt before them, so a tag would void them.
+    # A recent model's signature covers the text ahead of it, so a tag would void it.
     tagged = with_tag(route.api, body, tag) if tag and not has_signed_reasoning(body) else body
     return tagged, not_carried, tagged is not body
 

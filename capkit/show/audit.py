@@ -3,7 +3,7 @@
 import pandas as pd
 
 from capkit.cost.audit import Audit, lifetime_choice
-from capkit.files import StrPath, now_text
+from capkit.files import StrPath, file_sha256, now_text
 from capkit.findings import Finding
 from capkit.logs import log_files
 from capkit.show import costs, page
@@ -98,8 +98,10 @@ def provenance(found: Audit, log: StrPath | list[StrPath]) -> None:
     )
     costs.prices(found.calls)
     files = log_files(log)
-    names = ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
-    page.provenance({"Log": names, "Analysed": now_text()})
+    names = "; ".join(f"{file.name}, SHA-256 `{file_sha256(file)}`" for file in files[:3])
+    more = f"; and {len(files) - 3:,} more" if len(files) > 3 else ""
+    calls = sum(map(len, found.calls.values()))
+    page.provenance({"Log": names + more, "Calls": f"{calls:,}", "Analysed": now_text()})
 
 
 def _period(found: Audit) -> str:

@@ -23,7 +23,7 @@ class Stream(msgspec.Struct, frozen=True):
 
 
 def assemble_stream(text: str) -> dict[str, Any]:
-    """Return the body that the same API would have returned unstreamed, unknown fields kept."""
+    """Rebuild a stream's text into its API's unstreamed body. Fields that capkit does not know stay in."""
     if not isinstance(text, str) or not (body := read_stream(text).body):
         raise CapkitError(
             "This is not a Messages, Chat Completions, Responses or Gemini stream. "

@@ -6,7 +6,6 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from hashlib import file_digest
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from capkit.config.evals import Eval
 from capkit.errors import CapkitError
 from capkit.evals.results import inspect, lm_eval, plain, promptfoo
 from capkit.evals.results.combine import combine
-from capkit.files import StrPath, json_rows, open_bytes, parse_time
+from capkit.files import StrPath, file_sha256, json_rows, open_bytes, parse_time
 
 Files = StrPath | Sequence[StrPath] | Mapping[str, StrPath | Sequence[StrPath]]
 
@@ -124,5 +123,4 @@ def _source(path: Path, tool: str, stated: Any) -> Source:
     made_s, dated = path.stat().st_mtime, False
     with suppress(ValueError):
         made_s, dated = parse_time(stated), True
-    with path.open("rb") as file:
-        return Source(path.name, tool, file_digest(file, "sha256").hexdigest(), made_s, dated)
+    return Source(path.name, tool, file_sha256(path), made_s, dated)
