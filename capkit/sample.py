@@ -12,12 +12,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_128_intdigest
 
-from capkit.apis.http import replayable_headers
+from capkit.apis.http import is_sendable, replayable_headers
 from capkit.apis.requests import APIS, Body, certain_api, is_request, request_api
 from capkit.errors import CapkitError, suggest
 from capkit.files import MAX_NESTING, StrPath, file_sha256, json_rows, parse_time, too_deep
 
 _SHARED_FROM_BYTES = 512
+_LONG_LIST_ITEMS = 16
 _ROW_KEYS = (
     "request",
     "id",
@@ -129,7 +130,7 @@ def parse_row(value: Any, where: str, default_id: str) -> Row:
     except ValueError:
         raise refuse("`timestamp` must be ISO 8601 text (2027-01-31T09:30:00Z) or an epoch number.") from None
     headers = replayable_headers(fields.get("headers", {}))
-    if not all(text.isascii() and text.isprintable() for text in headers.values()):
+    if not all(map(is_sendable, headers.values())):
         raise refuse("a header's value holds a line break or a character outside ASCII. Remove it.")
     return Row(
         id=str(fields.get("id", default_id)),
@@ -158,10 +159,12 @@ def with_shared_parts(row: Row, pool: dict[int, Any]) -> Row:
 
 
 def _share_children(parent: Any, pool: dict[int, Any], levels: int = 4) -> None:
+    # A long conversation repeats all its earlier turns in every row, however short each one is.
+    is_long = isinstance(parent, list) and len(parent) >= _LONG_LIST_ITEMS
     for key, value in parent.items() if isinstance(parent, dict) else enumerate(parent):
         if isinstance(value, dict | list) or (isinstance(value, str) and len(value) >= _SHARED_FROM_BYTES):
             data = orjson.dumps(value)
-            if len(data) >= _SHARED_FROM_BYTES:
+            if is_long or len(data) >= _SHARED_FROM_BYTES:
                 parent[key] = known = pool.setdefault(xxh3_128_intdigest(data), value)
                 if known is value and levels > 1 and not isinstance(value, str):
                     _share_children(value, pool, levels - 1)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from capkit.apis.usage import cached_share
 from capkit.files import FORMAT, StrPath, write_json, write_text
 from capkit.findings import Finding, rank
 from capkit.runs import Call, Run
@@ -40,14 +41,12 @@ def call_stats(calls: list[Call]) -> dict[str, Any]:
     """Calls, errors, the share of input read from the cache, and the median time to first token."""
     # A byte-for-byte repeat can hit a cache that no real follow-up would, so it would flatter the route.
     done = [call for call in calls if not call.error and not call.repeat]
-    counted = [call.usage for call in done if call.usage.cached_share is not None]
-    input_tokens = sum(usage.input_tokens or 0 for usage in counted)
     # An unstreamed call's first token comes with its last, so it counts only where nothing was streamed.
     timed = [call for call in done if call.stream] or done
     return {
         "calls": len(calls),
         "errors": sum(bool(call.error) for call in calls),
-        "cached_share": sum(usage.cache_read_tokens or 0 for usage in counted) / input_tokens if input_tokens else None,
+        "cached_share": cached_share(call.usage for call in done),
         "ttft_p50_s": known(median, [call.ttft_s for call in timed]),
     }
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from capkit.apis.values import as_dict, as_text, dicts, parsed, words
+from capkit.apis.names import SEALED_TYPES, SIGNED_ID
+from capkit.apis.values import as_dict, as_text, dicts, first_dict, parsed, words
 
 ENDINGS = {
     spelling: ending
@@ -26,9 +27,7 @@ ENDINGS = {
 SAY_TOOL_CALL = ("messages", "chat", "converse")  # the APIs that have a stop reason for a tool call
 SIGNATURE_KEY = re.compile(r"[sS]ignatures?$|^redactedContent$|^reasoning_opaque$")
 JSON_STARTS = ('{"', "[{", '["', "{\n", "[\n", '{ "')
-SEALED_TYPES = ("redacted_thinking", "reasoning.encrypted")  # blocks whose `data` is the signature
 _CITATION_KEYS = words("citation citations annotations groundingChunks citationSources")
-SIGNED_ID = "__thought__"  # LiteLLM appends Gemini's signature to the tool-call id after this
 _REASONING_KEYS = words(
     "thinking reasoning reasoning_content reasoning_text reasoning_details reasoningContent thought"
 )
@@ -100,6 +99,11 @@ def is_error(body: Any) -> bool:
         choice.get("error") or str(choice.get("finish_reason")).endswith("error")
         for choice in dicts(body.get("choices"))
     )
+
+
+def is_answered(body: Any) -> bool:
+    """Say whether a body is an answer in a known API, rather than the receipt for one that is still to come."""
+    return bool(response_api(body)) and body.get("status") not in ("queued", "in_progress", "cancelled")
 
 
 def answer_id(body: Any) -> str | None:
@@ -184,11 +188,6 @@ def _call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
     return ToolCall(as_text(call_id), as_text(name), {} if arguments in (None, "") else parsed(arguments))
 
 
-def _first(value: Any) -> dict[str, Any]:
-    """Return the first object in a list."""
-    return as_dict(value[0]) if isinstance(value, list) and value else {}
-
-
 def _texts(content: Any) -> list[Any]:
     """Return the texts of content that is a string or a list of parts."""
     if isinstance(content, str):
@@ -205,7 +204,7 @@ def _read_messages(body: dict[str, Any]) -> _Read:
 
 def _read_chat(body: dict[str, Any]) -> _Read:
     """Read a chat completion."""
-    choice = _first(body["choices"])
+    choice = first_dict(body["choices"])
     message = as_dict(choice.get("message"))
     calls = []
     for call in dicts(message.get("tool_calls")):
@@ -233,7 +232,7 @@ def _read_responses(body: dict[str, Any]) -> _Read:
 
 def _read_gemini(body: dict[str, Any]) -> _Read:
     """Read a Gemini response."""
-    candidate = _first(body.get("candidates"))
+    candidate = first_dict(body.get("candidates"))
     parts = dicts(as_dict(candidate.get("content")).get("parts"))
     used = dicts([part.get("functionCall") for part in parts])
     calls = [_call(call.get("id"), call.get("name"), call.get("args")) for call in used]
@@ -259,8 +258,3 @@ _READERS = {
     "gemini": _read_gemini,
     "converse": _read_converse,
 }
-
-
-def must_think(request: dict[str, Any]) -> bool:
-    """Say whether a request gives the model a thinking budget, with which every new turn begins by thinking."""
-    return as_dict(request.get("thinking")).get("type") == "enabled"

@@ -8,15 +8,13 @@ from msgspec import Struct
 
 from capkit.apis.answers import read_answer
 from capkit.apis.http import is_credential, replayable_headers
+from capkit.apis.names import DOCUMENT_TYPES, IMAGE_TYPES
 from capkit.apis.prompt import Block, prompt_blocks
 from capkit.apis.requests import Body, model_of, output_limit
 from capkit.apis.values import as_dict, as_text, dicts, parsed
 
 _RESULTS = ("tool_result", "function_call_output")
-_MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
-    **dict.fromkeys(("document", "file", "input_file"), "document"),
-}
+_MEDIA = dict.fromkeys(IMAGE_TYPES, "image") | dict.fromkeys(DOCUMENT_TYPES, "document")
 _ANY_TOOL = "*"
 _ROUTINE_HEADER = re.compile(r"host|accept.*|content-.*|connection|transfer-encoding|user-agent|sec-fetch-.*")
 _DEFAULTS: Body = {

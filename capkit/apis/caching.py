@@ -7,10 +7,15 @@ from typing import Any
 
 import msgspec
 
+from capkit.apis.models import model_name
+from capkit.apis.names import MODEL_ROLES, TTLS_S
 from capkit.apis.prompt import Block
 
 USUAL_TTL_S = 300
 LONG_TTL_S = 3600  # a lifetime of this or more is sold at the dearer write rate
+TEMPLATE_TOKENS = 64  # a server reads up to about this much of its own chat template even when cold
+BYTES_PER_TOKEN = 4  # of English text; for estimates where nothing was counted
+SHORTEST_CACHED_BYTES = 1024 * BYTES_PER_TOKEN
 _IMAGE_BYTES = 6000  # text that costs about as many tokens as an image
 
 
@@ -39,7 +44,6 @@ _RULES = (
     (r"deepseek-(chat|reasoner|v[3-9])", CacheRule(True, 1024, 3600, any_prefix=True, documented=False)),
 )
 _UNKNOWN = CacheRule(None, 1024, documented=False)
-_TTLS_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43_200}
 
 # Settings that are part of the cache key, with the first segment of the prompt that a change in them loses.
 _KEY_SETTINGS = {
@@ -56,11 +60,6 @@ _KEY_SETTINGS = {
     "reasoning_effort": "messages",
     "output_config": "messages",
 }
-
-
-def model_name(model: str) -> str:
-    """A model's name in lower case, without the vendor or region that a gateway or a cloud puts before it."""
-    return re.sub(r"^([a-z-]+\.)+(?=[a-z])", "", model.lower().rpartition("/")[2])
 
 
 @lru_cache(maxsize=1024)
@@ -84,7 +83,7 @@ def request_ttl_s(request: Mapping[str, Any]) -> int | None:
     """The lifetime that a request asks for as a whole, rather than on a marker."""
     options = request.get("prompt_cache_options")
     if isinstance(options, dict) and isinstance(options.get("ttl"), str):
-        return _TTLS_S.get(options["ttl"])
+        return TTLS_S.get(options["ttl"])
     # The provider promises only about half an hour of this retention.
     return 1800 if request.get("prompt_cache_retention") == "24h" else None
 
@@ -108,7 +107,7 @@ def is_answer(block: Block) -> bool:
     """Whether a block is part of an earlier answer by the model."""
     if block.role == "item" and isinstance(block.value, dict):
         return block.value.get("type") in ("reasoning", "function_call", "custom_tool_call")
-    return block.role in ("assistant", "model")
+    return block.role in MODEL_ROLES
 
 
 def key_settings(request: Mapping[str, Any]) -> list[tuple[str, str, Any]]:

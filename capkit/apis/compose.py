@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from capkit.apis.caching import cache_rule
-from capkit.apis.requests import Body, output_limit, with_output_limit, with_streaming
+from capkit.apis.names import THINKING_TYPES
+from capkit.apis.requests import Body, output_limit, with_model, with_output_limit, with_streaming
 from capkit.apis.translate import translate
 from capkit.apis.values import as_dict, dicts
 
@@ -23,7 +24,7 @@ BETA_HEADERS = {name: f"{flag},capkit-future-2099-01-01" for name, flag in FEATU
 LONG_LIMIT = 8192  # output tokens that every current model allows
 USUAL_MODELS = {"messages": "claude-sonnet-4-6", "chat": "gpt-5.4", "responses": "gpt-5.4"}
 
-_THINKING = ("thinking", "redacted_thinking", "reasoning")
+_THINKING = (*THINKING_TYPES, "reasoning")
 _CALL_ID = "toolu_01CapkitProbe"
 
 
@@ -108,11 +109,6 @@ def spelt_for(api: str, model: str, body: Body, stream: bool, thinking_field: st
         extras = {name: body[name] for name in (*CACHE_KEY, *UNKNOWN_FIELD) if name in body}
         body = translate(_without(body, ("max_tokens",)), "messages", api, limit or 1, thinking_field)[0] | extras
     return with_streaming(api, with_output_limit(api, body, limit) if limit else body, stream)
-
-
-def with_model(body: Body, model: str) -> Body:
-    """A copy that names this model."""
-    return body | {"model": model}
 
 
 def _without(value: Any, names: Sequence[str]) -> Any:

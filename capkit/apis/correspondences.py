@@ -9,7 +9,8 @@ A pattern is a path with each list index replaced by the item's kind, as in `.co
 import re
 from functools import lru_cache
 
-from capkit.apis.answers import ENDINGS, SEALED_TYPES, SIGNATURE_KEY
+from capkit.apis.answers import ENDINGS, SIGNATURE_KEY
+from capkit.apis.names import SEALED_TYPES
 from capkit.apis.values import words
 
 # Keys under which the user's own data begins. Each such value is one leaf, so its keys never reach a path.
@@ -154,6 +155,7 @@ _ASKED_BY = {
     "stop_reason": r"^stop|^max_",
     "stop_sequence": r"^stop",
 }
+ENVELOPE_KEYS = words("content choices message output usage")
 BLOCK_LISTS = (".content", ".output", ".candidates[].content.parts", ".output.message.content")
 
 
@@ -205,5 +207,7 @@ def request_label(pattern: str, key: str) -> tuple[str | None, str | None]:
 
 def asked_for_by(field: str, part: str, path: str) -> bool:
     """Say whether a request field, as a dotted path, could be what produces a part or a path of the answer."""
+    if part != "citation" and field.startswith(("messages", "input")):
+        return False  # a field of an earlier turn does not decide what the new answer holds
     name = field.rpartition(".")[2].strip("[]")
     return bool(re.search(_ASKED_BY.get(part, "$^"), field)) or (len(name) > 3 and name in path)

@@ -2,9 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from functools import lru_cache
-
-from capkit.apis.caching import model_name
 
 _MODEL_HEADERS = ("x-litellm-model-name", "openai-model", "x-model", "x-served-model", "helicone-model")
 _FALLBACK_HEADERS = ("x-litellm-attempted-fallbacks", "helicone-fallback-index", "cf-aig-step")
@@ -12,11 +9,6 @@ _RETRY_HEADERS = ("x-litellm-attempted-retries", "x-portkey-retry-attempt-count"
 _REASONING_HOSTS = (".openrouter.ai", ".ai-gateway.vercel.sh", ".snowflakecomputing.com")
 _CACHE_STATUS = re.compile(r"(^|-)cache(-status)?$")
 _NO_SUCH_MODEL = re.compile(r"(?i)(invalid|unknown|no such|not a valid) model|model[ _]not[ _]found")
-_FAMILIES = re.compile(
-    r"\b(claude|sonnet|opus|haiku|(chat)?gpt|o\d|gemini|gemma|(meta-)?llama|(mi|mini|magi|code|dev|pix)[sx]?tral"
-    r"|deepseek|qwen|qwq|grok|kimi|glm|command|nova|phi|sonar|minimax|smol|ernie|doubao|mimo|step-\d)"
-)
-_NAME_PART = re.compile(r"[a-z]{1,9}\d{0,4}|[a-z]?\d{1,8}[a-z]{0,2}")
 
 
 def served_model(headers: Mapping[str, str]) -> str | None:
@@ -60,11 +52,3 @@ def signature_setting(headers: Mapping[str, str]) -> str | None:
     if any(name.startswith("x-portkey-") for name in headers):
         return "Send the header `x-portkey-strict-open-ai-compliance: false`."
     return None
-
-
-@lru_cache(maxsize=256)
-def known_model(name: str) -> str | None:
-    """Return a name without its vendor if it reads as a model of a known family. Only such names are shareable."""
-    short = model_name(name)
-    parts = re.split(r"[-._:@]", short)
-    return short if _FAMILIES.match(short) and len(parts) <= 10 and all(map(_NAME_PART.fullmatch, parts)) else None

@@ -21,6 +21,11 @@ def is_credential(header: str) -> bool:
     return bool(_CREDENTIAL.search(name)) and not name.endswith("cache-key")
 
 
+def is_sendable(header_value: str) -> bool:
+    """Whether a text can be a header's value: ASCII, on one line."""
+    return header_value.isascii() and header_value.isprintable()
+
+
 def replayable_headers(headers: Mapping[str, Any]) -> dict[str, str]:
     """The version and beta headers of a recorded request. Any other could carry a credential to a third party."""
     return {

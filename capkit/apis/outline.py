@@ -6,20 +6,13 @@ from typing import Any
 import orjson
 from xxhash import xxh3_64_hexdigest
 
-from capkit.apis.requests import Body
+from capkit.apis.caching import SHORTEST_CACHED_BYTES
+from capkit.apis.names import MARKERS, MODEL_ROLES, SYSTEM_ROLES
+from capkit.apis.requests import Body, turns_of
 from capkit.apis.values import as_dict, dicts
 
-_SYSTEM_ROLES = ("system", "developer")
-_MODEL_ROLES = ("assistant", "model")
-_MARKERS = frozenset({"cache_control", "prompt_cache_breakpoint", "cachePoint"})
-_SHORTEST_CACHED_BYTES = 4096  # about 1,024 tokens
 _MODEL_IN_URL = re.compile(r"/(?:models?|deployments)/(.+?)(?::[a-z]+$|/(?:invoke|converse|chat/))", re.IGNORECASE)
 _STREAMING_URL = re.compile(r"[-:]stream[a-z]*$", re.IGNORECASE)
-
-
-def _turns(body: Body) -> list[Any]:
-    turns = body.get("messages") or body.get("input") or body.get("contents")
-    return turns if isinstance(turns, list) else []
 
 
 def stable_start(body: Body) -> tuple[list[Any], list[Any]]:
@@ -29,8 +22,8 @@ def stable_start(body: Body) -> tuple[list[Any], list[Any]]:
     if "contents" in body:
         system = as_dict(body.get("systemInstruction") or body.get("system_instruction")).get("parts")
     blocks = system if isinstance(system, list) else [system] if system else []
-    for turn in _turns(body):
-        if not isinstance(turn, dict) or turn.get("role") not in _SYSTEM_ROLES:
+    for turn in turns_of(body):
+        if not isinstance(turn, dict) or turn.get("role") not in SYSTEM_ROLES:
             break
         content = turn.get("content")
         blocks = [*blocks, *content] if isinstance(content, list) else [*blocks, turn]
@@ -60,25 +53,25 @@ def prefix_key(model: str | None, body: Body) -> str:
     tools, system = stable_start(body)
     # Whatever follows the last marker, such as today's date, is not part of the entry.
     for end in range(len(system), 0, -1):
-        if isinstance(block := system[end - 1], dict) and not _MARKERS.isdisjoint(block):
+        if isinstance(block := system[end - 1], dict) and not MARKERS.isdisjoint(block):
             return xxh3_64_hexdigest(orjson.dumps((model, tools, system[:end])))
-    if tools and isinstance(tools[-1], dict) and not _MARKERS.isdisjoint(tools[-1]):
+    if tools and isinstance(tools[-1], dict) and not MARKERS.isdisjoint(tools[-1]):
         return xxh3_64_hexdigest(orjson.dumps((model, tools)))
-    if document := _marked_opening(_turns(body)):
+    if document := _marked_opening(turns_of(body)):
         return xxh3_64_hexdigest(orjson.dumps((model, tools, system, document)))
     data = orjson.dumps((model, tools, system))
     # Automatic caches match any long enough start. Claude's needs all that precedes the marker.
-    return xxh3_64_hexdigest(data if "claude" in (model or "") else data[:_SHORTEST_CACHED_BYTES])
+    return xxh3_64_hexdigest(data if "claude" in (model or "") else data[:SHORTEST_CACHED_BYTES])
 
 
 def _marked_opening(turns: list[Any]) -> list[Any]:
     """The first message up to a marker that is not at the request's end: a document that several questions share."""
     for turn in turns:
-        if isinstance(turn, dict) and turn.get("role") not in _SYSTEM_ROLES:
+        if isinstance(turn, dict) and turn.get("role") not in SYSTEM_ROLES:
             blocks = turn.get("content")
             if isinstance(blocks, list):
                 for end, block in enumerate(blocks[:-1] if turn is turns[-1] else blocks, 1):
-                    if isinstance(block, dict) and not _MARKERS.isdisjoint(block):
+                    if isinstance(block, dict) and not MARKERS.isdisjoint(block):
                         return blocks[:end]
             break
     return []
@@ -86,7 +79,7 @@ def _marked_opening(turns: list[Any]) -> list[Any]:
 
 def turn_keys(body: Body) -> tuple[int, int | None]:
     """A key for this request, and the key of the request that it continues, if it has a history."""
-    turns = _turns(body)
+    turns = turns_of(body)
     if not turns:
         return hash(str(body.get("input"))[-200:]), None
     # The earlier request ended just before the model's latest answer.
@@ -108,7 +101,7 @@ def _history_key(turns: list[Any], length: int) -> int:
 def _by_model(turn: Any) -> bool:
     if not isinstance(turn, dict):
         return False
-    return turn["role"] in _MODEL_ROLES if "role" in turn else not str(turn.get("type")).endswith("_output")
+    return turn["role"] in MODEL_ROLES if "role" in turn else not str(turn.get("type")).endswith("_output")
 
 
 def _gist(turn: Any) -> str:

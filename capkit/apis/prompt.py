@@ -1,25 +1,26 @@
 """A request as the prompt cache sees it: an ordered list of blocks, some of them marked."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import orjson
 from xxhash import xxh3_64_intdigest
 
-_MARKERS = frozenset({"cache_control", "prompt_cache_breakpoint"})
-_TTL_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43200}
-_SYSTEM_ROLES = ("system", "developer")
+from capkit.apis.names import BLOCK_MARKERS, SYSTEM_ROLES, TTLS_S
+
+SEGMENTS = ("tools", "system", "messages")  # in the order that providers cache them
 # Keys whose values are still the API's own wrapping, in which order means nothing and a marker may sit.
 _ENVELOPES = frozenset(
     {"content", "output", "function", "tool_calls", "thinking_blocks", "source", "toolSpec", "toolUse"}
 )
-_MESSAGE_ENVELOPE = frozenset({"role", "content", "parts", "type", *_MARKERS})
+_MESSAGE_ENVELOPE = frozenset({"role", "content", "parts", "type", *BLOCK_MARKERS})
 
 
 class Block(NamedTuple):
     """One tool, system block or piece of a message."""
 
-    segment: str  # tools, system or messages
+    segment: str  # one of SEGMENTS
     path: str  # in DeepDiff's notation
     role: str
     digest: int  # of role and content; markers and the order of envelope keys do not count
@@ -52,6 +53,17 @@ def prompt_blocks(api: str, request: dict[str, Any]) -> list[Block]:
     return blocks
 
 
+def common_start(one: str, other: str) -> int:
+    """How many characters two texts start with in common."""
+    lengths = range(1, min(len(one), len(other)) + 1)
+    return bisect_left(lengths, True, key=lambda length: not one.startswith(other[:length]))
+
+
+def without_marker(value: Any) -> Any:
+    """A block's value without a Messages marker of its own."""
+    return {key: item for key, item in value.items() if key != "cache_control"} if isinstance(value, dict) else value
+
+
 def _pieces(api: str, request: dict[str, Any]) -> Iterator[tuple[str, str, str, Any]]:
     """Yield (segment, path, role, value). The segment `marker` stands for a marker on a whole message."""
     config = request.get("toolConfig")
@@ -70,7 +82,7 @@ def _pieces(api: str, request: dict[str, Any]) -> Iterator[tuple[str, str, str, 
     for index, message in enumerate(messages):
         path = f"root['{key}'][{index}]"
         role = message.get("role") if isinstance(message, dict) else None
-        if role not in _SYSTEM_ROLES:
+        if role not in SYSTEM_ROLES:
             segment = "messages"
         if not isinstance(role, str):
             yield segment, path, "item", message
@@ -97,7 +109,7 @@ def _plain_text(value: Any) -> str | None:
     if isinstance(value, str):
         return value
     if isinstance(value, dict) and isinstance(value.get("text"), str):
-        return value["text"] if all(key in ("type", "text") or key in _MARKERS for key in value) else None
+        return value["text"] if all(key in ("type", "text") or key in BLOCK_MARKERS for key in value) else None
     return None
 
 
@@ -110,7 +122,7 @@ def _bare(value: Any, markers: list[int]) -> Any:
     bare = {
         key: _bare(value[key], markers) if key in _ENVELOPES else value[key]
         for key in sorted(value)
-        if key not in _MARKERS
+        if key not in BLOCK_MARKERS
     }
     if ttl_s := _marker_ttl_s(value):
         markers.append(ttl_s)
@@ -124,7 +136,7 @@ def _marker_ttl_s(block: Any) -> int | None:
 
 
 def _ttl_s(marker: Any, default: str = "5m") -> int | None:
-    return _TTL_S.get(str(marker.get("ttl")), _TTL_S[default]) if isinstance(marker, dict) else None
+    return TTLS_S.get(str(marker.get("ttl")), TTLS_S[default]) if isinstance(marker, dict) else None
 
 
 def _mark_last(blocks: list[Block], marker: Any) -> None:

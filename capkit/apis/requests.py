@@ -5,6 +5,7 @@ from typing import Any
 
 import orjson
 
+from capkit.apis.names import BLOCK_MARKERS, DOCUMENT_TYPES, IMAGE_TYPES, MARKERS, SEALED_TYPES, SIGNED_ID, SYSTEM_ROLES
 from capkit.apis.values import as_dict, dicts
 
 Body = dict[str, Any]
@@ -32,18 +33,18 @@ _URL_APIS = (
     (r"/converse(-stream)?$", "converse"),
 )
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_IMAGES = frozenset({"image", "image_url", "input_image"})
-_DOCUMENTS = frozenset({"document", "file", "input_file"})
 _FEATURES = {
-    **dict.fromkeys(("cache_control", "prompt_cache_breakpoint", "cachePoint"), "markers"),
-    **dict.fromkeys(_IMAGES, "images"),
-    **dict.fromkeys(_DOCUMENTS, "documents"),
+    **dict.fromkeys(MARKERS, "markers"),
+    **dict.fromkeys(IMAGE_TYPES, "images"),
+    **dict.fromkeys(DOCUMENT_TYPES, "documents"),
 }
 # Tools that the caller runs. Any other type runs at the provider, which may charge a fee and add input.
-_CLIENT_TOOLS = re.compile(r"function|custom|namespace|bash|text_editor|computer|memory|local_shell|apply_patch")
+_CLIENT_TOOLS = re.compile(
+    r"function|custom|namespace|bash|text_editor|computer|browser_toolset|wait_|memory|local_shell|apply_patch"
+)
 _USES_WITHOUT_LIMIT = 20
-_LIFETIME_HOLDERS = ("cache_control", "prompt_cache_options", "prompt_cache_breakpoint")
-_UNSIZED = _DOCUMENTS | {"item_reference", "input_audio", "video_url", "container_upload"}
+_LIFETIME_HOLDERS = (*BLOCK_MARKERS, "prompt_cache_options")
+_UNSIZED = DOCUMENT_TYPES | {"item_reference", "input_audio", "video_url", "container_upload"}
 _IMAGE_TOKENS = 50_000  # the dearest is gpt-4o-mini, at 48,169 for eight tiles
 
 
@@ -73,7 +74,7 @@ def certain_api(body: Body) -> str | None:
             return "chat" if "function" in tool else "messages"
     if "system" in body:
         return "messages"
-    if messages and messages[0].get("role") in ("system", "developer"):
+    if messages and messages[0].get("role") in SYSTEM_ROLES:
         return "chat"
     if body.keys() & _ONLY_CHAT or any(m.get("role") == "tool" or "tool_calls" in m for m in messages):
         return "chat"
@@ -103,6 +104,11 @@ def model_of(body: Body) -> str | None:
     return model if isinstance(model, str) else None
 
 
+def with_model(body: Body, model: str | None) -> Body:
+    """A copy that names this model."""
+    return body | {"model": model}
+
+
 def is_streamed(body: Body) -> bool:
     """Whether a request asks for a stream."""
     return body.get("stream") is True
@@ -112,6 +118,11 @@ def output_limit(body: Body) -> int | None:
     """The most output tokens that a request allows for one answer."""
     limits = [int(body[key]) for key in _OUTPUT_LIMITS if isinstance(body.get(key), int | float) and body[key] >= 0]
     return max(limits, default=None)
+
+
+def must_think(body: Body) -> bool:
+    """Whether a request gives the model a thinking budget, with which every new turn begins by thinking."""
+    return as_dict(body.get("thinking")).get("type") == "enabled"
 
 
 def with_output_limit(api: str, body: Body, tokens: int) -> Body:
@@ -136,10 +147,23 @@ def with_streaming(api: str, body: Body, stream: bool) -> Body:
     return body | {"stream": True, "stream_options": (body.get("stream_options") or {}) | {"include_usage": True}}
 
 
+def in_foreground(body: Body) -> Body:
+    """The body, or a copy that waits for its answer where the provider would only queue it and bill later."""
+    if not body.get("background") or is_streamed(body):
+        return body
+    return {key: value for key, value in body.items() if key not in ("background", "background_options")}
+
+
+def turns_of(body: Body) -> list[Any]:
+    """A request's messages or input items."""
+    turns = body.get("messages") or body.get("input") or body.get("contents")
+    return turns if isinstance(turns, list) else []
+
+
 def _parts(body: Body) -> list[Body]:
     """Every message or input item, and the blocks and tool calls inside it."""
     parts = []
-    for message in dicts(body.get("messages") or body.get("input") or body.get("contents")):
+    for message in dicts(turns_of(body)):
         parts.append(message)
         for value in message.values():
             if type(value) is list:
@@ -155,9 +179,9 @@ def has_signed_reasoning(body: Body) -> bool:
         or part.get("thoughtSignature")
         or "reasoningContent" in part
         or "extra_content" in part
-        or part.get("type") in ("redacted_thinking", "reasoning.encrypted")
+        or part.get("type") in SEALED_TYPES
         or (part.get("type") == "reasoning" and part.get("encrypted_content"))
-        or "__thought__" in str(part.get("id", ""))
+        or SIGNED_ID in str(part.get("id", ""))
         for part in _parts(body)
     )
 
@@ -189,6 +213,7 @@ def side_effect(body: Body) -> str | None:
     if body.get("conversation"):
         return "writes to a stored conversation"
     containers = [body.get("container"), *(tool.get("container") for tool in tools)]
+    containers += [as_dict(tool.get("environment")).get("container_id") for tool in tools]
     if any(isinstance(c, str) or (isinstance(c, dict) and c.get("id")) for c in containers):
         return "runs code in a stored container"
     return None
@@ -205,12 +230,13 @@ def server_tool_uses(body: Body) -> int:
 
 def most_input_tokens(body: Body, text_tokens: int) -> int | None:
     """A bound on the input, given one on the body's JSON. None where files, stored state or server tools add to it."""
-    if body.get("previous_response_id") or body.get("conversation") or body.get("prompt") or server_tool_uses(body):
+    stored = any(map(body.get, ("previous_response_id", "conversation", "prompt")))
+    if stored or as_dict(body.get("thread")).get("previous_message_id") or server_tool_uses(body):
         return None
     images = []
     for part in _parts(body):
         kind = str(part.get("type"))
-        if kind in _IMAGES:
+        if kind in IMAGE_TYPES:
             images.append(part)
         elif kind in _UNSIZED and as_dict(part.get("source")).get("type") != "text":
             return None

@@ -1,6 +1,6 @@
 """Token counts from a response body, in one convention whatever the API, vendor or gateway."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -15,6 +15,7 @@ CACHE_EXCEEDS_INPUT = "more tokens are cached than the prompt and the total hold
 REASONING_EXCEEDS_OUTPUT = "reasoning tokens are left out of the output count and the total"
 TOTAL_TOO_SMALL = "the total is smaller than its parts"
 COUNTERS_DISAGREE = "two counters for the same tokens disagree"
+RECOVERABLE = (CACHE_OUTSIDE_INPUT, COUNTERS_DISAGREE)  # the total shows what was meant: only the convention is off
 
 # Spellings in order of authority: an API's own nested counter wins over a copy that a gateway put beside it.
 _NESTED_READS = ("cached_tokens", "cached_read_tokens")
@@ -60,6 +61,10 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         if not self.input_tokens or self.cache_read_tokens is None:
             return None
         return self.cache_read_tokens / self.input_tokens
+
+    def uncached(self) -> "Usage":
+        """The same call with nothing read from the cache or written to it."""
+        return msgspec.structs.replace(self, cache_read_tokens=0, cache_write_tokens=0, long_write_tokens=0)
 
 
 def read_usage(body: Any) -> Usage:
@@ -125,6 +130,13 @@ def read_usage(body: Any) -> Usage:
         problem=NOT_A_COUNT if junk else problem,
     )
     return _with_extra_passes(found, usage["iterations"]) if isinstance(usage.get("iterations"), list) else found
+
+
+def cached_share(usages: Iterable[Usage]) -> float | None:
+    """The share of input read from the cache, over the calls that report it."""
+    counted = [usage for usage in usages if usage.cached_share is not None]
+    input_tokens = sum(usage.input_tokens or 0 for usage in counted)
+    return sum(usage.cache_read_tokens or 0 for usage in counted) / input_tokens if input_tokens else None
 
 
 def premiums(fields: Mapping[str, Any]) -> tuple[str, ...]:

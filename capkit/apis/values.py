@@ -33,3 +33,8 @@ def parsed(value: Any) -> Any:
 def words(text: str) -> frozenset[str]:
     """Return the names in a space-separated list."""
     return frozenset(text.split())
+
+
+def first_dict(value: Any) -> dict[str, Any]:
+    """Return the first item of a list if it is an object, otherwise an empty one."""
+    return as_dict(value[0]) if isinstance(value, list) and value else {}

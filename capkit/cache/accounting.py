@@ -6,12 +6,13 @@ from statistics import median
 from msgspec.structs import replace
 
 from capkit.apis.answers import read_answer
-from capkit.apis.usage import CACHE_OUTSIDE_INPUT, COUNTERS_DISAGREE, stream_reports_usage
-from capkit.cache.calls import TEMPLATE_TOKENS, Seen, grouped
+from capkit.apis.caching import TEMPLATE_TOKENS
+from capkit.apis.models import same_model
+from capkit.apis.usage import RECOVERABLE, stream_reports_usage
+from capkit.cache.calls import Seen, grouped
 from capkit.cache.replayed import Sources
 from capkit.cache.verdicts import Verdict
 from capkit.findings import Severity
-from capkit.prices.lookup import same_model
 from capkit.runs import Run
 
 _TEMPLATE_SURPLUS = 24  # tokens that another chat template can add
@@ -23,12 +24,10 @@ def contradiction_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
     """Counters that contradict one another within one response."""
     for problem, wrong in grouped(calls, lambda call: call.usage.problem).items():
         if problem:
-            # Where the total shows what was meant, nothing is lost but the convention.
-            recoverable = problem in (CACHE_OUTSIDE_INPUT, COUNTERS_DISAGREE)
             own = any(call.baseline and not call.baseline.usage.problem for call in wrong)
             yield Verdict(
                 "usage_inconsistent",
-                "loss" if own and not recoverable else "review",
+                "loss" if own and problem not in RECOVERABLE else "review",
                 f"On {{count}} of {{of}} calls {problem}. capkit corrects for it; tools that take the counts as "
                 "they stand will be wrong.",
                 _DISTRUST,

@@ -1,14 +1,13 @@
 """Why a prefix broke: the first place where a request differs from the one before it, and the kind of change."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import orjson
 
 from capkit.apis.caching import key_settings, text_bytes
-from capkit.apis.prompt import Block
+from capkit.apis.prompt import SEGMENTS, Block, common_start, without_marker
 from capkit.apis.requests import Body
 
 TIMESTAMP, ID, TOOL_ORDER, KEY_ORDER = "a timestamp", "an id", "reordered tools", "reordered keys"
@@ -30,7 +29,6 @@ _KINDS = (
     (ID, re.compile(r"(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{6,}|\d{5,}", re.ASCII)),
     (NUMBER, re.compile(r"\d+")),
 )
-_SEGMENTS = ("tools", "system", "messages")
 
 
 class Break(NamedTuple):
@@ -64,15 +62,15 @@ def first_break(
 ) -> Break | None:
     """The first change that a cache would notice, unless it is merely the next question or another conversation."""
     at = next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a.digest != b.digest), None)
-    reached = _SEGMENTS.index(new[at].segment) if at is not None else len(_SEGMENTS)
+    reached = SEGMENTS.index(new[at].segment) if at is not None else len(SEGMENTS)
     for segment, name in _changed_settings(old_request, request):
         # A setting that only the messages depend on costs nothing where the messages differ anyway.
         if segment <= reached and (segment < 2 or same_conversation or at is None or at == len(new) - 1):
-            size = sum(text_bytes(block) for block in new if _SEGMENTS.index(block.segment) < segment)
-            return Break(_SEGMENTS[segment], f"root['{name}']", SETTING, size)
+            size = sum(text_bytes(block) for block in new if SEGMENTS.index(block.segment) < segment)
+            return Break(SEGMENTS[segment], f"root['{name}']", SETTING, size)
     if at is None:
         return None
-    block = min(new[at], old[at], key=lambda one: _SEGMENTS.index(one.segment))
+    block = min(new[at], old[at], key=lambda one: SEGMENTS.index(one.segment))
     if block.segment == "messages" and at >= min(len(old), len(new)) - 1:
         return None
     kind = _kind_of_change(old, new, at)
@@ -87,7 +85,7 @@ def _changed_settings(old: Body, new: Body) -> list[tuple[int, str]]:
     """The cache-key settings that differ, earliest segment first."""
     before, after = key_settings(old), key_settings(new)
     changed = [one for one in before if one not in after] + [one for one in after if one not in before]
-    return sorted((_SEGMENTS.index(segment), name) for name, segment, _ in changed)
+    return sorted((SEGMENTS.index(segment), name) for name, segment, _ in changed)
 
 
 def _kind_of_change(old: list[Block], new: list[Block], at: int) -> str:
@@ -95,10 +93,10 @@ def _kind_of_change(old: list[Block], new: list[Block], at: int) -> str:
         tools = [sorted(block.digest for block in blocks if block.segment == "tools") for blocks in (old, new)]
         if tools[0] == tools[1]:
             return TOOL_ORDER
-    if _unordered(old[at].value) == _unordered(new[at].value):
+    if without_marker(old[at].value) == without_marker(new[at].value):  # dicts are equal in any order
         return KEY_ORDER
     before, after = _as_text(old[at]), _as_text(new[at])
-    place = _common_start(before, after)
+    place = common_start(before, after)
     start = max(0, place - _WINDOW)
     for kind, pattern in _KINDS:
         windows = (text[start : place + _WINDOW] for text in (before, after))
@@ -107,19 +105,8 @@ def _kind_of_change(old: list[Block], new: list[Block], at: int) -> str:
     return OTHER
 
 
-def _unordered(value: Any) -> Any:
-    """A value without its marker, which compares equal whatever the order of its keys."""
-    return {key: item for key, item in value.items() if key != "cache_control"} if isinstance(value, dict) else value
-
-
 def _as_text(block: Block) -> str:
     return block.text or orjson.dumps(block.value).decode()
-
-
-def _common_start(one: str, other: str) -> int:
-    """How many characters two texts start with in common."""
-    lengths = range(1, min(len(one), len(other)) + 1)
-    return bisect_left(lengths, True, key=lambda length: not one.startswith(other[:length]))
 
 
 def _differs_only_there(old: Block, new: Block) -> bool:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capkit.apis.caching import LONG_TTL_S, CacheRule, cache_rule
+from capkit.apis.caching import BYTES_PER_TOKEN, LONG_TTL_S, TEMPLATE_TOKENS, CacheRule, cache_rule
 from capkit.apis.usage import Usage
 from capkit.cache.breaks import Break
 from capkit.cache.prompts import Prompt
@@ -15,7 +15,6 @@ from capkit.config.costs import Traffic
 from capkit.cost.ttl import PrefixCache
 from capkit.prices import Rates
 
-TEMPLATE_TOKENS = 64  # a server reads up to about this much of its own chat template even when cold
 _SURELY_ENOUGH = 1.15  # times the minimum: sizes are estimates, and a prefix just too short must not raise an alarm
 _CLOCK_MARGIN = 0.95  # of a lifetime: a miss just before expiry is not held against a route
 _USUAL_WAIT_S = 10.0  # until a write can be read, where a log has no time to first token
@@ -92,7 +91,9 @@ class Seen(Struct, kw_only=True, gc=False):
 
 def tokens_per_byte(prompt: Prompt, usage: Usage) -> float:
     """From the call's own count, unless that is absent or includes what server tools added."""
-    return usage.input_tokens / prompt.size if usage.input_tokens and prompt.size and not usage.server_work else 0.25
+    if usage.input_tokens and prompt.size and not usage.server_work:
+        return usage.input_tokens / prompt.size
+    return 1 / BYTES_PER_TOKEN
 
 
 def rule_for(model: str | None, evidence: Iterable[tuple[Prompt, Usage]], traffic: Traffic) -> CacheRule:

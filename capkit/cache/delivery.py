@@ -6,8 +6,9 @@ from math import log
 
 from scipy.special import bdtrc
 
+from capkit.apis.caching import TEMPLATE_TOKENS
 from capkit.cache.breaks import ACCIDENTS
-from capkit.cache.calls import TEMPLATE_TOKENS, Seen, first_pass, grouped
+from capkit.cache.calls import Seen, first_pass, grouped
 from capkit.cache.outcomes import (
     CHANGED,
     COLD,

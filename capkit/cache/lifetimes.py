@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from capkit.cache.calls import TEMPLATE_TOKENS, Seen, grouped
+from capkit.apis.caching import TEMPLATE_TOKENS
+from capkit.cache.calls import Seen, grouped
 from capkit.cache.outcomes import MISSED, READ, UNREPORTED, delivers
 from capkit.cache.verdicts import Verdict
 

@@ -1,7 +1,8 @@
 """What became of each call's caching: requested against delivered."""
 
+from capkit.apis.caching import TEMPLATE_TOKENS
 from capkit.cache.breaks import ACCIDENTS
-from capkit.cache.calls import TEMPLATE_TOKENS, Seen, grouped
+from capkit.cache.calls import Seen, grouped
 
 READ = "read"
 COLD = "cold: first use"

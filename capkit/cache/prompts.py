@@ -9,7 +9,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from capkit.apis.caching import cache_rule, caching_is_explicit, is_answer, request_ttl_s, text_bytes, way_of_asking
-from capkit.apis.prompt import Block
+from capkit.apis.prompt import SEGMENTS, Block
 from capkit.apis.requests import Body
 from capkit.apis.segments import settings_digest
 
@@ -90,7 +90,7 @@ def drop_idle_points(prompts: Sequence[Prompt]) -> None:
 
 def _salts(request: Body, left: str, entered: str) -> list[int]:
     """Digests of the settings that start to count between two segments."""
-    order = ("", "tools", "system", "messages")
+    order = ("", *SEGMENTS)
     return [settings_digest(request, name) for name in order[order.index(left) + 1 : order.index(entered) + 1]]
 
 

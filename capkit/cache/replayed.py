@@ -24,14 +24,14 @@ def observe(run: Run, traffic: Traffic) -> tuple[dict[str, list[Seen]], Sources]
     prompts, changes = _read_prompts(run, models)
 
     # An alias says nothing of the model behind it, but the answer may.
-    answered_by = {models[call.row.id]: (call.body or {}).get("model") for call in calls if call.route == run.baseline}
+    answered_by = {models[call.row.id]: model_of(call.body or {}) for call in calls if call.route == run.baseline}
     evidence = defaultdict(list)
     for call in calls:
         if call.route == run.baseline or run.plan.recorded:
             evidence[models[call.row.id]].append((prompts[call.row.id, ""], call.usage))
     rules = {
         model: rule_for(
-            model if cache_rule(model).automatic is not None else str(answered_by.get(model)), evidence[model], traffic
+            model if cache_rule(model).automatic is not None else answered_by.get(model), evidence[model], traffic
         )
         for model in set(models.values())
     }

@@ -27,7 +27,7 @@ def _charges(calls: list[Seen]) -> tuple[bool, str] | None:
     """Compare what warm calls were charged for input with the uncached price."""
     shares: dict[bool, list[float]] = {True: [], False: []}
     for call in calls:
-        plain = replace(call.usage, cache_read_tokens=0, cache_write_tokens=0, long_write_tokens=0)
+        plain = call.usage.uncached()
         whole, rest = cost_usd(plain, call.rates), cost_usd(replace(plain, input_tokens=0), call.rates)
         if call.charged_usd and whole and rest is not None and whole > rest:
             shares[call.warm_size > call.prompt.size / 2].append((call.charged_usd - rest) / (whole - rest))

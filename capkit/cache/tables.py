@@ -1,10 +1,11 @@
 """Tables of what was asked and what was delivered. They hold counts and places, never prompt text."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import pandas as pd
 
+from capkit.apis.usage import cached_share
 from capkit.cache.calls import Seen, first_pass, grouped
 from capkit.cache.outcomes import CHANGED, FAILURES, READ, is_best_effort
 
@@ -27,7 +28,7 @@ def delivery_table(by_route: CallsByRoute) -> pd.DataFrame:
                     "calls": len(group),
                     "asked": sum(bool(call.ask.way) for call in group),
                     "how": ", ".join(sorted({_way(call) for call in group if call.ask.way})),
-                    "cached_share": cached_share(group),
+                    "cached_share": cached_share(call.usage for call in group),
                     "what_happened": "; ".join(f"{count:,} {outcome}" for outcome, count in outcomes.most_common()),
                 }
             )
@@ -47,13 +48,6 @@ def break_table(by_route: CallsByRoute) -> pd.DataFrame:
                 counts[route, call.workload, "expired", "", "", ""] += 1
     columns = ["route", "workload", "cause", "segment", "block", "likely_kind", "calls"]
     return pd.DataFrame([(*key, count) for key, count in counts.most_common()], columns=columns)
-
-
-def cached_share(calls: Iterable[Seen]) -> float | None:
-    """The share of input read from the cache, over the calls that report it."""
-    counted = [call for call in calls if call.usage.cached_share is not None]
-    total = sum(call.usage.input_tokens or 0 for call in counted)
-    return sum(call.read for call in counted) / total if total else None
 
 
 def _cause(call: Seen) -> str:

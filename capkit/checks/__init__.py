@@ -44,9 +44,7 @@ def _excused(finding: Finding, compared: Compared, not_carried: dict[str, int]) 
     part = "reasoning" if finding.code == "signature_lost" else line.part or line.role if line else ""
     part = "reasoning" if part == "reasoning_tokens" else part
     not_carried = {dotted_path(path): rows for path, rows in not_carried.items()}
-    # A field of an earlier turn does not decide what the new answer holds.
     fields = [field for field in not_carried if asked_for_by(field, part, finding.path or "")]
-    fields = [field for field in fields if part == "citation" or not field.startswith(("messages", "input"))]
     if not fields or sum(not_carried[field] for field in fields) < (finding.count or 0) / 2:
         return finding
     cause = f"capkit could not carry `{fields[0]}` to this route's API"

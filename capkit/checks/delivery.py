@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from capkit.apis.answers import read_answer
+from capkit.apis.caching import BYTES_PER_TOKEN
 from capkit.apis.gateways import refuses_model
 from capkit.checks.evidence import Compared, Pair, from_calls, loss_if
 from capkit.diff.chance import UNLIKELY, chance
@@ -14,7 +15,6 @@ from capkit.runs import Call, Run
 
 _MIN_SPREAD_S = 0.03  # a quicker stream can arrive in one read on any route
 _MIN_EVENTS = 4
-_CHARS_PER_TOKEN = 4
 _LONG_SPREAD_S = 0.25  # a shorter stream also piles up behind a gateway that is merely busy
 _BURST = 0.15  # of the time over which the other side's content arrived
 
@@ -60,7 +60,7 @@ def _shown(pair: Pair) -> float:
     """Return the share of the baseline's stream that the route must stream too; it may keep thinking to itself."""
     if pair.after.shows_reasoning or not pair.before.shows_reasoning:
         return 1.0
-    return min(1.0, len(pair.after.text) / _CHARS_PER_TOKEN / (pair.base.usage.output_tokens or math.inf))
+    return min(1.0, len(pair.after.text) / BYTES_PER_TOKEN / (pair.base.usage.output_tokens or math.inf))
 
 
 def _expected_s(flowing: Call, other: Call, share: float) -> float:

@@ -5,11 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 
-from capkit.apis.caching import model_name
-from capkit.apis.gateways import fell_back, known_model, served_model
+from capkit.apis.gateways import fell_back, served_model
+from capkit.apis.models import (
+    are_siblings,
+    is_other_model,
+    known_model,
+    name_words,
+    same_model,
+    snapshot_date,
+)
 from capkit.checks.evidence import Compared, Pair
 from capkit.findings import Finding, Severity
-from capkit.prices.lookup import same_model
 
 _MODEL_MESSAGES = {
     "other": "Another model answered: {now} in place of {was}. Quality and cost figures compare two models.",
@@ -18,8 +24,6 @@ _MODEL_MESSAGES = {
     "asked": "This route was asked for {now} and the baseline for {was}, so differences may be the model's own.",
     "alias": "The route reports its own alias and not the model, so a substitution would not show.",
 }
-_TELLING = re.compile(r"[a-z]?\d{1,3}[a-z]?|mini|nano|lite|flash|pro|turbo|haiku|sonnet|opus|small|medium|large")
-_DATE = r"20\d\d-?\d\d-?\d\d"
 _MODEL_SEVERITIES: dict[str, Severity] = {"other": "loss", "unclear": "review", "fallback": "review"}
 
 
@@ -50,45 +54,15 @@ def _model_case(
     if not was or not now:
         kind = None
     elif same_model(now, was):
-        kind = "unclear" if len({date for name in (now, was) if (date := _snapshot(name))}) > 1 else None
+        kind = "unclear" if len({date for name in (now, was) if (date := snapshot_date(name))}) > 1 else None
     elif base_sent and same_model(now, base_sent):
         kind = None
     elif sent and same_model(now, sent) and not (base_sent and same_model(sent, base_sent)):
         kind = "asked" if is_other_model(was, now) else "alias" if now == said else "unclear"
-    elif set(_words(now)) < set(_words(was)) and not re.search(r"\d", now):
+    elif set(name_words(now)) < set(name_words(was)) and not re.search(r"\d", now):
         kind = "alias"
     else:
-        kind = "other" if is_other_model(was, now) or _are_siblings(was, now) else "unclear"
+        kind = "other" if is_other_model(was, now) or are_siblings(was, now) else "unclear"
     kind = "fallback" if fallback and kind != "other" else kind
     was, now = (f"`{name}`" if (name := known_model(model or "")) else "an unlisted name" for model in (was, now))
     return (kind, _MODEL_MESSAGES[kind].format(was=was, now=now)) if kind else None
-
-
-@lru_cache(maxsize=1024)
-def is_other_model(one: str | None, other: str | None) -> bool:
-    """Say whether two names are surely different models. A name with no version may be an alias of anything."""
-    ours, theirs = known_model(one or ""), known_model(other or "")
-    if not (ours and theirs and re.search(r"\d", ours) and re.search(r"\d", theirs)) or same_model(ours, theirs):
-        return False
-    # One name may only add words that are no model's size, such as a deployment's region.
-    extra = set(_words(ours)) ^ set(_words(theirs))
-    undated = extra - set(re.findall(r"\d+", " ".join(re.findall(r"20\d\d-\d\d-\d\d|v\d+:\d+", f"{ours} {theirs}"))))
-    return ours[:3] != theirs[:3] or not extra or any(map(_TELLING.fullmatch, undated - {"v1", "v2"}))
-
-
-def _are_siblings(one: str, other: str) -> bool:
-    """Say whether two names of any family, such as acme-large and acme-small, each give another size or version."""
-    ours, theirs = (_words(re.sub(_DATE, "", model_name(name))) for name in (one, other))
-    own = (set(ours) - set(theirs), set(theirs) - set(ours))
-    return ours[0] == theirs[0] and all(any(map(_TELLING.fullmatch, words)) for words in own)
-
-
-def _words(name: str) -> list[str]:
-    """Split a model's name."""
-    return re.split(r"[-._:@/]", name.lower())
-
-
-def _snapshot(name: str) -> str | None:
-    """Return the date in a model's name."""
-    date = re.search(_DATE, name)
-    return date[0].replace("-", "") if date else None

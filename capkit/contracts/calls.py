@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from capkit.apis.answers import read_answer
-from capkit.apis.gateways import fell_back, gateway_retries, is_stored_answer, known_model, served_model
+from capkit.apis.gateways import fell_back, gateway_retries, is_stored_answer, served_model
+from capkit.apis.models import known_model
 from capkit.apis.requests import Body, model_of
 from capkit.apis.usage import Usage
 from capkit.apis.values import as_dict

@@ -5,9 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from capkit.apis.caching import model_name
+from capkit.apis.models import family_of, listed_family, model_name
 from capkit.contracts.contract import Contract
-from capkit.contracts.families import family_of, listed_family
 from capkit.contracts.record import Record, add_up
 
 Verdict = Literal["pass", "review", "fail"]

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterable
 
-from capkit.apis.caching import model_name
-from capkit.apis.gateways import known_model
+from capkit.apis.models import family_of, known_model, listed_family, model_name, same_model
 from capkit.contracts.compare import SEVERAL
 from capkit.contracts.contract import Contract
-from capkit.contracts.families import family_of, listed_family
 from capkit.logs.names import digest, shown_model
-from capkit.prices.lookup import same_model
 
 
 def model_fields(contract: Contract, requested: set[str], resolved: set[str]) -> dict[str, str | None]:

@@ -1,14 +1,11 @@
 """How much of each prompt repeats the start of an earlier one: the most that any route could cache."""
 
-from bisect import bisect_left
-
 from capkit.apis.caching import text_bytes
-from capkit.apis.prompt import Block
+from capkit.apis.prompt import SEGMENTS, Block, common_start
 from capkit.apis.requests import Body
 from capkit.apis.segments import settings_digest
 
 _TEXTS_KEPT = 64  # bounds the prompt text held in memory
-_SEGMENTS = ("tools", "system", "messages")
 
 
 class Prefixes:
@@ -20,8 +17,8 @@ class Prefixes:
 
     def add(self, request: Body, blocks: list[Block]) -> tuple[float, float]:
         """Note a prompt. Return the share of it that was sent before, and the share of that kind before a marker."""
-        settings = [settings_digest(request, segment) for segment in _SEGMENTS]
-        salts = {segment: hash(tuple(settings[: at + 1])) for at, segment in enumerate(_SEGMENTS)}
+        settings = [settings_digest(request, segment) for segment in SEGMENTS]
+        salts = {segment: hash(tuple(settings[: at + 1])) for at, segment in enumerate(SEGMENTS)}
         prefix, size, repeated, marked = 0, 0, 0.0, 0
         for block in blocks:
             before, block_bytes = hash((prefix, salts[block.segment])), text_bytes(block)
@@ -42,5 +39,4 @@ class Prefixes:
         self._next_text[place] = text
         if len(self._next_text) > _TEXTS_KEPT:
             del self._next_text[next(iter(self._next_text))]
-        lengths = range(1, min(len(last), len(text)) + 1)
-        return bisect_left(lengths, True, key=lambda length: not text.startswith(last[:length])) / len(text)
+        return common_start(text, last) / len(text)

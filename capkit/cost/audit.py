@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 from msgspec import Struct
 
+from capkit.apis.usage import cached_share
 from capkit.cache.calls import Seen, grouped
 from capkit.cache.delivery import break_verdicts, wasted_write_verdicts
 from capkit.cache.judge import judge
 from capkit.cache.logged import Observed, observe_log
 from capkit.cache.outcomes import CHANGED, FAILURES, NEVER_ASKED, UNREPORTED, delivers
-from capkit.cache.tables import cached_share
 from capkit.cache.verdicts import Verdict, to_findings
 from capkit.config import Config
 from capkit.config.costs import Traffic
@@ -215,7 +215,7 @@ def _figures(calls: list[Seen], table: pd.DataFrame, errors: int, *, monthly: bo
         "calls": len(calls) + errors,
         "errors": errors,
         "asked": sum(bool(call.ask.way) for call in calls),
-        "cached_share": cached_share(calls),
+        "cached_share": cached_share(call.usage for call in calls),
         "ttft_p50_s": median(ttfts_s) if ttfts_s else None,
         "usd_per_1000_calls": per(1000, "least", known),
         "usd_per_1000_calls_range": [per(1000, "least"), per(1000, "most")] if covered else None,

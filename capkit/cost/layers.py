@@ -6,8 +6,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from capkit.apis.caching import TEMPLATE_TOKENS
 from capkit.cache.breaks import ID, TIMESTAMP
-from capkit.cache.calls import TEMPLATE_TOKENS, Seen
+from capkit.cache.calls import Seen
 from capkit.cost.demand import Clock, Demand, Reuse
 from capkit.sample import Row
 

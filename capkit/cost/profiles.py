@@ -7,7 +7,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from capkit.cache.calls import TEMPLATE_TOKENS, Seen, first_pass, grouped
+from capkit.apis.caching import TEMPLATE_TOKENS
+from capkit.cache.calls import Seen, first_pass, grouped
 from capkit.cache.outcomes import AS_BASELINE, FAILURES, MISSED, PARTLY, UNREPORTED, delivers, hides_writes
 from capkit.cost.layers import Layers
 from capkit.prices import token_prices

@@ -21,7 +21,7 @@ class WhatIf:
         table = np.full((len(calls), 7), nan)
         for place, call in enumerate(calls):
             usage = call.usage
-            plain = replace(usage, cache_read_tokens=0, cache_write_tokens=0, long_write_tokens=0)
+            plain = usage.uncached()
             if call.rates is None or (uncached_usd := cost_usd(plain, call.rates)) is None:
                 continue
             if usage.long_write_tokens is None and call.ask.long_size:  # billed as asked, though usage does not say

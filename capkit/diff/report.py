@@ -11,6 +11,7 @@ import orjson
 import pandas as pd
 from deepdiff import DeepDiff
 
+from capkit.apis.correspondences import ENVELOPE_KEYS
 from capkit.diff.hits import SAME_CALL, Hit, pair_count
 from capkit.diff.lines import Line
 from capkit.diff.shapes import shape_reader
@@ -157,7 +158,7 @@ def _known_keys(records: Iterable[dict[str, Any]]) -> set[str]:
     known = "".join(
         record["path"] for record in records if record["role"] not in ("", "echo", "server_tool", "server_input")
     )
-    return set(_KEY.findall(known)) | {"content", "choices", "message", "output", "usage"}
+    return set(_KEY.findall(known)) | ENVELOPE_KEYS
 
 
 def _own_words(request: dict[str, Any]) -> set[str]:

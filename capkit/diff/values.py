@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from capkit.apis.answers import SIGNED_ID
+from capkit.apis.names import SIGNED_ID
 from capkit.apis.tags import without_tag
 from capkit.apis.values import parsed
 from capkit.diff.chance import BEYOND_DOUBT, UNLIKELY, chance, is_sure

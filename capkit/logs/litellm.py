@@ -4,7 +4,7 @@ from typing import Any
 
 from capkit.apis.answers import read_answer
 from capkit.apis.requests import Body, api_of_url, is_request
-from capkit.apis.values import as_dict, dicts, parsed
+from capkit.apis.values import as_dict, dicts, first_dict, parsed
 from capkit.files import parse_time
 from capkit.logs import entry
 from capkit.logs.entry import Entry, damage
@@ -91,7 +91,7 @@ def _provider_model(value: Body) -> str | None:
 def _rebuilt_request(api: str | None, payload: Body) -> tuple[Body, str | None]:
     """Put a payload's messages and parameters together again, and say if that cannot give what the client sent."""
     messages, parameters = parsed(payload.get("messages")), as_dict(parsed(payload.get("model_parameters")))
-    first = as_dict(messages[0]) if isinstance(messages, list) and messages else {}
+    first = first_dict(messages)
     if payload.get("call_type") == _PASS_THROUGH:  # the whole body, as the text of one message
         return as_dict(parsed(first.get("content"))), None
     prompt = {"input": payload.get("messages")} if api == "responses" else {"messages": messages}

@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import orjson
 
+from capkit.apis.http import is_sendable
 from capkit.apis.outline import prefix_key
 from capkit.apis.requests import features, has_signed_reasoning
 from capkit.errors import CapkitError
@@ -159,7 +160,7 @@ def _rows(chosen: list[Drawn], weights: dict[Stratum, float], bodies: IO[bytes])
             "conversation": f"conversation-{held.conversation}" if turns[held.conversation] > 1 else None,
             "timestamp": held.timestamp_s,
             "weight": weights[stratum],
-            "headers": {name: text for name, text in headers.items() if text.isascii() and text.isprintable()} or None,
+            "headers": {name: text for name, text in headers.items() if is_sendable(text)} or None,
             "request": request,
             "requests": requests or None,
         }

@@ -7,10 +7,11 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import asdict, replace
 
+from capkit.apis.models import same_model
 from capkit.config import Config
 from capkit.config.costs import EVERY_MODEL, RATE_NAMES, Prices, check_prices
 from capkit.errors import CapkitError
-from capkit.prices.lookup import look_up, same_model
+from capkit.prices.lookup import look_up
 from capkit.prices.rates import Rates, Tier
 
 

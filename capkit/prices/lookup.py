@@ -7,7 +7,7 @@ from importlib.metadata import version
 from statistics import mode
 from typing import Any
 
-from capkit.apis.caching import model_name
+from capkit.apis.models import model_name, same_model
 from capkit.prices.rates import Rates, Tier
 
 _CONTEXTS = {
@@ -16,9 +16,6 @@ _CONTEXTS = {
     "flex": {"service_tier": "flex"},
     "batch": {"processing": "batch"},
 }
-# Words of a name that do not make it another model, and the dates and revisions that snapshots add.
-_HARMLESS = {"latest", "preview", "chat", "instruct", "regional", "global", "0"}
-_SNAPSHOT = re.compile(r"[-@](20\d\d-?\d\d-?\d\d|\d\d-(20)?\d\d|\d{3,4})\b|-v\d+(:\d+)?$")
 # The library has no output limits. These are upper bounds by family, for the spending cap.
 _OUTPUT_LIMITS = (("gpt-4o", 16_384), ("gpt-4.1", 32_768), ("gpt-5", 128_000), ("gemini", 65_536), ("claude", 128_000))
 
@@ -41,17 +38,6 @@ def look_up(model: str, host: str | None = None, day: date | None = None) -> Rat
         if _is_named(name.lower(), entry):
             return _rates(provider.id, entry, day or datetime.now(UTC).date())
     return None
-
-
-def same_model(one: str, other: str) -> bool:
-    """Whether two names differ only by vendor prefix, snapshot, punctuation or word order."""
-    return _words(one) == _words(other)
-
-
-def _words(name: str) -> tuple[list[str], list[str]]:
-    """A name's words in any order, and its version digits in theirs."""
-    words = [word for word in re.split(r"[-._:]", _SNAPSHOT.sub("", model_name(name))) if word not in _HARMLESS]
-    return sorted(word for word in words if not word.isdigit()), [word for word in words if word.isdigit()]
 
 
 def _is_named(name: str, entry: Any) -> bool:

@@ -11,11 +11,11 @@ from typing import Any
 
 from capkit.apis.asked import Asked, Marker
 from capkit.apis.caching import USUAL_TTL_S, cache_rule
+from capkit.apis.names import SYSTEM_ROLES
 from capkit.probes.schemas import property_names, same_schema
 
 Check = Callable[[Asked, Asked], bool | None]
 
-_INSTRUCTING = ("system", "developer")
 _KEPT = 0.9  # of a text's length, which allows for tidied white space
 _EDGE = 80  # characters by which a block is recognised after a gateway has merged or wrapped it
 
@@ -70,7 +70,7 @@ def _long_lifetime(sent: Asked, arrived: Asked) -> bool | None:
 
 def _later_system(sent: Asked, arrived: Asked) -> bool | None:
     """Any role will do, as long as the words stay among the messages."""
-    later = [b.text for b in sent.blocks if b.segment == "messages" and b.role in _INSTRUCTING and b.text]
+    later = [b.text for b in sent.blocks if b.segment == "messages" and b.role in SYSTEM_ROLES and b.text]
     if not later:
         return None
     history = [block.text for block in arrived.blocks if block.segment == "messages" and block.text]
@@ -85,7 +85,7 @@ def _text(sent: Asked, arrived: Asked) -> bool | None:
     reached: Counter[bool] = Counter()  # instructions and dialogue each keep their own order
     for block in sent.blocks:
         if text := block.role != "tool" and (block.text or "").strip():
-            instruction = block.role in _INSTRUCTING
+            instruction = block.role in SYSTEM_ROLES
             hoistable = instruction and block.segment == "messages"  # where it lands has its own check
             start = prompt.find(text[:_EDGE], 0 if hoistable else reached[instruction])
             if start < 0 or prompt.find(text[-_EDGE:], start + max(int(_KEPT * len(text)) - _EDGE, 0)) < 0:

@@ -3,12 +3,11 @@
 from itertools import pairwise
 from math import comb
 
-from capkit.apis.caching import USUAL_TTL_S, cache_rule
+from capkit.apis.caching import TEMPLATE_TOKENS, USUAL_TTL_S, cache_rule
 from capkit.probes.records import Seen, Verdict, lost, unverified
 
 EXPIRY_WAIT_S = USUAL_TTL_S + 60
 _HIT_SHARE = 0.8  # of the previous prompt; the rest allows for an unmarked tail and for block rounding
-_TEMPLATE_TOKENS = 64  # what a server that caches its chat template reads even on a miss
 _CHANCE = 0.05
 _GONE_COLD = unverified("The run was interrupted for long enough that the entry may have expired.")
 _NO_COUNTERS = Verdict("not_verified", "The route reports no cache counters.", "review", "cache_unreported")
@@ -92,7 +91,7 @@ def _idle_s(earlier: Seen, later: Seen) -> float:
 
 def _missed(seen: list[Seen], evidence: str) -> Verdict:
     later = [step.billed for step in seen[1:]]
-    if any((usage.cache_read_tokens or 0) > _TEMPLATE_TOKENS for usage in later):
+    if any((usage.cache_read_tokens or 0) > TEMPLATE_TOKENS for usage in later):
         return lost(evidence, "cache_partial", "round_tripped")
     if all(usage.cache_write_tokens for usage in later):
         return lost(f"{evidence} Each wrote it again.", "cache_never_read", "round_tripped")

@@ -7,11 +7,12 @@ from collections.abc import Callable
 import orjson
 
 from capkit.apis.compose import BETA_FEATURE, LONG_LIMIT, handed_back
+from capkit.apis.models import same_model
 from capkit.apis.requests import Body
-from capkit.apis.usage import CACHE_OUTSIDE_INPUT, COUNTERS_DISAGREE
+from capkit.apis.usage import RECOVERABLE
 from capkit.apis.values import parsed
 from capkit.findings import Severity
-from capkit.prices.lookup import look_up, same_model
+from capkit.prices.lookup import look_up
 from capkit.probes import prompts
 from capkit.probes.records import Seen, Verdict, failed, lost, unverified
 from capkit.probes.schemas import property_names
@@ -221,7 +222,7 @@ def adds_no_prompt(seen: list[Seen], base: list[Seen]) -> Verdict:
 
 def contradiction(problem: str) -> Verdict:
     """Where the total still shows what was meant, only the convention is off."""
-    severity: Severity = "review" if problem in (CACHE_OUTSIDE_INPUT, COUNTERS_DISAGREE) else "loss"
+    severity: Severity = "review" if problem in RECOVERABLE else "loss"
     return Verdict("round_tripped", f"The counts contradict one another: {problem}.", severity)
 
 

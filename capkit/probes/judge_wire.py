@@ -8,8 +8,9 @@ import orjson
 from capkit.apis.answers import read_answer
 from capkit.apis.asked import Asked, block_order
 from capkit.apis.compose import LONG_LIMIT, UNKNOWN_FIELD
+from capkit.apis.models import same_model
 from capkit.apis.prompt import Block
-from capkit.prices.lookup import look_up, same_model
+from capkit.prices.lookup import look_up
 from capkit.probes.arrival import CHECKS
 from capkit.probes.judge_live import contradiction
 from capkit.probes.records import Judge, Seen, Upstream, Verdict, failed, lost, unverified

@@ -5,8 +5,8 @@ from itertools import product
 from typing import NamedTuple
 
 from capkit.apis.caching import cache_rule
-from capkit.apis.compose import spelt_for, with_model
-from capkit.apis.requests import Body
+from capkit.apis.compose import spelt_for
+from capkit.apis.requests import Body, with_model
 from capkit.apis.tags import route_tag, with_tag
 from capkit.config import Config
 from capkit.probes.records import Extras, Probe, Seen

@@ -8,6 +8,7 @@ from string import ascii_lowercase
 import orjson
 from msgspec.structs import replace
 
+from capkit.apis.caching import BYTES_PER_TOKEN
 from capkit.apis.requests import (
     Body,
     answers_asked,
@@ -27,7 +28,6 @@ _LARGEST_CONTEXT_TOKENS = 1_000_000
 _LARGEST_OUTPUT_TOKENS = 400_000
 _UNSEEN_TOKENS, _UNSEEN_TOKENS_PER_S = 1_000, 500  # room for reasoning that an answer does not show
 _DEAREST_SHORT_WRITE = 1.25  # times the input rate
-_BYTES_PER_TOKEN = 4
 _TYPICAL_OUTPUT_TOKENS = 500
 _TIMED_OUT_UPSTREAM = (504, 524)  # the provider may have finished, and billed, after the gateway gave up
 
@@ -104,8 +104,8 @@ def expected_usd(jobs: list[Job], prompts: dict[str, Prompt], rates_of: Callable
             groups.setdefault(id(rates), (rates, []))[1].append(job)
     totals = [0.0, 0.0]
     for rates, group in groups.values():
-        tokens = round(fmean(prompts[job.row.id].size_bytes for job in group) / _BYTES_PER_TOKEN)
-        shared = round(fmean(prompts[job.row.id].shared_bytes for job in group) / _BYTES_PER_TOKEN)
+        tokens = round(fmean(prompts[job.row.id].size_bytes for job in group) / BYTES_PER_TOKEN)
+        shared = round(fmean(prompts[job.row.id].shared_bytes for job in group) / BYTES_PER_TOKEN)
         limits = (output_limit(job.row.request) or _TYPICAL_OUTPUT_TOKENS for job in group)
         output = round(fmean(min(limit, _TYPICAL_OUTPUT_TOKENS) for limit in limits))
         for index, read in enumerate([0 if rates.cache_read is None else shared, 0]):

@@ -7,6 +7,7 @@ from itertools import chain, zip_longest
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
+from capkit.apis.caching import SHORTEST_CACHED_BYTES
 from capkit.apis.prompt import prompt_blocks
 from capkit.apis.requests import has_signed_reasoning, model_of
 from capkit.config import Config
@@ -15,7 +16,6 @@ from capkit.runs.records import CallKey
 from capkit.sample import Row
 
 MIN_REPEATED_ROWS = 5
-_HEAD_CHARS = 4096  # about the shortest prefix that providers cache
 
 
 class Job(Struct, eq=False):
@@ -133,9 +133,9 @@ def _prompts(rows: list[Row], tagging: bool) -> dict[str, Prompt]:
         for block in blocks:
             steps = [(hash((prefix, block.digest)), block.size_bytes)]
             # Automatic caches also match the start of one long text whose end varies.
-            if block.size_bytes > _HEAD_CHARS and (text := block.text):
-                head = xxh3_64_intdigest(text[:_HEAD_CHARS].encode())
-                steps.insert(0, (hash((prefix, head)), _HEAD_CHARS))
+            if block.size_bytes > SHORTEST_CACHED_BYTES and (text := block.text):
+                head = xxh3_64_intdigest(text[:SHORTEST_CACHED_BYTES].encode())
+                steps.insert(0, (hash((prefix, head)), SHORTEST_CACHED_BYTES))
             for prefix, size_bytes in steps:
                 if (leader := first_with.setdefault(prefix, row.id)) != row.id:
                     prompt.leader, prompt.shared_bytes = leader, prompt.size_bytes + size_bytes

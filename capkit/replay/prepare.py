@@ -8,10 +8,12 @@ from msgspec import Struct
 from capkit.apis.requests import (
     Body,
     has_signed_reasoning,
+    in_foreground,
     is_streamed,
     model_of,
     output_limit,
     side_effect,
+    with_model,
     with_output_limit,
     with_streaming,
 )
@@ -52,8 +54,9 @@ def body_for(row: Row, name: str, config: Config, tag: str | None = None) -> tup
             body, not_carried = translate(body, row.api, route.api, settings.output_limit, route.takes_thinking_in)
     if settings.stream is not None:
         body = with_streaming(route.api, body, settings.stream)
+    body = in_foreground(body)
     if (model := route.model_for(model_of(body))) != model_of(body):
-        body = body | {"model": model}
+        body = with_model(body, model)
     body = _merged(body, route.body)
     # A recent model's signature covers the text ahead of it, so a tag would void it.
     tagged = with_tag(route.api, body, tag) if tag and not has_signed_reasoning(body) else body
@@ -106,6 +109,8 @@ def survey(rows: list[Row], config: Config) -> Survey:
             found.added[f"an output limit of {config.replay.output_limit:,} tokens, on every route"] += 1
         if config.replay.stream not in (None, is_streamed(row.request)):
             found.added[f"streaming switched {'on' if config.replay.stream else 'off'}, on every route"] += 1
+        if in_foreground(row.request) is not row.request and not config.replay.stream:
+            found.added["background mode switched off, on every route"] += 1
     if not found.rows:
         reasons = "; ".join(f"{count} because it {reason}" for reason, count in found.skipped.items())
         raise CapkitError(f"No row can be sent. Skipped: {reasons or 'none, as there are no rows'}.")

@@ -20,7 +20,7 @@ import orjson
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capkit.apis.http import default_headers, is_credential, is_useful_header, key_header
+from capkit.apis.http import default_headers, is_credential, is_sendable, is_useful_header, key_header
 from capkit.config import Replay, Route, load_function
 from capkit.config.routes import FromEnv
 from capkit.errors import CapkitError
@@ -63,7 +63,7 @@ def _endpoint_of(name: str, route: Route) -> Endpoint:
         headers |= key_header(route.api, secrets[0], route.key_header)
     for header, value in route.headers.items():
         text = _variable(value.env, name) if isinstance(value, FromEnv) else str(value)
-        if not (text.isascii() and text.isprintable()):
+        if not is_sendable(text):
             raise CapkitError(f"[routes.{name}]: the header `{header}` may hold only ASCII, on one line.")
         headers[header.lower()] = text.lower() if isinstance(value, bool) else text
         if isinstance(value, FromEnv) or is_credential(header):
@@ -94,7 +94,7 @@ def _variable(variable: str, route: str) -> str:
     shown = f"`{variable}`" if variable.isupper() or len(variable) < 20 else "that it names"
     if not value:
         raise CapkitError(f"Route `{route}` needs the environment variable {shown}, which is not set. Export it first.")
-    if not (value.isascii() and value.isprintable()):
+    if not is_sendable(value):
         raise CapkitError(
             f"Route `{route}`: the variable {shown} holds a line break or a stray character. Set it again."
         )

@@ -9,6 +9,7 @@ import msgspec
 import orjson
 
 from capkit.sandbox import questions, schemas, signing
+from capkit.sandbox.chat import THINKING
 from capkit.sandbox.errors import Json, Refused
 from capkit.sandbox.prompt import CHARS_PER_TOKEN, Part, count_tokens, to_json
 
@@ -58,7 +59,7 @@ def check(task: Task) -> None:
         raise Refused("context_management: Extra inputs are not permitted")
     enforces_strict = re.search("claude|gpt", task.request["model"])  # other makers take the flag and ignore it
     for index, part in enumerate(task.parts):
-        if part.kind in ("thinking", "redacted_thinking"):
+        if part.kind in THINKING:
             signing.check_block(part.block, f"messages.{part.turn}.content")
         elif enforces_strict and part.block.get("strict") and not schemas.is_closed(part.block.get("input_schema")):
             raise Refused(f"tools.{index}: For 'object' type, 'additionalProperties' must be explicitly false")
@@ -212,7 +213,7 @@ def _thinking_words(task: Task) -> float:
     # A tool turn that comes back without its thinking is not an error: thinking is silently switched off.
     asked = max((part.turn for part in task.parts if part.role == "user" and part.kind == "text"), default=-1)
     turn = {part.kind for part in task.parts if part.turn > asked}
-    if "tool_use" in turn and not turn & {"thinking", "redacted_thinking"}:
+    if "tool_use" in turn and turn.isdisjoint(THINKING):
         return 0
     return min(setting.get("budget_tokens") or 1024, 32_000) / 32 * _effort(task.request)
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import orjson
 
-from capkit.apis.answers import is_error
+from capkit.apis.answers import is_error, response_api
 from capkit.apis.streams import chat, gemini, messages, responses
 from capkit.apis.streams.pieces import Assembled, Event, joined
 from capkit.errors import CapkitError
@@ -64,7 +64,7 @@ def _assembler(event: dict[str, Any]) -> Callable[[list[Event]], Assembled] | No
         return responses.assemble
     if "choices" in event:
         return chat.assemble
-    if "candidates" in event or "usageMetadata" in event or "promptFeedback" in event:
+    if response_api(event) == "gemini":
         return gemini.assemble
     return None
 

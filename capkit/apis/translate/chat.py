@@ -1,8 +1,10 @@
 """Reading the parts of a Chat request that have several spellings, for the two converters that start from one."""
 
+from capkit.apis.names import SYSTEM_ROLES, THINKING_TYPES
 from capkit.apis.translate.fields import MARKER, Json, no_spelling, note_others, pick
 
 MESSAGE_FIELDS = ("role", "content", "tool_calls", "tool_call_id", *MARKER)
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 THINKING_FIELDS = ("thinking_blocks", "content_blocks", "reasoning_details")
 # Handled by both converters. Stream options only ask Chat for the usage that the other APIs always send.
 REQUEST_FIELDS = (
@@ -22,8 +24,8 @@ def limit_of(request: Json) -> int | None:
 def signed_thinking(message: Json, lost: set[str]) -> list[Json]:
     """A message's thinking as Messages blocks, from LiteLLM's, Portkey's or OpenRouter's field."""
     blocks = message.get("content_blocks") or ()
-    thinking = [block for block in blocks if block["type"] in ("thinking", "redacted_thinking")]
-    if any(block["type"] not in ("thinking", "redacted_thinking", "text", "tool_use") for block in blocks):
+    thinking = [block for block in blocks if block["type"] in THINKING_TYPES]
+    if any(block["type"] not in (*THINKING_TYPES, "text", "tool_use") for block in blocks):
         lost.add("messages[].content_blocks")
     if thinking := message.get("thinking_blocks") or thinking:
         return thinking

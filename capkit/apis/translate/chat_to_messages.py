@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from capkit.apis.names import SYSTEM_ROLES, THINKING_TYPES
 from capkit.apis.translate import chat
 from capkit.apis.translate.fields import (
     FILE_NAME,
@@ -60,9 +61,9 @@ def _prompt(source: list[Json], lost: set[str]) -> Json:
         if not content:
             lost.add("messages[]")  # Messages rejects an empty turn.
             continue
-        if role in ("system", "developer") and not messages:
+        if role in SYSTEM_ROLES and not messages:
             system.append(content)
-        elif role in ("system", "developer"):
+        elif role in SYSTEM_ROLES:
             messages.append({"role": "system", "content": content})
         elif after_tool and role != "assistant":
             messages[-1]["content"] += as_parts(content)
@@ -76,7 +77,7 @@ def _prompt(source: list[Json], lost: set[str]) -> Json:
 
 def _content(message: Json, lost: set[str]) -> str | list[Json]:
     role, content = message["role"], message.get("content")
-    if role not in ("system", "developer", "user", "assistant", "tool"):
+    if role not in chat.ROLES:
         raise no_spelling("a role", role)
     blocks = [_block(part, lost) for part in as_parts(content) if part["type"] != "text" or part["text"]]
     if role == "tool":
@@ -91,7 +92,7 @@ def _content(message: Json, lost: set[str]) -> str | list[Json]:
 
 def _block(part: Json, lost: set[str]) -> Json:
     kind = part["type"]
-    if kind in ("document", "thinking", "redacted_thinking"):
+    if kind in ("document", *THINKING_TYPES):
         return part
     block: Json
     if kind == "text":

@@ -50,7 +50,7 @@ def _items(message: Json, lost: set[str]) -> list[Json]:
     """One message as input items: its reasoning, its content, then its tool calls."""
     note_others(message, (*chat.MESSAGE_FIELDS, *chat.THINKING_FIELDS), "messages[]", lost)
     role, content = message["role"], message.get("content")
-    if role not in ("system", "developer", "user", "assistant", "tool"):
+    if role not in chat.ROLES:
         raise no_spelling("a role", role)
     parts = [_part(part, role, lost) for part in as_parts(content)]
     if role == "tool":

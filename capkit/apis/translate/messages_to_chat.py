@@ -2,6 +2,7 @@
 
 import msgspec
 
+from capkit.apis.names import THINKING_TYPES
 from capkit.apis.translate.fields import (
     FILE_NAME,
     MARKER,
@@ -89,7 +90,7 @@ def _turn(message: Json, lost: set[str]) -> list[Json]:
 def _assistant(blocks: list[Json], lost: set[str]) -> Json:
     thinking, parts, calls = [], [], []
     for block in blocks:
-        if block["type"] in ("thinking", "redacted_thinking"):
+        if block["type"] in THINKING_TYPES:
             thinking.append(block)
         elif block["type"] == "tool_use":
             calls.append(_tool_call(block, lost))

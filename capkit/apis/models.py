@@ -1,0 +1,99 @@
+"""What a model's name says: which model it is under another spelling, and which family it belongs to."""
+
+import re
+from functools import lru_cache
+
+_KNOWN_START = re.compile(
+    r"\b(claude|sonnet|opus|haiku|(chat)?gpt|o\d|gemini|gemma|(meta-)?llama|(mi|mini|magi|code|dev|pix)[sx]?tral"
+    r"|deepseek|qwen|qwq|grok|kimi|glm|command|nova|phi|sonar|minimax|smol|ernie|doubao|mimo|step-\d)"
+)
+_NAME_PART = re.compile(r"[a-z]{1,9}\d{0,4}|[a-z]?\d{1,8}[a-z]{0,2}")
+# Words of a name that do not make it another model, and the dates and revisions that snapshots add.
+_HARMLESS = {"latest", "preview", "chat", "instruct", "regional", "global", "0"}
+_SNAPSHOT = re.compile(r"[-@](20\d\d-?\d\d-?\d\d|\d\d-(20)?\d\d|\d{3,4})\b|-v\d+(:\d+)?$")
+_TELLING = re.compile(r"[a-z]?\d{1,3}[a-z]?|mini|nano|lite|flash|pro|turbo|haiku|sonnet|opus|small|medium|large")
+_DATE = r"20\d\d-?\d\d-?\d\d"
+# A maker's name stands for its family. Any other family is the first word of the model's name.
+_FAMILIES = {
+    "Claude": "claude anthropic opus sonnet haiku",
+    "GPT": "gpt openai chatgpt o",
+    "Gemini": "gemini google",
+    "DeepSeek": "deepseek",
+    "GLM": "glm zhipu",
+    "Kimi": "kimi moonshot",
+    "Qwen": "qwen qwq alibaba",
+    "ERNIE": "ernie baidu",
+    "MiniMax": "minimax",
+    "Doubao": "doubao bytedance",
+    "StepFun": "stepfun step",
+    "MiMo": "mimo xiaomi",
+    "Llama": "llama meta",
+    "Grok": "grok xai",
+    "Mistral": "mistral mixtral ministral magistral codestral devstral",
+}
+_BY_WORD = {word: family for family, words in _FAMILIES.items() for word in words.split()}
+
+
+def model_name(model: str) -> str:
+    """A model's name in lower case, without the vendor or region that a gateway or a cloud puts before it."""
+    return re.sub(r"^([a-z-]+\.)+(?=[a-z])", "", model.lower().rpartition("/")[2])
+
+
+@lru_cache(maxsize=256)
+def known_model(name: str) -> str | None:
+    """Return a name without its vendor if it reads as a model of a known family. Only such names are shareable."""
+    short = model_name(name)
+    parts = re.split(r"[-._:@]", short)
+    return short if _KNOWN_START.match(short) and len(parts) <= 10 and all(map(_NAME_PART.fullmatch, parts)) else None
+
+
+def same_model(one: str, other: str) -> bool:
+    """Whether two names differ only by vendor prefix, snapshot, punctuation or word order."""
+    return _identity(one) == _identity(other)
+
+
+def _identity(name: str) -> tuple[list[str], list[str]]:
+    """A name's words in any order, and its version digits in theirs."""
+    words = [word for word in re.split(r"[-._:]", _SNAPSHOT.sub("", model_name(name))) if word not in _HARMLESS]
+    return sorted(word for word in words if not word.isdigit()), [word for word in words if word.isdigit()]
+
+
+@lru_cache(maxsize=1024)
+def is_other_model(one: str | None, other: str | None) -> bool:
+    """Say whether two names are surely different models. A name with no version may be an alias of anything."""
+    ours, theirs = known_model(one or ""), known_model(other or "")
+    if not (ours and theirs and re.search(r"\d", ours) and re.search(r"\d", theirs)) or same_model(ours, theirs):
+        return False
+    # One name may only add words that are no model's size, such as a deployment's region.
+    extra = set(name_words(ours)) ^ set(name_words(theirs))
+    undated = extra - set(re.findall(r"\d+", " ".join(re.findall(r"20\d\d-\d\d-\d\d|v\d+:\d+", f"{ours} {theirs}"))))
+    return ours[:3] != theirs[:3] or not extra or any(map(_TELLING.fullmatch, undated - {"v1", "v2"}))
+
+
+def are_siblings(one: str, other: str) -> bool:
+    """Say whether two names of any family, such as acme-large and acme-small, each give another size or version."""
+    ours, theirs = (name_words(re.sub(_DATE, "", model_name(name))) for name in (one, other))
+    own = (set(ours) - set(theirs), set(theirs) - set(ours))
+    return ours[0] == theirs[0] and all(any(map(_TELLING.fullmatch, words)) for words in own)
+
+
+def name_words(name: str) -> list[str]:
+    """Split a model's name."""
+    return re.split(r"[-._:@/]", name.lower())
+
+
+def snapshot_date(name: str) -> str | None:
+    """Return the date in a model's name."""
+    date = re.search(_DATE, name)
+    return date[0].replace("-", "") if date else None
+
+
+def listed_family(name: str) -> str | None:
+    """The well-known family that a model, a family or a maker names."""
+    words = re.findall(r"[a-z]+", model_name(name))
+    return next((_BY_WORD[word] for at, word in enumerate(words) if word in _BY_WORD and (not at or word != "o")), None)
+
+
+def family_of(name: str) -> str:
+    """The family of any model."""
+    return listed_family(name) or [*re.findall(r"[a-z]+", model_name(name)), name][0].capitalize()
