@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gzip
 import json
 import os
 import random
@@ -58,6 +59,7 @@ FAULTS = {
     "invalid UTF-8": (reply(body=json.dumps(message("X")).encode().replace(b"X", b"\xff")), "invalid_utf8"),
     "an error under a 200": (reply(text='{"error": {"message": "no"}}'), "error_in_body"),
     "other JSON": (reply(text='{"status": "ok"}'), "not_an_answer"),
+    "only a receipt": (reply(text='{"object": "response", "status": "queued", "output": []}'), "not_an_answer"),
     "endless nesting": (reply(text='{"content":' + "[" * 500 + "]" * 500 + "}"), "too_deep"),
     "an error in a stream": (stream_of([*events("a")[:3], OVERLOADED]), "stream_error"),
     "a stream with no ending": (stream_of(events("a")[:3]), "stream_truncated"),
@@ -65,6 +67,7 @@ FAULTS = {
     "a stalled stream": (stream_of([*events("a")[:3], 10]), "timeout"),
     "an endless stream": (endless, "timeout"),
     "an oversized body": (reply(body=b" " * 2**21), "too_large"),
+    "a gzip bomb": (reply(body=gzip.compress(b" " * 2**24), headers={"content-encoding": "gzip"}), "too_large"),
 }
 
 
@@ -100,7 +103,7 @@ def test_a_storm_is_ridden_out():
 
     async def storm(request, seen):
         status = chance.choice([200, 200, 429, 529, 503])
-        return web.json_response(message(), status=status, headers={"retry-after": "0"})
+        return web.json_response(message(), status=status, headers={"retry-after-ms": "1"})
 
     with serve(storm) as server:
         run = send(rows(40), config_for(server, retries=20))
@@ -129,7 +132,8 @@ def test_a_reset_before_any_answer_is_retried():
         (400, {}, None),
         (400, {"x-should-retry": "true", "retry-after": "1"}, 1),
         (503, {"retry-after": "soon"}, pytest.approx(0.44, abs=0.07)),
-        (503, {"retry-after": formatdate(0, usegmt=True)}, 0),
+        (503, {"retry-after": formatdate(0, usegmt=True)}, pytest.approx(0.44, abs=0.07)),
+        (429, {"retry-after": "0"}, pytest.approx(0.44, abs=0.07)),
     ],
 )
 def test_retries_follow_the_headers(status, headers, wait_s):

@@ -16,7 +16,7 @@ from scripted import MODEL, PREFIX, config_for, events, message, question, reque
 
 from capkit import CapkitError, load_run, send
 from capkit.apis.tags import without_tag
-from capkit.config import Route
+from capkit.config import Config, Route
 from capkit.config.routes import FromEnv
 from capkit.sample import Row
 
@@ -305,3 +305,15 @@ def test_a_folder_of_other_files_is_not_taken_over(tmp_path):
     with serve() as server, pytest.raises(CapkitError, match="new or empty folder"):
         send(rows(1), config_for(server), tmp_path)
     assert not Path(".gitignore").exists()
+
+
+def test_a_background_request_waits_for_its_answer_and_a_namespace_bears_the_tag():
+    tools = [{"type": "namespace", "name": "crm", "description": "Accounts.", "tools": []}]
+    body = {"model": "gpt-4o", "input": "Hello", "max_output_tokens": 20, "background": True, "tools": tools}
+    with serve() as server:
+        config = Config(routes={"direct": Route("responses", f"{server.url}/direct")})
+        run = send([Row("r", "responses", body)], config, repeat=False)
+    [seen] = server.seen
+    assert "background" not in seen.body
+    assert run.plan.added == {"background mode switched off, on every route": 1}
+    assert seen.body["tools"][0]["description"].startswith("[capkit ")

@@ -58,6 +58,15 @@ def test_server_tool_fees_are_reserved():
     assert not server.seen
 
 
+def test_a_stored_thread_is_reserved_at_a_full_context_and_a_tool_that_the_caller_runs_is_not():
+    with serve() as server:
+        config = config_for(server, max_usd=0.5)
+        with pytest.raises(CapkitError, match="worst case is above the cap"):
+            send(rows(1, thread={"type": "continue", "previous_message_id": "msg_1"}), config)
+        tools = [{"type": "browser_toolset_20260801"}, {"type": "wait_20261101", "name": "wait"}]
+        assert not send(rows(1, thread={"type": "create"}, tools=tools), config).stopped
+
+
 def test_a_call_with_no_usage_counts_at_its_worst_case():
     async def silent(request, seen):
         return web.json_response({key: value for key, value in message().items() if key != "usage"})
@@ -176,6 +185,7 @@ def test_new_prices_in_the_config_reprice_a_finished_run_without_a_call(tmp_path
         {"mcp_servers": [{"type": "url", "url": "https://tools.example", "name": "t"}]},
         {"tools": [{"type": "mcp", "server_url": "https://tools.example"}]},
         {"conversation": "conv_1"},
+        {"tools": [{"type": "shell", "environment": {"type": "container_reference", "container_id": "cntr_1"}}]},
     ],
 )
 def test_rows_that_could_act_are_skipped_unless_allowed(fields):

@@ -32,7 +32,7 @@ def _edit_start(api: str, body: Body, edit: Callable[[str], str]) -> Body:
         # Provider-defined tools take no description, and deferred ones are not part of the prefix.
         if not isinstance(tool, dict) or tool.get("defer_loading"):
             continue
-        if tool.get("type") in (None, "custom", "function"):
+        if tool.get("type") in (None, "custom", "function", "namespace"):
             return body | {"tools": [*body["tools"][:index], _edit_tool(tool, edit), *body["tools"][index + 1 :]]}
     system = "instructions" if api == "responses" else "system"
     if body.get(system):

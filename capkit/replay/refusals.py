@@ -45,7 +45,7 @@ def retry_after_s(call: Call, tries: int) -> float | None:
     if not (unanswered or passing) or advice == "false":
         return None
     asked_s = _asked_wait_s(call.headers)
-    if asked_s is None:
+    if not asked_s:  # a wait of zero would use up every retry in an instant
         return min(0.5 * 2 ** (tries - 1), 8) * random.uniform(0.75, 1)
     return asked_s if asked_s <= _LONGEST_WAIT_S else None
 

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 from msgspec import Struct, field
 
-from capkit.apis.answers import is_error, response_api
+from capkit.apis.answers import is_answered, is_error, response_api
 from capkit.apis.requests import Body
 from capkit.apis.streams import read_stream
 from capkit.apis.usage import Usage, read_usage
@@ -168,7 +168,7 @@ def _read_body(text: str) -> tuple[Body | None, str | None, list[int] | None]:
             return body, "stream_error" if stream.error else "stream_truncated", content_ends
     if too_deep(body):
         return None, "too_deep", None
-    return body, "error_in_body" if is_error(body) else None if response_api(body) else "not_an_answer", content_ends
+    return body, "error_in_body" if is_error(body) else None if is_answered(body) else "not_an_answer", content_ends
 
 
 def _arrivals_s(exchange: Exchange, ends: list[int]) -> list[float | None]:
