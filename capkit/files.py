@@ -27,7 +27,9 @@ Record = TypeVar("Record")
 FORMAT = 1
 MAX_LINE_BYTES = 64 * 2**20  # twice the largest request that Anthropic accepts
 MAX_DOCUMENT_BYTES = 512 * 2**20  # a JSON array or a HAR file is parsed whole
+MAX_BLANK_LINES = 2_000_000  # in a row; more than a spreadsheet has
 MAX_NESTING = 128
+_STEP_BYTES = 2**20  # a document is read in steps, so that an oversized one is held only once
 _ORJSON_NESTING = 254
 
 
@@ -52,22 +54,22 @@ def json_rows(path: StrPath, on_broken: Callable[[int], None] | None = None) -> 
     A line that cannot be read is an error, unless `on_broken` is there to be told its number.
     """
     with open_bytes(path) as file:
-        # Lines are split as bytes, so U+2028 inside a string ends nothing.
-        head, number = b"", 0
-        while not head or head.isspace():
-            head, number = file.readline(MAX_DOCUMENT_BYTES + 1), number + 1
-            if not head:
-                return
-            head = head.removeprefix(BOM_UTF8)
+        lines = _filled_lines(file, path)
+        number, first = next(lines, (0, b""))
+        if not number:
+            return
+        head = bytearray(first)
+        # Only the first line may be longer than the others, as a whole document can be on it.
+        while not head.endswith(b"\n") and len(head) <= MAX_DOCUMENT_BYTES and (more := file.readline(_STEP_BYTES)):
+            head += more
         if _opens_a_document(head):
-            value = _parse(head + file.read(MAX_DOCUMENT_BYTES + 1), path, number, MAX_DOCUMENT_BYTES)
+            while len(head) <= MAX_DOCUMENT_BYTES and (more := file.read(_STEP_BYTES)):
+                head += more
+            value = _parse(head, path, number, MAX_DOCUMENT_BYTES)
+            del head
             yield from enumerate(value, 1) if isinstance(value, list) else [(number, value)]
             return
-        for at, line in enumerate(chain([head], iter(partial(file.readline, MAX_LINE_BYTES + 1), b"")), number):
-            # Files joined with `cat` carry a mark at the start of each part.
-            line = line.removeprefix(BOM_UTF8)
-            if not line or line.isspace():
-                continue
+        for at, line in chain([(number, head)], lines):
             try:
                 value = _parse(line, path, at, MAX_DOCUMENT_BYTES if at == number else MAX_LINE_BYTES)
             except CapkitError:
@@ -78,12 +80,24 @@ def json_rows(path: StrPath, on_broken: Callable[[int], None] | None = None) -> 
                 yield at, value
 
 
-def _opens_a_document(first_line: bytes) -> bool:
-    line = first_line.strip()
-    return line.startswith(b"[") or line.endswith((b"{", b"[", b","))
+def _filled_lines(file: IO[bytes], path: StrPath) -> Iterator[tuple[int, bytes | bytearray]]:
+    """Number the lines that are not blank. They are split as bytes, so U+2028 inside a string ends nothing."""
+    blanks = 0
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), 1):
+        # Files joined with `cat` carry a mark at the start of each part.
+        if len(line) > MAX_LINE_BYTES or ((bare := line.removeprefix(BOM_UTF8)) and not bare.isspace()):
+            blanks = 0
+            yield number, line.removeprefix(BOM_UTF8)
+        elif (blanks := blanks + 1) > MAX_BLANK_LINES:
+            raise CapkitError(f"{path}, line {number}: over {MAX_BLANK_LINES:,} blank lines in a row. Remove them.")
 
 
-def _parse(data: bytes, path: StrPath, first_line: int, limit_bytes: int) -> Any:
+def _opens_a_document(first_line: bytearray) -> bool:
+    start, end = first_line[:_STEP_BYTES].lstrip(), first_line[-_STEP_BYTES:].rstrip()
+    return start.startswith(b"[") or end.endswith((b"{", b"[", b","))
+
+
+def _parse(data: bytes | bytearray, path: StrPath, first_line: int, limit_bytes: int) -> Any:
     if len(data) > limit_bytes:
         raise CapkitError(
             f"{path}, line {first_line}: over the limit of {limit_bytes // 2**20} MB for one JSON value. "

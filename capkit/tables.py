@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import re
 import warnings
 import zlib
@@ -14,10 +15,12 @@ import numpy as np
 import pandas as pd
 
 from capkit.errors import CapkitError
+from capkit.files import MAX_LINE_BYTES
 
 SEPARATORS = ",;\t|"
 MAX_HEADER_LINE = 50
 MAX_HEADER_CHARACTERS = 100_000
+MAX_LINES = 5_000_000
 
 Columns = Sequence[str] | Mapping[str, Sequence[str]]
 """Column names, or each name with the other headings that it may have."""
@@ -29,6 +32,7 @@ def read_table(
     optional: Columns = (),
     numbers: Collection[str] = (),
     labels: Collection[str] = (),
+    max_lines: int = MAX_LINES,
 ) -> pd.DataFrame:
     """The wanted columns under their own names, indexed by line number, without empty rows.
 
@@ -42,7 +46,9 @@ def read_table(
             places = match_columns(headings, required, path) | match_columns(headings, optional, path)
             kinds = {place: None for name, place in places.items() if name in numbers}
             categories = {place: "category" for name, place in places.items() if name in labels}
-            cells = _read_cells(file, path, line, separator, len(headings), kinds | categories)
+            cells = _read_cells(
+                _Bounded(file, path, max_lines), path, line, separator, len(headings), kinds | categories
+            )
     except UnicodeDecodeError:
         raise CapkitError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
     except (OSError, EOFError, zlib.error) as error:
@@ -92,8 +98,26 @@ def _find_header(file: IO[str], path: Path, required: Columns) -> tuple[int, str
     )
 
 
+class _Bounded(io.TextIOBase):
+    """Text that is refused at too many lines or too long a one, before pandas has filled the memory with it."""
+
+    def __init__(self, file: IO[str], path: Path, max_lines: int) -> None:
+        self._file, self._path, self._max_lines = file, path, max_lines
+        self._lines = self._unbroken = 0
+
+    def read(self, size: int | None = -1) -> str:
+        text = self._file.read(size or -1)
+        breaks = text.count("\n")
+        self._lines, self._unbroken = self._lines + breaks, 0 if breaks else self._unbroken + len(text)
+        if self._lines > self._max_lines:
+            raise CapkitError(f"{self._path}: over the limit of {self._max_lines:,} lines. Use a part of it.")
+        if self._unbroken > MAX_LINE_BYTES:
+            raise CapkitError(f"{self._path}: a line is over the limit of {MAX_LINE_BYTES // 2**20} MB. Remove it.")
+        return text
+
+
 def _read_cells(
-    file: IO[str], path: Path, header_line: int, separator: str, width: int, kinds: Mapping[int, str | None]
+    file: _Bounded, path: Path, header_line: int, separator: str, width: int, kinds: Mapping[int, str | None]
 ) -> pd.DataFrame:
     """The rows below the header, indexed by line number; a row wider than the header is refused."""
     too_wide = f"more cells than the header. Put quotes around any cell that holds {separator!r}."

@@ -24,6 +24,7 @@ from capkit.files import StrPath, open_bytes
 
 __all__ = ["Config", "Replay", "Route", "load_config", "load_function"]
 
+MAX_CONFIG_BYTES = 8 * 2**20
 DEFAULT_NAME = "capkit.toml"
 
 
@@ -50,10 +51,14 @@ def load_config(path: StrPath | None = None) -> Config:
         return load_config(DEFAULT_NAME) if Path(DEFAULT_NAME).exists() else Config()
     with open_bytes(str(path)) as file:
         try:
-            text = file.read().decode("utf-8-sig")
+            if len(data := file.read(MAX_CONFIG_BYTES + 1)) > MAX_CONFIG_BYTES:
+                raise CapkitError(f"{path}: over {MAX_CONFIG_BYTES // 2**20} MB, so not a config. Name a TOML file.")
+            text = data.decode("utf-8-sig")
             table = tomllib.loads(text)
         except UnicodeDecodeError:
             raise CapkitError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
+        except RecursionError:
+            raise CapkitError(f"{path}: nested too deeply. Flatten its arrays and tables.") from None
         except tomllib.TOMLDecodeError as error:
             raise CapkitError(f"{path}: not valid TOML: {error}. Mend that line; text needs quotes.") from None
 

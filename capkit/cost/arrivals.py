@@ -24,6 +24,7 @@ from capkit.tables import match_columns, read_table
 Integers = NDArray[np.int64]
 
 WHOLE_DAY_S = 20 * 3600  # a shorter log does not show a day's volume
+MAX_ARRIVALS = 50_000_000
 _TIME_HEADINGS = (
     *("datetime", "ts", "timestamp_s", "time_s", "arrival", "arrival_s", "arrival_time", "request_time"),
     *("start_time", "started_at", "created_at", "created", "time", "date"),
@@ -142,9 +143,8 @@ def read_arrivals(path: Path) -> Arrivals:
     elif _time_or_nan(start) >= 0:
         table = pd.DataFrame({"timestamp": dict(_lines(path))})
     else:
-        table = read_table(
-            path, {"timestamp": _TIME_HEADINGS}, _LABELS, ("timestamp", "conversation"), ("workload", "prefix")
-        )
+        numbers, labels = ("timestamp", "conversation"), ("workload", "prefix")
+        table = read_table(path, {"timestamp": _TIME_HEADINGS}, _LABELS, numbers, labels, MAX_ARRIVALS)
     if table.empty:
         raise CapkitError(f"{path} holds no arrival times. Give one line for each call, or use calls_per_day.")
     times_s = _seconds(table.pop("timestamp"), path)

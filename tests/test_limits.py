@@ -1,0 +1,87 @@
+"""Files past the stated limits are refused by name, long before they have been unpacked."""
+
+import gzip
+import json
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from capkit import CapkitError, files, load_config, read_sample, tables
+from capkit.contracts.contract import read_contract
+from capkit.evals.results import promptfoo, read_results
+from capkit.logs import read_logs
+
+READERS = {
+    "sample": read_sample,
+    "log": lambda path: list(read_logs(path, on_skip=lambda reason, where: None)),
+    "results": read_results,
+    "contract": read_contract,
+}
+ROW = b'{"task_id": 1, "route": "a", "run": 1, "passed": true, "messages": []}\n'
+HEADER = b"task_id,route,run,passed\n"
+
+
+@pytest.fixture(autouse=True)
+def _small_limits(monkeypatch):
+    for module in (files, promptfoo):
+        monkeypatch.setattr(module, "MAX_DOCUMENT_BYTES", 2**22)
+    for module in (files, tables):
+        monkeypatch.setattr(module, "MAX_LINE_BYTES", 2**20)
+    monkeypatch.setattr(files, "MAX_BLANK_LINES", 1000)
+
+
+def bomb(name, start, filling):
+    """A small file that unpacks to a gigabyte."""
+    Path(name).write_bytes(gzip.compress(start) + gzip.compress(filling * (2**20 // len(filling))) * 2**10)
+    return name
+
+
+def refusal(read, path):
+    """The error's text, and the most memory that it took in MB."""
+    tracemalloc.start()
+    try:
+        with pytest.raises(CapkitError, match=path) as caught:
+            read(path)
+        return str(caught.value), tracemalloc.get_traced_memory()[1] / 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize(
+    ("start", "filling"),
+    [(b'{"a": "', b"a"), (b"[", b"0,"), (b"[\n", b"0,\n"), (ROW, b"a"), (ROW, b" "), (b"", b" "), (b"", b"\n")],
+)
+def test_a_gzip_bomb_is_refused_in_little_memory(reader, start, filling):
+    text, peak_mb = refusal(READERS[reader], bomb("big.jsonl.gz", start, filling))
+    assert "over" in text
+    assert peak_mb < 12
+
+
+@pytest.mark.parametrize("filling", [b"a", b"a,b,1,1\n", b"\n"])
+def test_a_csv_bomb_is_refused_in_little_memory(filling):
+    text, peak_mb = refusal(
+        lambda path: tables.read_table(path, ["task_id"], max_lines=1000), bomb("big.csv.gz", HEADER, filling)
+    )
+    assert "over the limit" in text
+    assert peak_mb < 12
+
+
+def test_a_document_on_one_line_may_be_longer_than_a_line():
+    values = ["a" * 2**19] * 5
+    Path("one.json").write_text("\ufeff" + json.dumps(values), encoding="utf-8")
+    assert [value for _, value in files.json_rows("one.json")] == values
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_endless_nesting_is_refused(reader):
+    Path("deep.json").write_bytes(b'{"messages":' + b"[" * 100_000 + b"]" * 100_000 + b"}")
+    with pytest.raises(CapkitError, match=r"deep\.json"):
+        READERS[reader]("deep.json")
+
+
+def test_an_oversized_or_endlessly_nested_config_is_refused():
+    assert "not a config" in refusal(load_config, bomb("big.toml", b"", b"#"))[0]
+    Path("deep.toml").write_bytes(b"a = " + b"[" * 5000 + b"]" * 5000)
+    assert "nested too deeply" in refusal(load_config, "deep.toml")[0]
