@@ -169,3 +169,10 @@ def test_the_config_is_optional_unless_named():
         load_config("capkit.toml")
     Path("capkit.toml").write_bytes(b"\xef\xbb\xbf" + ROUTE.replace("\n", "\r\n").encode())
     assert load_config().routes["direct"].url == "http://127.0.0.1:1/v1/chat/completions"
+
+
+def test_the_short_turns_of_a_long_conversation_are_held_once():
+    turns = [{"role": ("user", "assistant")[n % 2], "content": f"turn {n}"} for n in range(41)]
+    earlier, later = read(json.dumps([request_body("", messages=turns[:count]) for count in (39, 41)]))
+    assert later.request["messages"] == turns
+    assert earlier.request["messages"][7] is later.request["messages"][7]
