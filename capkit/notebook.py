@@ -4,6 +4,7 @@ import ast
 import contextlib
 import os
 import shlex
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -71,7 +72,8 @@ def resume_command(kind: str, folder: Path) -> str:
     for name, value in (parameters | {"run_dir": parameters.get("run_dir") or folder}).items():
         if value not in (None, ""):
             words += ["-p", name, str(value)]
-    return shlex.join(words)
+    # Windows' command prompt takes single quotes as part of a name.
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 def is_watched() -> bool:

@@ -1,5 +1,7 @@
 """The `capkit` command. Each module beside this one is a subcommand, imported only when it runs."""
 
+import io
+import sys
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -31,3 +33,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="capkit")
 def main() -> None:
     """Measure what an LLM gateway silently loses, and what that costs a month."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack a letter of a path or a workload
+        sys.stdout.reconfigure(errors="backslashreplace")
