@@ -29,6 +29,7 @@ MAX_LINE_BYTES = 64 * 2**20  # twice the largest request that Anthropic accepts
 MAX_DOCUMENT_BYTES = 512 * 2**20  # a JSON array or a HAR file is parsed whole
 MAX_BLANK_LINES = 2_000_000  # in a row; more than a spreadsheet has
 MAX_NESTING = 128
+OWNER_ONLY = 0o600  # the mode of a file that holds prompts or answers
 _STEP_BYTES = 2**20  # a document is read in steps, so that an oversized one is held only once
 _ORJSON_NESTING = 254
 
@@ -179,14 +180,14 @@ def check_format(stored: Any, path: StrPath) -> None:
         raise CapkitError(f'{path}: `format` must be a whole number without quotes. Write "format": {FORMAT}.')
 
 
-def read_record(path: StrPath, kind: type[Record]) -> Record:
+def read_record(path: StrPath, kind: type[Record], remedy: str = "Restore it, or start a new run.") -> Record:
     """Read a JSON file that capkit wrote from a record."""
     stored = read_json(path)
     check_format(stored, path)
     try:
         return msgspec.convert(stored, kind)
     except msgspec.ValidationError as error:
-        raise CapkitError(f"{path} is damaged ({error}). Restore it, or start a new run.") from None
+        raise CapkitError(f"{path} is damaged ({error}). {remedy}") from None
 
 
 def parse_time(value: Any) -> float:

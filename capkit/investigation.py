@@ -1,6 +1,5 @@
 """A whole replay: send a sample, judge what came back, and write the shareable files."""
 
-from collections import defaultdict
 from pathlib import Path
 from statistics import fmean, median
 
@@ -16,12 +15,13 @@ from capkit.errors import CapkitError
 from capkit.examples import STARTER, example
 from capkit.files import StrPath
 from capkit.findings import Finding, rank
+from capkit.groups import grouped, known
 from capkit.replay import send
 from capkit.runs import Run, load_plan
-from capkit.runs.folder import PLAN
+from capkit.runs.folder import holds_run
 from capkit.runs.load import load_rows
 from capkit.sample import Sample, read_sample
-from capkit.summary import call_stats, known, route_stats, write_csv, write_summary
+from capkit.summary import call_stats, route_stats, write_csv, write_summary
 
 
 class Investigation(Struct, frozen=True):
@@ -51,7 +51,7 @@ def investigate(sample: StrPath | None, config: Config, run_dir: StrPath | None 
 
 
 def _choose_sample(sample: StrPath | None, config: Config, folder: Path | None) -> Sample:
-    plan = load_plan(folder) if folder and (folder / PLAN).exists() else None
+    plan = load_plan(folder) if folder and holds_run(folder) else None
     if folder and plan and not sample:
         return Sample(load_rows(folder), plan.sample_sha256, plan.sample_name, Path(plan.sample_path))
     if not sample and config.routes:
@@ -68,9 +68,7 @@ def _choose_sample(sample: StrPath | None, config: Config, folder: Path | None) 
 
 def usage_table(run: Run) -> pd.DataFrame:
     """Calls, errors, mean tokens, cached share and median latency, by workload, streaming and route."""
-    groups = defaultdict(list)
-    for call in run.calls:
-        groups[call.row.workload, call.stream, call.route].append(call)
+    groups = grouped(run.calls, lambda call: (call.row.workload, call.stream, call.route))
     order = list(run.routes)
     lines = []
     for workload, stream, route in sorted(groups, key=lambda key: (*key[:2], order.index(key[2]))):

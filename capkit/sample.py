@@ -17,6 +17,7 @@ from capkit.apis.requests import APIS, Body, certain_api, is_request, request_ap
 from capkit.errors import CapkitError, suggest
 from capkit.files import MAX_NESTING, StrPath, file_sha256, json_rows, parse_time, too_deep
 
+DEFAULT_WORKLOAD = "default"
 _SHARED_FROM_BYTES = 512
 _LONG_LIST_ITEMS = 16
 _ROW_KEYS = (
@@ -39,7 +40,7 @@ class Row(Struct, frozen=True):
     id: str
     api: str
     request: Body
-    workload: str = "default"
+    workload: str = DEFAULT_WORKLOAD
     conversation: str | None = None
     timestamp_s: float | None = None
     headers: dict[str, str] = {}
@@ -47,6 +48,10 @@ class Row(Struct, frozen=True):
     responses: dict[str, Any] = {}  # a recorded body or stream text per route; the first is the baseline
     weight: float = 1.0  # the production calls that this row stands for
     only_routes: tuple[str, ...] = ()  # empty: every route
+
+    def request_for(self, route: str) -> Body:
+        """The request for a route, before any translation."""
+        return self.requests.get(route, self.request)
 
 
 class Sample(Struct, frozen=True):
@@ -136,7 +141,7 @@ def parse_row(value: Any, where: str, default_id: str) -> Row:
         id=str(fields.get("id", default_id)),
         api=api,
         request=fields["request"],
-        workload=str(fields.get("workload", "default")),
+        workload=str(fields.get("workload", DEFAULT_WORKLOAD)),
         conversation=str(fields["conversation"]) if "conversation" in fields else None,
         timestamp_s=timestamp_s,
         headers=headers,

@@ -1,7 +1,6 @@
 """The shareable files of a run: summary.json and exported tables."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,9 @@ import msgspec
 from capkit.apis.usage import cached_share
 from capkit.files import FORMAT, StrPath, write_json, write_text
 from capkit.findings import Finding, rank
+from capkit.groups import grouped, known
 from capkit.runs import Call, Run
+from capkit.runs.folder import SUMMARY
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,16 +26,10 @@ def write_summary(
     **more: Any,
 ) -> Path:
     """Write summary.json. Pass only counts, money, times and capkit's own words."""
-    path = Path(run_dir or ".", "summary.json")
+    path = Path(run_dir or ".", SUMMARY)
     summary = {"format": FORMAT, "simulated": simulated, "routes": routes, "findings": rank(findings), **more}
     write_json(path, msgspec.to_builtins(summary, enc_hook=lambda number: number.item(), str_keys=True))
     return path
-
-
-def known(statistic: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
-    """A statistic of the values that are known; None if none is."""
-    numbers = [value for value in values if value is not None]
-    return statistic(numbers) if numbers else None
 
 
 def call_stats(calls: list[Call]) -> dict[str, Any]:
@@ -53,13 +48,11 @@ def call_stats(calls: list[Call]) -> dict[str, Any]:
 
 def route_stats(run: Run) -> dict[str, dict[str, Any]]:
     """`call_stats` for each route."""
-    by_route = defaultdict(list)
-    for call in run.calls:
-        by_route[call.route].append(call)
-    stats = {route: call_stats(by_route[route]) for route in run.routes}
+    by_route = grouped(run.calls, lambda call: call.route)
+    stats = {route: call_stats(by_route.get(route, [])) for route in run.routes}
     if run.stopped:
         # A route that got a few rows further would otherwise seem to cache better.
-        common = set.intersection(*({call.row.id for call in by_route[route]} for route in run.routes))
+        common = set.intersection(*({call.row.id for call in by_route.get(route, [])} for route in run.routes))
         for route, calls in by_route.items():
             stats[route]["cached_share"] = call_stats([call for call in calls if call.row.id in common])["cached_share"]
     return stats

@@ -1,11 +1,13 @@
 """Put values into words. Light enough for the CI gate to import."""
 
-import re
+from collections.abc import Sequence
+from math import isnan
+from unicodedata import normalize
 
 
 def usd(amount: float | None) -> str:
     """Money, to the precision that its size calls for."""
-    if amount is None or amount != amount:
+    if amount is None or isnan(amount):
         return "unknown"
     size = abs(amount)
     number = f"{size:,.{0 if size >= 100 or size < 0.00005 else 2 if size >= 0.5 else 4}f}"
@@ -17,10 +19,22 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def markdown_text(value: object) -> str:
-    """Text that stays text in Markdown: no markup, link, mention, maths or table break."""
-    return re.sub(
-        r"[^\w\s,;%'\"/?=+-]|\b_|_\b",
-        lambda mark: f"\\{mark[0]}" if mark[0].isascii() else mark[0],
-        " ".join(str(value).split()),
-    ).replace("@", "@\u200b")
+def percent(share: float | None, decimals: int = 1) -> str:
+    """A share of 1 as people read it."""
+    return "unknown" if share is None or isnan(share) else f"{share:.{decimals}%}"
+
+
+def duration(seconds: float) -> str:
+    """A length of time as people say it."""
+    amount, unit = (seconds / 3600, "hour") if seconds >= 3600 else (seconds / 60, "minute")
+    return f"{round(amount, 1):g} {unit}{'' if round(amount, 1) == 1 else 's'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    """Names in a sentence: "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def folded(name: str) -> str:
+    """Equal for names that differ only in case or Unicode form, as typed ones do."""
+    return normalize("NFKC", name).casefold()

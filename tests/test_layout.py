@@ -7,7 +7,7 @@ import capkit
 
 PACKAGE = Path(capkit.__file__).parent
 LAYERS = [
-    "errors text files findings examples notebook",
+    "errors text groups files findings examples notebook",
     "apis",
     "config sample logs prices tables",
     "replay runs sandbox",

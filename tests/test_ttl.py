@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capkit import CapkitError, cache_writes
+from capkit.cache.prefixes import PrefixCache
 from capkit.config.costs import Traffic
 from capkit.cost.arrivals import Arrivals, days_covered, read_arrivals
 from capkit.cost.expected import daily_writes, expected_writes
-from capkit.cost.ttl import PrefixCache
 
 
 def by_the_definition(times, ttl, refresh):

@@ -9,10 +9,11 @@ from capkit.apis.answers import read_answer
 from capkit.apis.caching import TEMPLATE_TOKENS
 from capkit.apis.models import same_model
 from capkit.apis.usage import RECOVERABLE, stream_reports_usage
-from capkit.cache.calls import Seen, grouped
+from capkit.cache.calls import Seen
 from capkit.cache.replayed import Sources
 from capkit.cache.verdicts import Verdict
 from capkit.findings import Severity
+from capkit.groups import grouped
 from capkit.runs import Run
 
 _TEMPLATE_SURPLUS = 24  # tokens that another chat template can add

@@ -1,8 +1,6 @@
 """One successful call as the cache analysis sees it: what it asked for, could have read, and did read."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from collections.abc import Hashable, Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,16 +8,14 @@ from msgspec.structs import replace
 from capkit.apis.caching import BYTES_PER_TOKEN, LONG_TTL_S, TEMPLATE_TOKENS, CacheRule, cache_rule
 from capkit.apis.usage import Usage
 from capkit.cache.breaks import Break
+from capkit.cache.prefixes import PrefixCache
 from capkit.cache.prompts import Prompt
 from capkit.config.costs import Traffic
-from capkit.cost.ttl import PrefixCache
 from capkit.prices import Rates
 
 _SURELY_ENOUGH = 1.15  # times the minimum: sizes are estimates, and a prefix just too short must not raise an alarm
 _CLOCK_MARGIN = 0.95  # of a lifetime: a miss just before expiry is not held against a route
 _USUAL_WAIT_S = 10.0  # until a write can be read, where a log has no time to first token
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 class Ask(Struct, frozen=True, gc=False):
@@ -158,14 +154,6 @@ def note_warmth(calls: list[Seen]) -> None:
         live, known, call.idle_s = cache.visit(now, ask.keys, [ttl * _CLOCK_MARGIN for ttl in ask.ttls_s], wait_s)
         call.warm_size = min(ask.sizes[live - 1], ask.size) if live else 0
         call.expired = known > live
-
-
-def grouped(calls: Iterable[Seen], key: Callable[[Seen], Key]) -> dict[Key, list[Seen]]:
-    """Calls by a key, in their order."""
-    groups = defaultdict(list)
-    for call in calls:
-        groups[key(call)].append(call)
-    return dict(groups)
 
 
 def first_pass(calls: list[Seen]) -> list[Seen]:

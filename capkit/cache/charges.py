@@ -88,8 +88,7 @@ def _is_explained(call: Seen, theirs: float, ours: float) -> bool:
     ):
         usages.append(replace(call.usage, long_write_tokens=call.written))
     costs = [cost_usd(usage, rates) or ours for usage in usages]
-    fee = 1 + rates.fee_percent / 100
-    for factor in (1, 1 / fee, rates.peak_factor):
+    for factor in (1, 1 / rates.fee_factor, rates.peak_factor):
         low, high = min(costs) * factor, max(costs) * factor
         if low <= theirs <= high or _near(theirs, low) or _near(theirs, high):
             return True

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from math import log
+from statistics import mode
 
 from scipy.special import bdtrc
 
 from capkit.apis.caching import TEMPLATE_TOKENS
 from capkit.cache.breaks import ACCIDENTS
-from capkit.cache.calls import Seen, first_pass, grouped
+from capkit.cache.calls import Seen, first_pass
 from capkit.cache.outcomes import (
     CHANGED,
     COLD,
@@ -26,6 +27,7 @@ from capkit.cache.outcomes import (
 from capkit.cache.signs import signs_of_caching
 from capkit.cache.verdicts import Verdict
 from capkit.findings import Severity
+from capkit.groups import grouped
 
 _SURE = 3  # calls that must all fail before a best-effort cache, or one with no clock, is said to fail
 _ASKED = "{count} of the {of} calls that asked for caching on a long enough prompt"
@@ -61,7 +63,7 @@ def break_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
             (call for call in group if call.outcome == CHANGED), lambda call: call.change and call.change[:2]
         )
         for place, broken in changed.items():
-            [(kind, _)] = Counter(call.change.kind for call in broken if call.change).most_common(1)
+            kind = mode(call.change.kind for call in broken if call.change)
             # Different content is the normal state of a workload with many prompts, unless hardly any is reused.
             if place and len(broken) >= 2 and len(broken) >= asked * (0.05 if kind in ACCIDENTS else 0.6):
                 yield Verdict(
@@ -86,7 +88,7 @@ def wasted_write_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
     for group in grouped(calls, lambda call: call.workload).values():
         writers = [call for call in group if call.written and call.outcome in causes]
         if len(writers) >= 5 and not any(call.read > TEMPLATE_TOKENS or call.outcome in FAILURES for call in group):
-            cause, remedy = causes[Counter(call.outcome for call in writers).most_common(1)[0][0]]
+            cause, remedy = causes[mode(call.outcome for call in writers)]
             message = f"{{count}} calls wrote the cache and none read it, which costs more than not caching: {cause}."
             yield Verdict("cache_never_read", "review", message, remedy, writers)
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from capkit.apis.caching import TEMPLATE_TOKENS
-from capkit.cache.calls import Seen, grouped
+from capkit.cache.calls import Seen
 from capkit.cache.outcomes import MISSED, READ, UNREPORTED, delivers
 from capkit.cache.verdicts import Verdict
+from capkit.groups import grouped
 
 _REMEDY = "Check that the route forwards the marker's `ttl`, and any beta header that goes with it."
 

@@ -8,12 +8,13 @@ from capkit.apis.caching import cache_rule, upstream_host
 from capkit.apis.prompt import prompt_blocks
 from capkit.apis.requests import is_streamed
 from capkit.cache.breaks import BreakFinder
-from capkit.cache.calls import Ask, Seen, grouped, note_warmth, read_ask, rule_for
+from capkit.cache.calls import Ask, Seen, note_warmth, read_ask, rule_for
 from capkit.cache.prompts import Prompt, drop_idle_points, read_prompt
 from capkit.config import Config
 from capkit.config.costs import Traffic
 from capkit.errors import CapkitError
 from capkit.files import StrPath
+from capkit.groups import grouped
 from capkit.logs import read_logs
 from capkit.logs.names import shareable_label, shown_model
 from capkit.prices import freeze_prices

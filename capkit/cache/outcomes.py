@@ -2,7 +2,8 @@
 
 from capkit.apis.caching import TEMPLATE_TOKENS
 from capkit.cache.breaks import ACCIDENTS
-from capkit.cache.calls import Seen, grouped
+from capkit.cache.calls import Seen
+from capkit.groups import grouped
 
 READ = "read"
 COLD = "cold: first use"

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 import pandas as pd
 
 from capkit.apis.usage import cached_share
-from capkit.cache.calls import Seen, first_pass, grouped
+from capkit.cache.calls import Seen, first_pass
 from capkit.cache.outcomes import CHANGED, FAILURES, READ, is_best_effort
+from capkit.groups import grouped
 
 CallsByRoute = Mapping[str, list[Seen]]
 

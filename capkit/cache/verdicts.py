@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from capkit.cache.calls import Seen, first_pass
 from capkit.findings import MAX_EXAMPLES, SEVERITIES, Finding, Severity
+from capkit.groups import grouped
 
 
 class Verdict(NamedTuple):
@@ -25,9 +26,7 @@ def to_findings(
     verdicts: Iterable[Verdict], everything: list[Seen], price: Callable[[Verdict], float | None], several_models: bool
 ) -> list[Finding]:
     """One finding for each kind of verdict on `everything`, the calls of one route and model."""
-    merged: dict[tuple[str, str, str | None, str], list[Verdict]] = {}
-    for verdict in verdicts:
-        merged.setdefault((verdict.code, verdict.message, verdict.path, verdict.severity), []).append(verdict)
+    merged = grouped(verdicts, lambda verdict: (verdict.code, verdict.message, verdict.path, verdict.severity))
     findings = []
     for alike in sorted(merged.values(), key=lambda alike: SEVERITIES.index(alike[0].severity)):
         largest = max(alike, key=lambda verdict: len(verdict.calls))

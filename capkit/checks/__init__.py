@@ -1,7 +1,5 @@
 """Turn the path report, and what the calls themselves show, into findings."""
 
-from collections import defaultdict
-
 import pandas as pd
 from msgspec.structs import replace
 
@@ -14,6 +12,7 @@ from capkit.checks.models import model_findings
 from capkit.checks.stored import response_cache_findings
 from capkit.checks.turns import ending_findings, signature_findings, tool_call_findings
 from capkit.findings import MAX_EXAMPLES, Finding, rank
+from capkit.groups import grouped
 from capkit.runs import Run
 
 __all__ = ["response_cache_findings", "response_findings"]
@@ -25,7 +24,7 @@ _EXCUSABLE = ("signature_lost", "field_lost", "stop_reason_collapsed", "value_ch
 def response_findings(run: Run, diffs: pd.DataFrame) -> list[Finding]:
     """Return every finding about the routes' answers, response caches included, ranked. `diffs` is `diff_run(run)`."""
     findings = response_cache_findings(run)
-    for route in list(run.routes)[1:]:
+    for route in run.compared:
         found = [
             _excused(finding, compared, run.not_carried.get(route, {}))
             for compared in compare(run, route, diffs)
@@ -58,9 +57,7 @@ def _excused(finding: Finding, compared: Compared, not_carried: dict[str, int]) 
 
 def _both_modes_as_one(findings: list[Finding]) -> list[Finding]:
     """Add up a finding that reads the same for streamed and unstreamed calls."""
-    alike: dict[tuple[str | None, ...], list[Finding]] = defaultdict(list)
-    for finding in findings:
-        alike[finding.code, finding.severity, finding.message].append(finding)
+    alike = grouped(findings, lambda finding: (finding.code, finding.severity, finding.message))
     joined = []
     for same in alike.values():
         if sorted(bool(finding.stream) for finding in same) != [False, True]:

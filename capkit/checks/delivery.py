@@ -35,7 +35,7 @@ def buffered_findings(compared: Compared) -> Iterator[Finding]:
             "than directly (median)."
         )
         # Buffering delays a stream by about its own length, and spares none.
-        clear = sum(_spread_s(pair.base) >= min(_LONG_SPREAD_S, _delay_s(pair) / 4) for pair in held)
+        clear = sum(pair.base.spread_s >= min(_LONG_SPREAD_S, _delay_s(pair) / 4) for pair in held)
         proven = len(held) > 2 and ((nearly_all and clear > 0) or 2 * clear > len(could))
         remedy = (
             "Turn off response buffering, compression and output guardrails at the gateway and any proxy before it."
@@ -51,11 +51,6 @@ def _delay_s(pair: Pair) -> float:
     return (pair.call.ttft_s or 0) - (pair.base.ttft_s or 0)
 
 
-def _spread_s(call: Call) -> float:
-    """Return the time from a stream's first content to its last."""
-    return (call.last_content_s or 0) - (call.ttft_s or 0)
-
-
 def _shown(pair: Pair) -> float:
     """Return the share of the baseline's stream that the route must stream too; it may keep thinking to itself."""
     if pair.after.shows_reasoning or not pair.before.shows_reasoning:
@@ -66,14 +61,14 @@ def _shown(pair: Pair) -> float:
 def _expected_s(flowing: Call, other: Call, share: float) -> float:
     """Return how long the other stream should have lasted, or 0 where either is too short to tell."""
     ours, theirs = flowing.usage.output_tokens, other.usage.output_tokens
-    spread_s = _spread_s(flowing) * min(share, theirs / ours if ours and theirs else 1)
+    spread_s = flowing.spread_s * min(share, theirs / ours if ours and theirs else 1)
     return spread_s if flowing.content_events >= _MIN_EVENTS and spread_s >= _MIN_SPREAD_S else 0.0
 
 
 def _is_held(flowing: Call, other: Call, expected_s: float) -> bool:
     """Say whether the other stream began late and then took no time; a faster host would not begin late."""
     late = (other.ttft_s or 0) >= (flowing.ttft_s or 0) + 0.3 * expected_s
-    return late and _spread_s(other) < _BURST * expected_s
+    return late and other.spread_s < _BURST * expected_s
 
 
 def _side_by_side(run: Run, route: str) -> list[tuple[Call, Call]]:

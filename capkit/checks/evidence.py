@@ -62,8 +62,3 @@ def from_calls(code: str, severity: Severity, message: str, calls: Sequence[Call
 def loss_if(proven: bool) -> Severity:
     """Call it a loss only when chance is ruled out."""
     return "loss" if proven else "review"
-
-
-def request_of(call: Call) -> dict[str, Any]:
-    """Return the row's request for the call's route, before any translation."""
-    return call.row.requests.get(call.route, call.row.request)

@@ -1,7 +1,5 @@
 """Was each answer written anew, or did a response cache hand back an earlier one?"""
 
-from collections import defaultdict
-
 import msgspec
 
 from capkit.apis.answers import Answer, answer_id, read_answer
@@ -9,6 +7,7 @@ from capkit.apis.gateways import is_stored_answer
 from capkit.checks.evidence import from_calls
 from capkit.diff.chance import BEYOND_DOUBT, chance, is_sure
 from capkit.findings import Finding, Severity
+from capkit.groups import grouped
 from capkit.runs import Call, Run
 
 _LONG_ANSWER_CHARS = 80  # shorter answers repeat by themselves
@@ -107,13 +106,10 @@ def _content(answer: Answer) -> tuple[str, list[tuple[str | None, object]]]:
 
 def _copies(calls: list[Call]) -> list[Call]:
     """Return the calls whose answer has the id and content of an earlier one. An id that is fixed shows nothing."""
-    by_id: dict[str, list[Call]] = defaultdict(list)
-    for call in calls:
-        if identifier := answer_id(call.body):
-            by_id[identifier].append(call)
+    by_id = grouped(calls, lambda call: answer_id(call.body))
     copies = []
-    for same in by_id.values():
-        if len(same) > 1:
+    for identifier, same in by_id.items():
+        if identifier and len(same) > 1:
             contents = [_content(read_answer(call.body)) for call in same]
             copies += same[1:] if contents.count(contents[0]) == len(same) else []
     return copies

@@ -11,7 +11,7 @@ from capkit.apis.gateways import signature_setting
 from capkit.apis.models import is_other_model
 from capkit.apis.requests import features, must_think, output_limit
 from capkit.apis.streams.responses import only_in_ending
-from capkit.checks.evidence import Compared, Pair, loss_if, request_of
+from capkit.checks.evidence import Compared, Pair, loss_if
 from capkit.diff import diff_paths
 from capkit.diff.chance import NEVER_DELIVERED, is_sure
 from capkit.diff.matching import SIGNATURE_ROLES
@@ -63,7 +63,7 @@ def signature_findings(compared: Compared) -> Iterator[Finding]:
 
 def _comparable(pair: Pair) -> bool:
     """Say whether both sides asked the same model for reasoning; a row may bring a body for each route."""
-    ours, theirs = request_of(pair.base), request_of(pair.call)
+    ours, theirs = pair.base.request, pair.call.request
     if ours is not theirs and "thinking" in features(ours) - features(theirs) and not pair.after.has_reasoning:
         return False
     return not is_other_model(pair.base.model, pair.call.model)
@@ -92,7 +92,7 @@ def _stripped(compared: Compared, unsigned: list[Pair]) -> list[Pair]:
         pair
         for pair in unsigned
         if (_reasoned(pair.after.has_reasoning, pair.call) and pair.base.model not in may_not_sign)
-        or (must_think(request_of(pair.call)) and pair.base.model not in may_skip)
+        or (must_think(pair.call.request) and pair.base.model not in may_skip)
     ]
 
 
@@ -158,7 +158,7 @@ def ending_findings(compared: Compared) -> Iterator[Finding]:
 
 def _beyond_limit(pair: Pair) -> int | None:
     """Return by how many tokens the routed answer passes the request's output limit, if both are known."""
-    limit, tokens = output_limit(request_of(pair.call)), pair.call.usage.output_tokens
+    limit, tokens = output_limit(pair.call.request), pair.call.usage.output_tokens
     return tokens - limit if limit and tokens is not None else None
 
 

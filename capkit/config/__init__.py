@@ -41,6 +41,11 @@ class Config(Section, frozen=True):
     eval: Eval = field(default_factory=Eval)
     path: Path | None = None  # where it was read from
 
+    @property
+    def baseline_api(self) -> str | None:
+        """The first route's API, if there are routes."""
+        return next((route.api for route in self.routes.values()), None)
+
 
 _SET_BY_CAPKIT = {Config: "path", Route: "simulated"}
 

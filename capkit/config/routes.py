@@ -5,11 +5,14 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from capkit.apis.gateways import usual_thinking_field
 from capkit.apis.http import ENDPOINTS
 from capkit.config.costs import check_prices
 from capkit.config.section import Section
+
+Api = Literal["messages", "chat", "responses"]
 
 DEFAULT_MAX_USD = 25.0
 
@@ -27,7 +30,7 @@ class FromEnv(Section, frozen=True):
 class Route(Section, frozen=True, omit_defaults=True):
     """One way to reach a model. Defaults stay out of its fingerprint, so a later release can add a key."""
 
-    api: Literal["messages", "chat", "responses"]
+    api: Api
     base_url: str | None = None
     call: str | None = None  # "module:function", in place of HTTP
     key_env: str | None = None
@@ -53,6 +56,10 @@ class Route(Section, frozen=True, omit_defaults=True):
         if not all(_HEADER_NAME.fullmatch(name) for name in [*self.headers, self.key_header or "x"]):
             raise ValueError("a header's name may hold only letters, digits and dashes")
         check_prices(self.prices)
+
+    def identity(self) -> "Route":
+        """The route without its key and prices, which may change while a run is unfinished."""
+        return replace(self, key_env=None, key_header=None, prices={})
 
     def model_for(self, requested: str | None) -> str | None:
         """The model to ask this route for."""

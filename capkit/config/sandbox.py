@@ -1,14 +1,13 @@
 """The [sandbox] section, and the names of the stand-in gateway's switches."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, get_args
 
 from msgspec import Meta
 
+from capkit.config.routes import Api
 from capkit.config.section import Section
 from capkit.errors import suggest
-
-Api = Literal["messages", "chat", "responses"]
 
 # Each kind of fault, and the switch for a harmless behaviour that resembles it. None where the look-alike is
 # something that the client or the model does.
@@ -65,3 +64,8 @@ class Sandbox(Section, frozen=True):
 
     def __post_init__(self) -> None:
         check_faults(self.faults)
+
+    def apis_for(self, sample_api: str | None) -> tuple[Api, Api]:
+        """The APIs of the direct route and of the gateway."""
+        direct = self.direct_api or next((api for api in get_args(Api) if api == sample_api), "messages")
+        return direct, self.api or direct

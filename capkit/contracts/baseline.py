@@ -1,6 +1,5 @@
 """The baseline file: a run record and the history of its changes, in one file so that one write replaces both."""
 
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from capkit.contracts.contract import convert, read_contract
 from capkit.contracts.record import Record, first_value, is_record, parse_record
 from capkit.errors import CapkitError
 from capkit.files import StrPath, now_text, read_json, write_json
+from capkit.runs.folder import fingerprint
 
 REQUIRED = ("reason", "expected_effect", "approved_by", "rollback_signal")
 
@@ -113,4 +113,4 @@ def _seal(record: Record) -> str:
     totals = record.totals
     compared: list[Any] = [record.contract_id, record.requested_model, record.resolved_model, record.pricing_version]
     compared += [record.effective_group, record.segment_fingerprints, totals.input_tokens, totals.cached_input_tokens]
-    return sha256(msgspec.json.encode(compared, order="sorted")).hexdigest()[:16]
+    return fingerprint(compared)

@@ -15,7 +15,7 @@ from capkit.contracts.record import first_value
 from capkit.errors import CapkitError, suggest
 from capkit.logs import read_logs
 from capkit.runs import Run, load_run, recorded_run
-from capkit.runs.folder import PLAN
+from capkit.runs.folder import holds_run
 from capkit.sample import read_sample
 
 # A workload that a log does not name is called after its model and its prompt. A step must outlive a change of model.
@@ -50,7 +50,7 @@ class Calls(NamedTuple):
 def read_calls(path: Path, route: str | None, *, compared: bool) -> Calls:
     """Open a log or a run. Of two routes, the second is the one `compared` and the first the one to compare with."""
     first = first_value(path)
-    if (path / PLAN).is_file():
+    if holds_run(path):
         run = load_run(path)
     elif len(as_dict(as_dict(first).get("responses"))) > 1:
         run = recorded_run(read_sample(path).rows)

@@ -16,7 +16,7 @@ from capkit.contracts.record import Record
 from capkit.contracts.report import Report, build_report, comment
 from capkit.errors import CapkitError, suggest
 from capkit.files import StrPath, write_json, write_text
-from capkit.runs.folder import PLAN, default_folder
+from capkit.runs.folder import SUMMARY, default_folder, holds_run
 
 MODES = ("observe", "review", "enforce")
 REPORT, RECORD, COMMENT = "report.json", "record.json", "comment.md"
@@ -72,8 +72,8 @@ def check(
 
 def _refuse_overwrite(folder: Path, inputs: list[Path]) -> None:
     """Evidence must never take the place of a baseline, another input, or a replay's own results."""
-    outputs = {(folder / name).resolve() for name in (REPORT, RECORD, COMMENT, "summary.json")}
-    if (folder / PLAN).exists() or any(path.resolve() in outputs for path in inputs):
+    outputs = {(folder / name).resolve() for name in (REPORT, RECORD, COMMENT, SUMMARY)}
+    if holds_run(folder) or any(path.resolve() in outputs for path in inputs):
         raise CapkitError(
             f"{folder}: the evidence would overwrite an input or a run there. Name another folder for it."
         )

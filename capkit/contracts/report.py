@@ -9,7 +9,7 @@ from capkit.contracts.contract import Contract
 from capkit.contracts.pricing import MonthlyCost
 from capkit.contracts.record import Record
 from capkit.files import FORMAT, now_text
-from capkit.text import usd
+from capkit.text import percent, usd
 
 _ACTION_BY_CAUSE = {
     "segment_changed": "Review the change to the prompt before you release it.",
@@ -109,11 +109,6 @@ def build_report(
 def _rounded(record: Record | None) -> float | None:
     ratio = record.totals.ratio if record else None
     return None if ratio is None else round(ratio, 4)
-
-
-def percent(ratio: float | None) -> str:
-    """A ratio as people read it."""
-    return "unknown" if ratio is None else f"{ratio:.1%}"
 
 
 def details(issue: Issue) -> str:

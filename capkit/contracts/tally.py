@@ -1,6 +1,6 @@
 """Turn the calls of a run into its record. Each call is reduced to counts and digests as it goes by."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from capkit.contracts.contract import Contract, Selector
 from capkit.contracts.labels import model_fields
 from capkit.contracts.record import FINGERPRINT_METHOD, Record, Reuse, Step, add_up
 from capkit.contracts.reuse import Prefixes
+from capkit.groups import grouped
 
 Digests = tuple[int, ...]
 
@@ -36,9 +37,7 @@ def tally(contract: Contract, calls: Iterable[WorkflowCall]) -> Record:
     selectors, prefixes = contract.selectors, Prefixes()
     everything = [_reduce(call, selectors, contract.stable_segments, prefixes) for call in calls]
     seen = [one for one in everything if one.call.workload == contract.workflow] or everything
-    by_step = defaultdict(list)
-    for one in seen:
-        by_step[one.call.step].append(one)
+    by_step = grouped(seen, lambda one: one.call.step)
     answered = [one for one in seen if not one.call.failed]
     endings = {one.ending for one in answered} - {None}
     counts_cache = any(one.call.usage.cache_read_tokens is not None for one in answered)

@@ -6,7 +6,6 @@ from functools import cached_property
 from math import ceil
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -20,6 +19,7 @@ from capkit.errors import CapkitError
 from capkit.files import json_rows, open_bytes, parse_time
 from capkit.logs import Logged, read_logs
 from capkit.tables import match_columns, read_table
+from capkit.text import folded
 
 Integers = NDArray[np.int64]
 
@@ -49,7 +49,7 @@ class Arrivals:
         for column, values in columns.items():
             codes, names = pd.factorize(values)
             if column == "workload":
-                alike = [self._workloads.setdefault(_folded(name), len(self._workloads)) for name in names]
+                alike = [self._workloads.setdefault(folded(str(name)), len(self._workloads)) for name in names]
                 codes = np.array([*alike, -1])[codes]
                 self._calls = np.bincount(codes + 1)[1:].tolist()
                 spellings = dict(zip(reversed(alike), names[::-1], strict=True))
@@ -72,7 +72,7 @@ class Arrivals:
 
     def calls_of(self, workload: str | None) -> int:
         """How many calls name this workload, in any letter case."""
-        code = self._workloads.get(_folded(workload)) if workload else None
+        code = self._workloads.get(folded(workload)) if workload else None
         return 0 if code is None else int(self._calls[code])
 
     def miss_rate(
@@ -99,7 +99,7 @@ class Arrivals:
         groups = self._codes[by] if by else np.zeros(len(ticks), dtype=np.int64)
         wanted = groups >= 0
         if workload is not None:
-            wanted &= self._codes["workload"] == self._workloads[_folded(workload)]
+            wanted &= self._codes["workload"] == self._workloads[folded(workload)]
         if not wanted.all():
             ticks, groups = ticks[wanted], groups[wanted]
         if not len(ticks):
@@ -116,10 +116,6 @@ class Arrivals:
         laid += ticks if coarser == 1 else ticks // coarser
         laid.sort()
         return laid, int(np.count_nonzero(np.bincount(groups))) if by == "conversation" else 0, coarser
-
-
-def _folded(name: object) -> str:
-    return normalize("NFKC", str(name)).casefold()
 
 
 def days_covered(sorted_times_s: Any) -> float | None:

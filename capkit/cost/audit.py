@@ -10,7 +10,7 @@ import pandas as pd
 from msgspec import Struct
 
 from capkit.apis.usage import cached_share
-from capkit.cache.calls import Seen, grouped
+from capkit.cache.calls import Seen
 from capkit.cache.delivery import break_verdicts, wasted_write_verdicts
 from capkit.cache.judge import judge
 from capkit.cache.logged import Observed, observe_log
@@ -26,6 +26,7 @@ from capkit.cost.what_if import WhatIf
 from capkit.cost.working import choice_row
 from capkit.files import StrPath
 from capkit.findings import Finding, rank
+from capkit.groups import grouped
 
 _CALLS_PLOTTED = 4000  # of each route: the density curves simulate these many times over
 _MANY_CHANCES = 10

@@ -14,7 +14,7 @@ from capkit.cost.arrivals import Arrivals, read_arrivals
 from capkit.cost.expected import daily_writes
 from capkit.errors import CapkitError, suggest
 from capkit.sample import Row
-from capkit.text import counted
+from capkit.text import counted, duration
 
 Reuse = Literal["shared", "conversation", "one-off"]
 
@@ -142,12 +142,6 @@ def volume(traffic: Traffic, arrivals: Arrivals | None) -> tuple[float | None, l
         f"{timing}. That rate is assumed to hold for {traffic.hours_per_day:g} hours a day (`hours_per_day`), which "
         f"makes {calls_per_day:,.0f} calls a day. {month}"
     ]
-
-
-def duration(seconds: float) -> str:
-    """A length of time as people say it."""
-    amount, unit = (seconds / 3600, "hour") if seconds >= 3600 else (seconds / 60, "minute")
-    return f"{round(amount, 1):g} {unit}{'' if round(amount, 1) == 1 else 's'}"
 
 
 def _logged_per_day(traffic: Traffic, arrivals: Arrivals) -> float | None:

@@ -8,9 +8,10 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from capkit.apis.caching import TEMPLATE_TOKENS
-from capkit.cache.calls import Seen, first_pass, grouped
+from capkit.cache.calls import Seen, first_pass
 from capkit.cache.outcomes import AS_BASELINE, FAILURES, MISSED, PARTLY, UNREPORTED, delivers, hides_writes
 from capkit.cost.layers import Layers
+from capkit.groups import grouped
 from capkit.prices import token_prices
 
 Floats = NDArray[np.float64]
@@ -66,7 +67,7 @@ def route_profile(
                 read = min(read, max(ceiling, call.read))
                 written = min(written, max(0.0, ceiling - read))
                 price = token_prices(call.rates, total, reference.usage.premiums)
-                fee = 1 + call.rates.fee_percent / 100
+                fee = call.rates.fee_factor
                 per_token = (price.input, price.read, price.write, price.long_write, price.output)
                 table[call.row] = (
                     total,

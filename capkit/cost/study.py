@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from capkit.apis.requests import model_of
 from capkit.cache.accounting import count_verdicts
-from capkit.cache.calls import Seen, first_pass, grouped
+from capkit.cache.calls import Seen, first_pass
 from capkit.cache.delivery import break_verdicts, scattered_over
 from capkit.cache.judge import judge
 from capkit.cache.outcomes import delivers
@@ -21,6 +21,7 @@ from capkit.cost.model import BUCKETS, CostModel
 from capkit.cost.profiles import Flags, Profile, cancel_luck, route_profile
 from capkit.cost.totals import Priced, figures, price_route
 from capkit.findings import Finding, rank
+from capkit.groups import grouped
 from capkit.runs import Run
 
 _PART_OF = {

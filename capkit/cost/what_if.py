@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from capkit.cache.calls import Seen
 from capkit.cache.outcomes import CHANGED, FAILURES, NEVER_ASKED, delivers
+from capkit.cache.prefixes import PrefixCache
 from capkit.cost.model import Scenario
 from capkit.cost.profiles import Floats
-from capkit.cost.ttl import PrefixCache
 from capkit.prices import cost_usd, token_prices
 
 
@@ -26,10 +26,7 @@ class WhatIf:
                 continue
             if usage.long_write_tokens is None and call.ask.long_size:  # billed as asked, though usage does not say
                 usage = replace(usage, long_write_tokens=round(call.written * call.ask.long_size / call.ask.size))
-            price, fee = (
-                token_prices(call.rates, usage.input_tokens or 0, usage.premiums),
-                1 + call.rates.fee_percent / 100,
-            )
+            price = token_prices(call.rates, usage.input_tokens or 0, usage.premiums)
             billed = (price.read, price.write, price.long_write)
             if call.ask.rule.any_prefix:
                 billed = (price.read, price.input, price.input)
@@ -41,7 +38,7 @@ class WhatIf:
                 nan if actual_usd is None else actual_usd,
                 uncached_usd,
                 (call.read + call.written) / call.ask.size if exact else call.tokens(1),
-                *(nan if each is None else (each - price.input) * fee for each in billed),
+                *(nan if each is None else (each - price.input) * call.rates.fee_factor for each in billed),
                 call.read,
             )
         self.actual: Floats = table[:, 0]

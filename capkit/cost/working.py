@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import replace
 
-from capkit.cache.calls import Seen, first_pass, grouped
+from capkit.cache.calls import Seen, first_pass
 from capkit.config.costs import RATE_NAMES
-from capkit.cost.demand import duration
 from capkit.cost.model import PARTS, CostModel, Scenario, uncached
 from capkit.cost.study import Study
 from capkit.cost.totals import Priced, mean
+from capkit.groups import grouped
 from capkit.prices import Rates, break_even_hit_rate
+from capkit.text import duration
 
 DENSITIES = np.logspace(1, 6, 21)  # calls a day
 
@@ -120,7 +121,7 @@ def choice_row(calls: list[Seen], costs_usd: dict[str, float]) -> dict[str, obje
     """One workload's costs under `uncached`, `short` and `long`, the cheapest, and the hit rates that break even."""
     rule, rates = calls[0].ask.rule, calls[0].rates
     names = {"uncached": "no cache", "short": duration(rule.ttl_s), "long": duration(rule.long_ttl_s or 0)}
-    known = {name: usd for name, usd in costs_usd.items() if usd == usd}
+    known = {name: usd for name, usd in costs_usd.items() if not np.isnan(usd)}
     return {
         "workload": calls[0].workload,
         "asks for": names["long" if any(call.ask.long_size for call in calls) else "short"],

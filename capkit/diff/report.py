@@ -55,7 +55,7 @@ def diff_paths(pairs: Pairs, repeats: Pairs = (), *, requests: bool = False) -> 
 def diff_run(run: Run) -> pd.DataFrame:
     """Report each route against the baseline, streamed and unstreamed calls apart. `examples` are row ids."""
     records = []
-    for route in list(run.routes)[1:]:
+    for route in run.compared:
         for stream, calls in first_pairs(run, route).items():
             repeats = [(one.body, two.body) for one, two in run.repeats(run.baseline) if one.stream == stream]
             firsts = {id(call) for _, call in calls}

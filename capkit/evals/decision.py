@@ -8,8 +8,8 @@ from msgspec import Struct
 from capkit.config.evals import Rule
 from capkit.evals.compare import Gap, gap_over, workload_gaps, workload_level
 from capkit.evals.replayed import Replayed, WorkloadReplay
-from capkit.evals.trials import DEFAULT_WORKLOAD
 from capkit.intervals import shared_level, tasks_to_settle
+from capkit.sample import DEFAULT_WORKLOAD
 
 Verdict = Literal["migrate", "migrate_subset", "decline", "inconclusive"]
 Outcome = Literal["met", "open", "failed"]

@@ -29,7 +29,7 @@ from capkit.files import StrPath, parse_time
 from capkit.findings import Finding, rank
 from capkit.intervals import shared_level
 from capkit.runs import Plan, RouteInfo, load_plan
-from capkit.runs.folder import PLAN
+from capkit.runs.folder import holds_run
 
 DEFAULT_BASELINE = "direct"
 
@@ -148,7 +148,7 @@ def _configured_routes(config: Config) -> dict[str, RouteInfo]:
 def _tasks_path(tasks: StrPath | None, config: Config, run_dir: StrPath | None) -> Path:
     if tasks:
         return Path(str(tasks))
-    if run_dir and Path(str(run_dir), PLAN).exists() and (plan := load_plan(str(run_dir))).kind == "eval":
+    if holds_run(run_dir) and (plan := load_plan(str(run_dir))).kind == "eval":
         return Path(plan.sample_path)
     if config.routes:
         raise CapkitError(

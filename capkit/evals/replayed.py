@@ -1,16 +1,15 @@
 """What a finished replay says of each route's losses and cost, and whether it is a replay of these routes at all."""
 
 from pathlib import Path
-from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from capkit.config.evals import Loss
 from capkit.errors import CapkitError
-from capkit.files import check_format, read_json
+from capkit.files import read_record
 from capkit.findings import Finding
 from capkit.runs import Plan, RouteInfo, load_plan
+from capkit.runs.folder import SUMMARY
 
 LOSS_CODES: dict[Loss, tuple[str, ...]] = {
     "cache": ("cache_not_delivered", "cache_never_read", "cache_partial", "cache_ttl_downgraded"),
@@ -64,23 +63,18 @@ class _Summary(Struct):
 
 def read_replay(folder: Path) -> tuple[Plan, dict[str, Replayed]]:
     """A replay's plan, and what it showed of each route but its baseline."""
-    plan, path = load_plan(folder), folder / "summary.json"
+    plan, path = load_plan(folder), folder / SUMMARY
     if plan.kind != "replay":
         raise CapkitError(f"{folder} is a run of {plan.kind}.ipynb. As `replay_run`, name the run_dir of replay.ipynb.")
     if not path.exists():
         raise CapkitError(f"{folder} has no summary.json. Run replay.ipynb on it to the end first.")
-    stored: Any = read_json(path)
-    check_format(stored, path)
-    try:
-        summary = msgspec.convert(stored, _Summary)
-    except msgspec.ValidationError as error:
-        raise CapkitError(f"{path} is damaged ({error}). Run replay.ipynb on its folder again.") from None
+    summary = read_record(path, _Summary, "Run replay.ipynb on its folder again.")
     return plan, {route: _replayed(summary, route) for route in list(plan.routes)[1:]}
 
 
 def check_routes(plan: Plan, folder: Path, names: list[str], known: dict[str, RouteInfo], simulated: bool) -> None:
     """Refuse a replay that is not of the eval's routes: `names`, baseline first, and all that is `known` of them."""
-    if any(route.simulated for route in plan.routes.values()) != simulated:
+    if plan.simulated != simulated:
         kinds = ("real", "simulated") if simulated else ("simulated", "real")
         raise CapkitError(
             f"The replay in {folder} is {kinds[0]} and these scores are {kinds[1]}, so it says nothing about them. "

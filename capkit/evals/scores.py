@@ -15,8 +15,8 @@ from capkit.evals.rule import Registration, in_force_at, parse_registrations, st
 from capkit.evals.tasks import grade_run, read_tasks
 from capkit.files import StrPath, parse_time
 from capkit.findings import Finding
-from capkit.runs import Run, default_folder, private_folder
-from capkit.runs.folder import PLAN
+from capkit.runs import Run
+from capkit.runs.folder import PLAN, holds_run, run_folder
 
 MAX_RUNS = 100
 
@@ -67,10 +67,10 @@ def run_tasks(path: Path, runs: Any, config: Config, registered: list[Registrati
 
 def read_scores(files: Files, config: Config, registered: list[Registration], run_dir: StrPath | None) -> Scores:
     """Read results that were made elsewhere. Only a rule that was registered can have come before them."""
-    if run_dir and Path(str(run_dir), PLAN).exists():
+    if holds_run(run_dir):
         raise CapkitError(f"{run_dir} holds a run of its own, whose summary would be replaced. Name a new run_dir.")
     trials, sources = read_results(files, config.eval)
     first = min(sources, key=lambda source: source.made_s)
-    folder = private_folder(run_dir) if run_dir else default_folder("eval", [source.sha256 for source in sources])
+    folder = run_folder(run_dir, "eval", [source.sha256 for source in sources])
     dated = all(source.dated for source in sources)
     return Scores(trials, folder, first.made_s, dated, in_force_at(registered, first.made_s), sources=sources)

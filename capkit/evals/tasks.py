@@ -51,8 +51,7 @@ def read_tasks(path: Path, config: Config) -> Tasks:
             key.append(digest([(name, None if value is NOTHING else value) for name, value in checks]))
             yield line, row
 
-    baseline_api = next((route.api for route in config.routes.values()), None)
-    return Tasks(read_sample(path, baseline_api, rows()), graders, digest(key, config.eval.graders))
+    return Tasks(read_sample(path, config.baseline_api, rows()), graders, digest(key, config.eval.graders))
 
 
 def _grader(name: str, expected: Any, declared: dict[str, str], where: str) -> Grade:

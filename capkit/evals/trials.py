@@ -5,8 +5,6 @@ from typing import Literal, NamedTuple
 
 import pandas as pd
 
-DEFAULT_WORKLOAD = "default"
-
 Status = Literal["answered", "error", "missing", "cached", "ungraded"]
 
 

@@ -13,7 +13,7 @@ from capkit.apis.http import is_sendable
 from capkit.apis.outline import prefix_key
 from capkit.apis.requests import features, has_signed_reasoning
 from capkit.errors import CapkitError
-from capkit.files import StrPath, replacing, too_deep, write_json
+from capkit.files import OWNER_ONLY, StrPath, replacing, too_deep, write_json
 from capkit.logs import Logged, log_files, read_logs
 from capkit.logs.coverage import Coverage, Shape, Tally
 from capkit.logs.draw import Conversations, Draw, Drawn, Stratum
@@ -24,7 +24,6 @@ from capkit.logs.redact import Redactor
 FAILED = "the call failed, so it is no part of the bill"
 STORED_ANSWER = "a response cache answered, so no model was called"
 
-_PRIVATE = 0o600
 _TIMED_SHARE = 0.95  # with more calls missing, the arrivals would understate the traffic
 
 
@@ -58,7 +57,7 @@ def sample_logs(
             raise CapkitError(f"{target}: this is one of the logs, and would be overwritten. Name another output.")
     coverage, draw = Coverage(seed=seed), Draw(size)
     calls = read_logs(files, answers=False, workload_field=workload_field, on_skip=coverage.skip)
-    with replacing(arrivals_path, _PRIVATE) as arrivals, TemporaryFile(buffering=0) as bodies:
+    with replacing(arrivals_path, OWNER_ONLY) as arrivals, TemporaryFile(buffering=0) as bodies:
         timed = _scan(calls, patterns, draw, Conversations(seed), coverage, arrivals, bodies)
         if not (chosen := draw.chosen()):
             reasons = "; ".join(f"{tally.count:,}: {reason}" for reason, tally in coverage.unusable().items())
@@ -66,7 +65,7 @@ def sample_logs(
         rows = Counter(drawn.stratum for drawn in chosen)
         weights = {stratum: draw.calls[stratum] / count for stratum, count in rows.items()}
         redactor = Redactor(patterns) if redact else None
-        with replacing(sample_path, _PRIVATE) as sample:
+        with replacing(sample_path, OWNER_ONLY) as sample:
             for row in _rows(chosen, weights, bodies):
                 if redactor:
                     _redact(row, redactor, coverage)
@@ -80,7 +79,7 @@ def sample_logs(
         Shape(s.workload, s.api, s.model, sorted(s.features), round(count), count / coverage.calls, rows[s])
         for s, count in sorted(draw.calls.items(), key=lambda item: -item[1])
     ]
-    write_json(coverage_path, coverage.stored(), _PRIVATE)
+    write_json(coverage_path, coverage.stored(), OWNER_ONLY)
     return coverage
 
 

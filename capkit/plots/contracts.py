@@ -6,12 +6,12 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from capkit.contracts import Check
 from capkit.contracts.record import Record
 from capkit.contracts.threshold import cold_start_ratio
-from capkit.plots.style import COLOURS, GREY, figure
+from capkit.plots.style import COLOURS, GREY, figure, title
 
 
 def plot_ratios(check: Check, runs: list[Record]) -> Figure:
     """Each past run and the candidate against the minimum, with what each would have reached from a cold cache."""
-    plot, axes = figure(7.5, 3.4)
+    plot, axes = figure(height_in=3.4)
     numbers, last = range(1, len(runs) + 1), len(runs) + 1
     if runs:
         axes.plot(numbers, [run.totals.ratio for run in runs], "o", color=COLOURS[0], label="past runs")
@@ -23,7 +23,7 @@ def plot_ratios(check: Check, runs: list[Record]) -> Figure:
     minimum = check.contract.minimum_cached_input_ratio
     axes.axhline(minimum, color="black", linestyle="--", linewidth=1, label=f"minimum, {minimum:.0%}")
     axes.set(xlim=(0.4, last + 0.6), ylim=(-0.04, 1.04), xlabel="run, oldest first")
-    axes.set_title("Input read from the cache" + " (simulated)" * check.report.simulated, loc="left")
+    axes.set_title(title("Input read from the cache", check.report.simulated), loc="left")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     plot.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)

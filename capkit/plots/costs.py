@@ -6,7 +6,7 @@ from matplotlib.ticker import FuncFormatter
 
 from capkit.cost import audit, working
 from capkit.cost.study import Study
-from capkit.plots.style import COLOURS, GREY, figure, label
+from capkit.plots.style import COLOURS, GREY, figure, label, title
 
 MAX_ROUTES = 7
 
@@ -46,6 +46,6 @@ def _plot(curves: pd.DataFrame, across: str, today: float | None, simulated: boo
         ylim=(0, 1.08 * curves["usd_per_1000_calls"].max() or 1),
     )
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}"))
-    axes.set_title(f"Cost against traffic density{' (simulated)' * simulated}", loc="left", fontsize=11)
+    axes.set_title(title("Cost against traffic density", simulated), loc="left", fontsize=11)
     plot.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return plot

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from capkit.evals.evaluation import Evaluation
-from capkit.plots.style import COLOURS, GREY, figure, label
+from capkit.plots.style import COLOURS, GREY, figure, label, title
 
 MAX_WORKLOADS = 15
 MAX_ROUTES = 12
@@ -37,7 +37,7 @@ def forest(evaluation: Evaluation) -> Figure | None:
     axes.set_yticks(range(len(rows)), [f"{name} ({gap.tasks:,} tasks)" for name, gap, *_ in rows])
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.set_xlabel(f"points of pass rate against {label(evaluation.baseline)} (left is worse)")
-    axes.set_title(_title("Gap and 95% interval", evaluation), loc="left", fontsize=11)
+    axes.set_title(title("Gap and 95% interval", evaluation.scores.simulated), loc="left", fontsize=11)
     return plot
 
 
@@ -58,9 +58,5 @@ def runs(evaluation: Evaluation) -> Figure:
     axes.set_ylim(len(rates) - 0.4, -0.6)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_xlabel("pass rate and 95% interval (diamond: all runs; dots: single runs)")
-    axes.set_title(_title("Runs of each route", evaluation), loc="left", fontsize=11)
+    axes.set_title(title("Runs of each route", evaluation.scores.simulated), loc="left", fontsize=11)
     return plot
-
-
-def _title(text: str, evaluation: Evaluation) -> str:
-    return f"{text} (simulated)" if evaluation.scores.simulated else text

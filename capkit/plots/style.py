@@ -3,13 +3,13 @@
 from io import BytesIO
 from typing import Any
 
-from cycler import cycler
 from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 GREY = "#6b7280"
 _LONGEST_LABEL = 40
+_WIDTH_IN = 7.5
 _DOTS_PER_INCH = 130
 
 
@@ -25,16 +25,19 @@ class Plot(Figure):
         return ", ".join(filter(None, (axes.get_title(loc="left") or axes.get_xlabel() for axes in self.axes)))
 
 
-def figure(width_in: float = 7.5, height_in: float = 3.2, **subplots: Any) -> tuple[Figure, Any]:
-    """A figure and its axes, as `pyplot.subplots` gives them. End a cell with the figure to show it."""
-    plot = Plot(figsize=(width_in, height_in), layout="constrained")
-    made = plot.subplots(**subplots)
-    for axes in plot.axes:
-        axes.set_prop_cycle(cycler(color=COLOURS))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.tick_params(labelsize=9)
-        axes.set_axisbelow(True)
-    return plot, made
+def figure(height_in: float) -> tuple[Figure, Any]:
+    """A figure and its axes. End a cell with the figure to show it."""
+    plot = Plot(figsize=(_WIDTH_IN, height_in), layout="constrained")
+    axes = plot.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(labelsize=9)
+    axes.set_axisbelow(True)
+    return plot, axes
+
+
+def title(text: str, simulated: bool) -> str:
+    """A title that owns up to the sandbox."""
+    return f"{text} (simulated)" if simulated else text
 
 
 def label(text: object) -> str:

@@ -28,9 +28,8 @@ def freeze_prices(
     common = check_prices(config.prices)
     for prices in (common, *own.values()):
         _refuse_flat_rates(prices, models)
-    host_of = {name: urlsplit(route.base_url or "").hostname for name, route in config.routes.items()} | {
-        **(hosts or {})
-    }
+    host_of = {name: urlsplit(route.base_url or "").hostname for name, route in config.routes.items()}
+    host_of.update(hosts or {})
     baseline_host = host_of.get(next(iter(wanted), ""))
     return {
         name: {

@@ -42,6 +42,11 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
     date: str = ""
     notes: tuple[str, ...] = ()
 
+    @property
+    def fee_factor(self) -> float:
+        """What the gateway's margin multiplies a cost by."""
+        return 1 + self.fee_percent / 100
+
 
 class TokenPrices(msgspec.Struct, frozen=True):
     """USD for one token of each kind in one request, before the fee."""
@@ -120,4 +125,4 @@ def break_even_hit_rate(rates: Rates, *, long: bool = False) -> float | None:
 
 def _with_fees(tokens_usd: float, searches: int, rates: Rates) -> float:
     """Add what is charged by the call, then the gateway's margin."""
-    return (tokens_usd + searches * rates.search_usd + rates.request_usd) * (1 + rates.fee_percent / 100)
+    return (tokens_usd + searches * rates.search_usd + rates.request_usd) * rates.fee_factor

@@ -176,7 +176,7 @@ def _lost_from_answers(diffs: pd.DataFrame) -> list[Finding]:
 def _refused_rows(run: Run) -> list[Finding]:
     answered = {call.row.id for call in run.calls if call.route == run.baseline and not call.error}
     findings = []
-    for route in list(run.routes)[1:]:
+    for route in run.compared:
         rows = [c.row for c in run.calls if c.route == route and c.error and not c.repeat and c.row.id in answered]
         if rows:
             message = f"{len(rows):,} sample rows failed on this route and not directly, so their fields are unchecked."

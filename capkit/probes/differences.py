@@ -98,9 +98,9 @@ def _reordered_schemas(batch: list[tuple[Seen, Upstream]]) -> list[Any]:
 
 def _request_pair(step: Seen, upstream: Upstream, extras: Extras) -> tuple[Body, Body]:
     """What was sent and what arrived, written in one API, each with its headers."""
-    sent, arrived, row = step.sent, upstream.arrived, step.call.row
+    sent, arrived = step.sent, upstream.arrived
     # A field from the route's config may be meant for the gateway itself.
-    consumed = set(extras.fields) - arrived.body.keys() - row.requests.get(step.call.route, row.request).keys()
+    consumed = set(extras.fields) - arrived.body.keys() - step.call.request.keys()
     schemas = {tool.name: tool.schema for tool in sent.tools}
     tidied = {t.name: t.schema for t in arrived.tools if t.name in schemas and same_schema(schemas[t.name], t.schema)}
     body = with_schemas({name: value for name, value in sent.body.items() if name not in consumed}, tidied)
@@ -138,7 +138,7 @@ def follow_sample(
                     sent = extras[route].read(call.api, run.sent(call), call.row.headers)
                     yield _tallied(call, sent, upstream, tallies)
 
-    frames = [diff_sides(route, steps(route), extras[route]) for route in list(run.routes)[1:]]
+    frames = [diff_sides(route, steps(route), extras[route]) for route in run.compared]
     # The provider bills a stream like any other call, and one group of them may hold all the writes.
     calls = [replace(billed[call.key], stream=False) for call in run.calls if call.key in billed]
     return pd.concat(frames, ignore_index=True), dict(tallies), replace(run, calls=calls)

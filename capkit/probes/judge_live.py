@@ -265,7 +265,7 @@ def counts_streams(seen: list[Seen], base: list[Seen]) -> Verdict:
 
 def flows(seen: list[Seen], base: list[Seen]) -> Verdict:
     """Content should arrive over about as long as it does directly; a constant delay shifts it and no more."""
-    spread_s, base_spread_s = ([_spread_s(step) for step in steps] for steps in (seen, base))
+    spread_s, base_spread_s = ([step.call.spread_s for step in steps] for steps in (seen, base))
     if min(base_spread_s, default=0) < _MIN_SPREAD_S:
         return unverified("The baseline's stream passed too quickly to show buffering.")
     evidence = f"Content arrived over {max(spread_s):.2f} s, against {min(base_spread_s):.2f} s on the baseline."
@@ -275,10 +275,6 @@ def flows(seen: list[Seen], base: list[Seen]) -> Verdict:
     late = all((step.call.ttft_s or 0) > min(base_spread_s) / 2 for step in seen)
     burst = max(spread_s) < 0.15 * min(base_spread_s)
     return lost(evidence) if long_enough and late and burst else Verdict("accepted", evidence)
-
-
-def _spread_s(step: Seen) -> float:
-    return (step.call.last_content_s or 0) - (step.call.ttft_s or 0)
 
 
 def answers_afresh(seen: list[Seen], base: list[Seen]) -> Verdict:

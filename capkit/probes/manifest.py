@@ -7,13 +7,12 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from capkit.apis.compose import USUAL_MODELS
 from capkit.apis.requests import model_of
 from capkit.config import Config
 from capkit.errors import CapkitError, suggest
-from capkit.files import FORMAT, now_text, read_record, write_json
+from capkit.files import FORMAT, OWNER_ONLY, now_text, read_record, write_json
 from capkit.probes.capabilities import CAPABILITIES
 from capkit.probes.live_probes import LIVE_PROBES
 from capkit.probes.records import Extras, Probe
@@ -55,7 +54,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     def save(self, folder: Path) -> None:
         """Write it atomically."""
-        write_json(folder / MANIFEST, msgspec.to_builtins(self), 0o600)
+        write_json(folder / MANIFEST, msgspec.to_builtins(self), OWNER_ONLY)
 
 
 def plan_probes(config: Config, sample: Sample | None) -> Manifest:
@@ -78,7 +77,7 @@ def plan_probes(config: Config, sample: Sample | None) -> Manifest:
             raise CapkitError(
                 f"[routes.{name}] sets one `model`, but [probe] names {len(models)}. Map them in `models`."
             )
-    routes = {name: replace(route, key_env=None, key_header=None, prices={}) for name, route in config.routes.items()}
+    routes = {name: route.identity() for name, route in config.routes.items()}
     return Manifest(
         method="wire" if wire else "live",
         fingerprint=fingerprint([routes or config.sandbox, settings]),

@@ -2,11 +2,9 @@
 
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
 from capkit.config import Config
@@ -17,8 +15,8 @@ from capkit.probes.manifest import Manifest, load_manifest, plan_probes
 from capkit.probes.records import Extras
 from capkit.probes.stages import send_live
 from capkit.probes.wire import send_wire
-from capkit.runs import RouteInfo, Run, default_folder, private_folder
-from capkit.runs.folder import PLAN
+from capkit.runs import RouteInfo, Run, private_folder
+from capkit.runs.folder import holds_run, locked, refuse_changed, run_folder
 from capkit.sample import Sample, read_sample
 
 
@@ -27,14 +25,12 @@ def run_probes(config: Config, sample: StrPath | None = None, run_dir: StrPath |
 
     A `sample` names the model to probe, and the wire test also follows its rows. A finished run sends nothing.
     """
-    rows = read_sample(str(sample), next((route.api for route in config.routes.values()), None)) if sample else None
+    rows = read_sample(str(sample), config.baseline_api) if sample else None
     planned = plan_probes(config, rows)
-    if run_dir and Path(str(run_dir), PLAN).exists():
+    if holds_run(run_dir):
         raise CapkitError(f"{run_dir} holds another notebook's run. Name a new run_dir.")
-    folder = (
-        private_folder(run_dir) if run_dir else default_folder("probe", (planned.fingerprint, planned.sample_sha256))
-    )
-    with _locked(folder):
+    folder = run_folder(run_dir, "probe", (planned.fingerprint, planned.sample_sha256))
+    with locked(folder):
         stored = load_manifest(folder)
         if stored:
             _refuse_changes(folder, stored, planned, config)
@@ -66,15 +62,6 @@ def _send(manifest: Manifest, folder: Path, config: Config, sample: Sample | Non
         return config, send_live(manifest, private_folder(folder), config)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    try:
-        with FileLock(folder / ".lock", timeout=0, mode=0o600):
-            yield
-    except Timeout:
-        raise CapkitError(f"{folder} is in use by another process. Wait for it, or name another run_dir.") from None
-
-
 def _refuse_changes(folder: Path, stored: Manifest, planned: Manifest, config: Config) -> None:
     """A finished run can be analysed again with neither its config nor its sample."""
     changed = []
@@ -82,8 +69,4 @@ def _refuse_changes(folder: Path, stored: Manifest, planned: Manifest, config: C
         changed.append("the routes or [probe]")
     if stored.sample_sha256 != planned.sample_sha256 and not (stored.complete and not planned.sample_sha256):
         changed.append("the sample")
-    if changed:
-        raise CapkitError(
-            f"{folder} holds another run: {' and '.join(changed)} changed since it began, and mixing the two would "
-            "spoil both. Undo the change, or name a new run_dir."
-        )
+    refuse_changed(folder, " and ".join(changed))

@@ -20,6 +20,7 @@ from capkit.apis.http import is_credential, replayable_headers
 from capkit.apis.streams import read_stream
 from capkit.apis.values import as_dict, parsed
 from capkit.errors import CapkitError
+from capkit.files import OWNER_ONLY
 from capkit.probes.records import Upstream
 from capkit.runs import Call
 
@@ -123,7 +124,7 @@ def recording(folder: Path) -> Iterator[Recorder]:
     settings = zstandard.ZstdCompressionParameters.from_level(1, window_log=_WINDOW_LOG, enable_ldm=True)
     try:
         with (
-            open(folder / UPSTREAM, "wb", opener=partial(os.open, mode=0o600)) as file,
+            open(folder / UPSTREAM, "wb", opener=partial(os.open, mode=OWNER_ONLY)) as file,
             zstandard.ZstdCompressor(compression_params=settings).stream_writer(file) as writer,
         ):
             recorder = Recorder(writer)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import get_args
 
 import orjson
 from msgspec.structs import replace
@@ -12,7 +11,6 @@ from msgspec.structs import replace
 from capkit.apis.requests import model_of
 from capkit.config import Config, Route
 from capkit.config.costs import Traffic
-from capkit.config.sandbox import Api
 from capkit.errors import CapkitError
 from capkit.notebook import tell
 from capkit.probes.manifest import SAMPLE, Manifest
@@ -68,10 +66,7 @@ def send_wire(manifest: Manifest, folder: Path, config: Config, sample: Sample |
 
 
 def _models_by_route(rows: list[Row], routes: list[str], default: str) -> dict[str, list[str]]:
-    return {
-        route: list(dict.fromkeys(model_of(row.requests.get(route, row.request)) or default for row in rows))
-        for route in routes
-    }
+    return {route: list(dict.fromkeys(model_of(row.request_for(route)) or default for row in rows)) for route in routes}
 
 
 def _for_each_model(scripts: Scripts, models: dict[str, list[str]], config: Config, nonce: str) -> list[Row]:
@@ -94,10 +89,10 @@ def _upstream(config: Config, folder: Path, sample_api: str | None) -> Iterator[
         own_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         if not routes:
             gateway = stack.enter_context(serve_gateway(own_url, config.sandbox.faults))
-            api = config.sandbox.direct_api or next((one for one in get_args(Api) if one == sample_api), "messages")
+            direct_api, gateway_api = config.sandbox.apis_for(sample_api)
             routes = {
-                "direct": simulated_route(own_url, api),
-                "gateway": simulated_route(gateway.url, config.sandbox.api or api),
+                "direct": simulated_route(own_url, direct_api),
+                "gateway": simulated_route(gateway.url, gateway_api),
             }
         elif len(routes) == 1:
             ((name, route),) = routes.items()

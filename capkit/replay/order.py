@@ -1,7 +1,6 @@
 """Decide which calls to make, and which must wait for which, so that the replay does not make its own result."""
 
 import random
-from collections import defaultdict
 from itertools import chain, zip_longest
 
 from msgspec import Struct
@@ -11,6 +10,7 @@ from capkit.apis.caching import SHORTEST_CACHED_BYTES
 from capkit.apis.prompt import prompt_blocks
 from capkit.apis.requests import has_signed_reasoning, model_of
 from capkit.config import Config
+from capkit.groups import grouped
 from capkit.replay.prepare import routes_of
 from capkit.runs.records import CallKey
 from capkit.sample import Row
@@ -57,10 +57,7 @@ def plan_jobs(rows: list[Row], config: Config, runs: int, repeat: bool) -> list[
 
 def _in_order(rows: list[Row]) -> list[Row]:
     """The sample's order, with each conversation's turns by time and each workload's first row brought forward."""
-    turns = defaultdict(list)
-    for row in rows:
-        if row.conversation is not None:
-            turns[row.conversation].append(row)
+    turns = grouped((row for row in rows if row.conversation is not None), lambda row: row.conversation)
     timed = {
         name: iter(sorted(group, key=lambda row: row.timestamp_s or 0))
         for name, group in turns.items()
@@ -79,11 +76,10 @@ def _in_order(rows: list[Row]) -> list[Row]:
 
 def _repeated_ids(rows: list[Row], config: Config) -> set[str]:
     """A seeded subset that takes from each workload in turn."""
-    workloads = defaultdict(list)
-    for row in random.Random(config.replay.seed).sample(rows, len(rows)):
-        workloads[row.workload].append(row.id)
+    workloads = grouped(random.Random(config.replay.seed).sample(rows, len(rows)), lambda row: row.workload)
     count = max(MIN_REPEATED_ROWS, round(config.replay.repeat_share * len(rows)), min(len(workloads), 20))
-    return set([id_ for id_ in chain.from_iterable(zip_longest(*workloads.values())) if id_ is not None][:count])
+    in_turn = [row.id for row in chain.from_iterable(zip_longest(*workloads.values())) if row]
+    return set(in_turn[:count])
 
 
 class Prompt(Struct):

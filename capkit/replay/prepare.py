@@ -95,7 +95,7 @@ def survey(rows: list[Row], config: Config) -> Survey:
             found.skipped[f"{effect}; `allow_side_effects = true` under [replay] sends it"] += 1
             continue
         found.rows.append(row)
-        original = baseline.model_for(model_of(row.requests.get(baseline_name, row.request)))
+        original = baseline.model_for(model_of(row.request_for(baseline_name)))
         for name, (body, not_carried, _) in prepared.items():
             model = model_of(body) or ""
             found.models[name].setdefault(model, original or model)

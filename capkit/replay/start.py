@@ -24,8 +24,18 @@ from capkit.replay.prepare import survey
 from capkit.replay.progress import drive
 from capkit.replay.sender import Sender
 from capkit.replay.wire import endpoints_of
-from capkit.runs import Call, Plan, RouteInfo, Run, default_folder, load_plan, load_run, private_folder, recorded_run
-from capkit.runs.folder import CALLS, PLAN, Writer, fingerprint, outermost, rows_sha256, writing
+from capkit.runs import Call, Plan, RouteInfo, Run, load_plan, load_run, recorded_run
+from capkit.runs.folder import (
+    CALLS,
+    Writer,
+    fingerprint,
+    holds_run,
+    outermost,
+    refuse_changed,
+    rows_sha256,
+    run_folder,
+    writing,
+)
 from capkit.runs.load import assemble_run
 from capkit.runs.recorded import recorded_models
 from capkit.runs.records import Entry
@@ -117,22 +127,16 @@ def _with_routes(config: Config, rows: list[Row]) -> Iterator[Config]:
 
 def route_info(route: Route, config: Config) -> RouteInfo:
     """What a plan keeps of a route: enough to show it, and to notice that it changed."""
-    # The key's variable may change between sittings, and a stand-in's port does.
-    identity = replace(
-        route,
-        key_env=None,
-        key_header=None,
-        prices={},
-        base_url="http://sandbox" if route.simulated else route.base_url,
-    )
+    # A stand-in's port changes between sittings.
+    identity = replace(route.identity(), base_url="http://sandbox" if route.simulated else route.base_url)
     digest = fingerprint([identity, config.sandbox if route.simulated else None])
     return RouteInfo(route.api, route.host, route.public_url, route.simulated, digest)
 
 
 def _finished_real_run(folder: Path, rows: list[Row]) -> Run | None:
     """A finished run needs no config to be analysed again, so someone without the routes can read it."""
-    plan = load_plan(folder) if (folder / PLAN).exists() else None
-    if plan is None or any(route.simulated for route in plan.routes.values()):
+    plan = load_plan(folder) if holds_run(folder) else None
+    if plan is None or plan.simulated:
         return None
     _refuse_changes(folder, plan, replace(plan, rows_sha256=rows_sha256(rows)))
     run = load_run(folder, rows)
@@ -153,15 +157,14 @@ def _opened(
         require_prices(prices, paid_routes)
         return replace(plan, prices=prices)
 
-    is_new = not (run_dir and Path(str(run_dir), PLAN).exists())
-    if is_new:
+    if not holds_run(run_dir):
         # A missing key or price should leave no folder behind.
         endpoints_of({name: config.routes[name] for name in paid_routes})
         plan = priced()
     identity = (plan.rows_sha256, plan.routes, plan.settings)
-    folder = private_folder(run_dir) if run_dir else default_folder(plan.kind, identity)
+    folder = run_folder(run_dir, plan.kind, identity)
     with writing(folder) as writer:
-        if (folder / PLAN).exists():
+        if holds_run(folder):
             _refuse_changes(folder, load_plan(folder), plan)
         else:
             writer.begin(plan, rows)
@@ -183,11 +186,7 @@ def _refuse_changes(folder: Path, stored: Plan, plan: Plan) -> None:
         changed.insert(0, "the sample")
     if stored.kind != plan.kind:
         changed = [f"the notebook (it was {stored.kind}.ipynb)"]
-    if changed:
-        raise CapkitError(
-            f"{folder} holds another run: {', '.join(changed)} changed since it began, and mixing the two would "
-            "spoil both. Undo the change, or name a new run_dir."
-        )
+    refuse_changed(folder, ", ".join(changed))
 
 
 def _sitting(
@@ -210,7 +209,7 @@ def _sitting(
     resume = resume_command(run.plan.kind, outermost(writer.folder))
 
     def rates_of(job: Job) -> Rates | None:
-        model = model_of(job.row.requests.get(job.route, job.row.request))
+        model = model_of(job.row.request_for(job.route))
         return run.prices[job.route].get(config.routes[job.route].model_for(model) or "")
 
     tagging = run.plan.settings["tag"] and config.replay.isolate_caches

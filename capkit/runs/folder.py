@@ -16,13 +16,13 @@ from xxhash import xxh3_128_intdigest
 
 from capkit.apis.requests import Body
 from capkit.errors import CapkitError
-from capkit.files import StrPath, replacing, write_json, write_text
+from capkit.files import OWNER_ONLY, StrPath, replacing, write_json, write_text
 from capkit.runs.records import Entry, Exchange, Plan, Spans
 from capkit.sample import Row
 
 PLAN, ROWS, CALLS, JOURNAL, BODIES = "plan.json", "rows.jsonl", "calls.jsonl", "journal.jsonl", "bodies.bin"
+SUMMARY = "summary.json"
 _CHUNK_BYTES = 2048
-_OWNER_ONLY = 0o600
 
 _defaults: dict[tuple[str, str, Path], Path] = {}
 
@@ -31,6 +31,25 @@ def default_folder(kind: str, key: Any) -> Path:
     """A new private folder under runs/. One process gets the same one for the same work, so it never pays twice."""
     name = f"{kind}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     return private_folder(_defaults.setdefault((kind, repr(key), Path.cwd()), Path("runs", name)))
+
+
+def run_folder(run_dir: StrPath | None, kind: str, key: Any) -> Path:
+    """The private folder that the user named, or else a default one."""
+    return private_folder(run_dir) if run_dir else default_folder(kind, key)
+
+
+def holds_run(run_dir: StrPath | None) -> bool:
+    """Whether a folder is named, and a run has begun in it."""
+    return bool(run_dir) and Path(str(run_dir), PLAN).exists()
+
+
+def refuse_changed(folder: Path, changed: str) -> None:
+    """Refuse to take up a run if anything has `changed` since it began."""
+    if changed:
+        raise CapkitError(
+            f"{folder} holds another run: {changed} changed since it began, and mixing the two would "
+            "spoil both. Undo the change, or name a new run_dir."
+        )
 
 
 def outermost(folder: Path) -> Path:
@@ -46,11 +65,11 @@ def private_folder(path: StrPath) -> Path:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         # Taking over a project or a home folder would hide it from git and from other users.
         ours = ignore.exists() and ignore.read_bytes() == b"*\n"
-        if not ours and not (folder / PLAN).exists() and any(_is_foreign(item) for item in folder.iterdir()):
+        if not ours and not holds_run(folder) and any(_is_foreign(item) for item in folder.iterdir()):
             raise CapkitError(f"{folder} holds files that are not a run's. Name a new or empty folder as run_dir.")
         folder.chmod(0o700)
         if not ours:
-            write_text(ignore, "*\n", _OWNER_ONLY)
+            write_text(ignore, "*\n", OWNER_ONLY)
     except OSError as error:
         raise CapkitError(f"{folder}: cannot be used as run_dir ({error.strerror}). Name another folder.") from None
     return folder
@@ -58,7 +77,7 @@ def private_folder(path: StrPath) -> Path:
 
 def _is_foreign(item: Path) -> bool:
     """papermill may already have saved its output here, and a file manager its own notes."""
-    harmless = item.name.startswith(("summary.json", ".DS_Store", ".ipynb_checkpoints", "..gitignore."))
+    harmless = item.name.startswith((SUMMARY, ".DS_Store", ".ipynb_checkpoints", "..gitignore."))
     return not (harmless or item.suffix in (".ipynb", ".html"))
 
 
@@ -87,7 +106,7 @@ class Appender:
     """Appends to one file. What `append` returned from survives a killed process."""
 
     def __init__(self, path: Path, lines: bool = True) -> None:
-        self.file = open(path, "a+b", buffering=0, opener=partial(os.open, mode=_OWNER_ONLY))  # noqa: SIM115
+        self.file = open(path, "a+b", buffering=0, opener=partial(os.open, mode=OWNER_ONLY))  # noqa: SIM115
         self.size = self.file.seek(0, os.SEEK_END)
         if lines and self.size:
             self.file.seek(-1, os.SEEK_END)
@@ -118,13 +137,13 @@ class Writer:
 
     def begin(self, plan: Plan, rows: list[Row]) -> None:
         """Store the rows, then the plan, whose presence says that the folder holds a run."""
-        with replacing(self.folder / ROWS, _OWNER_ONLY) as file:
+        with replacing(self.folder / ROWS, OWNER_ONLY) as file:
             for row in rows:
                 fields = msgspec.structs.asdict(row)
                 fields["request"] = self.store(serialise(row.request))
                 fields["requests"] = {route: self.store(serialise(body)) for route, body in row.requests.items()}
                 file.write(self._encode(fields) + b"\n")
-        write_json(self.folder / PLAN, msgspec.to_builtins(plan), _OWNER_ONLY)
+        write_json(self.folder / PLAN, msgspec.to_builtins(plan), OWNER_ONLY)
 
     def store(self, pieces: list[bytes]) -> Spans:
         """Store a body. Chunks that are already in bodies.bin are only pointed to."""
@@ -174,15 +193,23 @@ def _merged(spans: Spans) -> Spans:
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[Writer]:
-    """Hold a run folder against other processes while appending to it."""
+def locked(folder: Path) -> Iterator[None]:
+    """Hold a folder against other processes."""
     from filelock import FileLock, Timeout  # slow to import, and reading a run needs no lock
 
     try:
-        with FileLock(folder / ".lock", timeout=0, mode=_OWNER_ONLY), ExitStack() as stack:
-            yield Writer(folder, stack)
+        with FileLock(folder / ".lock", timeout=0, mode=OWNER_ONLY):
+            yield
     except Timeout:
         raise CapkitError(f"{folder} is in use by another process. Wait for it, or name another run_dir.") from None
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Writer]:
+    """Lock a run folder and append to it."""
+    try:
+        with locked(folder), ExitStack() as stack:
+            yield Writer(folder, stack)
     except OSError as error:
         raise CapkitError(
             f"{folder}: cannot be written ({error.strerror}). Recorded calls are safe: free some space, "

@@ -46,9 +46,14 @@ class Run(Struct, frozen=True, dict=True):
         return next(iter(self.plan.routes))
 
     @property
+    def compared(self) -> list[str]:
+        """The routes that are compared with the baseline."""
+        return list(self.plan.routes)[1:]
+
+    @property
     def simulated(self) -> bool:
         """Whether the sandbox answered in place of any route."""
-        return any(route.simulated for route in self.plan.routes.values())
+        return self.plan.simulated
 
     @property
     def skipped(self) -> dict[str, int]:
@@ -79,7 +84,7 @@ class Run(Struct, frozen=True, dict=True):
     def sent(self, call: Call) -> Body:
         """The body as it was sent. Private."""
         if self.path is None or call.offset is None:
-            return call.row.requests.get(call.route, call.row.request)
+            return call.request
         with open(self.path / BODIES, "rb") as bodies:
             return _read_body(bodies, _exchange_at(self.path, call.offset).sent)
 
@@ -152,7 +157,7 @@ def recorded_calls(rows: list[Row]) -> list[Call]:
     for row in rows:
         for route, response in row.responses.items():
             text = _response_text(response)
-            request = row.requests.get(route, row.request)
+            request = row.request_for(route)
             stream = not text.lstrip().startswith("{") and (isinstance(response, str) or is_streamed(request))
             call = read_call(Exchange(row.id, route, model=model_of(request), stream=stream, text=text), row)
             # Gemini names its model in the URL, which a row does not keep.

@@ -1,6 +1,6 @@
 """A run made from responses that the sample already holds."""
 
-from collections import Counter
+from statistics import mode
 
 from capkit.config import Config
 from capkit.prices import freeze_prices
@@ -15,7 +15,7 @@ def recorded_run(rows: list[Row], config: Config | None = None) -> Run:
     calls = recorded_calls(rows)
     routes = {}
     for name in dict.fromkeys(call.route for call in calls):
-        [(api, _)] = Counter(call.api for call in calls if call.route == name).most_common(1)
+        api = mode(call.api for call in calls if call.route == name)
         routes[name] = RouteInfo(api, host="recorded", url="recorded")
     prices = freeze_prices(config or Config(), recorded_models(calls))
     plan = Plan(

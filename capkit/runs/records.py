@@ -53,6 +53,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     added: dict[str, int] = {}  # rows, by what capkit changed in them
     notes: dict[str, Any] = {}
 
+    @property
+    def simulated(self) -> bool:
+        """Whether the sandbox stands in for any route."""
+        return any(route.simulated for route in self.routes.values())
+
 
 class Exchange(Struct, omit_defaults=True):
     """One line of calls.jsonl: a call's last attempt, as it arrived."""
@@ -115,6 +120,16 @@ class Call(Struct, frozen=True, kw_only=True, gc=False):
     def key(self) -> CallKey:
         """What tells this call from the run's others."""
         return self.row.id, self.route, self.repeat
+
+    @property
+    def request(self) -> Body:
+        """The row's request for this route, before any translation."""
+        return self.row.request_for(self.route)
+
+    @property
+    def spread_s(self) -> float:
+        """The time from a stream's first content to its last."""
+        return (self.last_content_s or 0) - (self.ttft_s or 0)
 
 
 def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int | None = None) -> Call:

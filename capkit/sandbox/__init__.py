@@ -3,10 +3,10 @@
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from capkit.config.routes import Route
-from capkit.config.sandbox import Api, Sandbox, check_faults
+from capkit.config.routes import Api, Route
+from capkit.config.sandbox import Sandbox, check_faults
 from capkit.errors import CapkitError
 from capkit.sandbox.gateway import gateway
 from capkit.sandbox.provider import Exchange, Provider
@@ -57,7 +57,7 @@ def simulated_route(root_url: str, api: Api) -> Route:
 @contextmanager
 def stand_in(settings: Sandbox, sample_api: str = "messages") -> Iterator[dict[str, Route]]:
     """The routes `direct` and `gateway`. Both reach one provider, and so share its cache as real routes do."""
-    direct_api = settings.direct_api or next((api for api in get_args(Api) if api == sample_api), "messages")
+    direct_api, gateway_api = settings.apis_for(sample_api)
     provider = Provider(False, time.monotonic, settings.pace)
 
     @asynccontextmanager
@@ -71,5 +71,5 @@ def stand_in(settings: Sandbox, sample_api: str = "messages") -> Iterator[dict[s
     with in_background(both()) as url:
         yield {
             "direct": simulated_route(provider.url, direct_api),
-            "gateway": simulated_route(url, settings.api or direct_api),
+            "gateway": simulated_route(url, gateway_api),
         }

@@ -9,14 +9,14 @@ from capkit.contracts.compare import RATIO_CODE
 from capkit.contracts.gate import FIRST_BASELINE
 from capkit.contracts.history import past_runs
 from capkit.contracts.record import Record
-from capkit.contracts.report import details, percent
+from capkit.contracts.report import details
 from capkit.contracts.threshold import propose_threshold
 from capkit.errors import CapkitError
 from capkit.examples import example
 from capkit.findings import Finding
 from capkit.show import page
 from capkit.summary import write_summary
-from capkit.text import counted, usd
+from capkit.text import counted, percent, usd
 
 _EXAMPLES = ("contract.json", "contract-calls.jsonl", "contract-baseline.json", "contract-history.jsonl")
 _HEADLINES = {

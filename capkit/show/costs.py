@@ -7,11 +7,11 @@ import pandas as pd
 from capkit.cache.calls import Seen, first_pass
 from capkit.cache.outcomes import COLD, NEVER_ASKED, TOO_SHORT
 from capkit.cache.tables import break_table, delivery_table
+from capkit.config.costs import RATE_NAMES
 from capkit.cost import working as work
-from capkit.cost.demand import duration
 from capkit.cost.study import Study
 from capkit.show.page import say, table
-from capkit.text import counted, usd
+from capkit.text import counted, duration, usd
 
 Calls = dict[str, list[Seen]]
 
@@ -222,10 +222,7 @@ def cache_assumptions(by_route: Calls) -> list[str]:
 def prices(by_route: Calls) -> None:
     """The prices used, in USD per million tokens."""
     say("Prices, in USD per million tokens:")
-    table(
-        work.price_table(by_route),
-        dict.fromkeys(("input", "output", "cache_read", "cache_write", "cache_write_1h"), "g"),
-    )
+    table(work.price_table(by_route), dict.fromkeys(RATE_NAMES, "g"))
 
 
 def _period(study: Study) -> str:

@@ -11,6 +11,7 @@ from capkit.evals.decision import UNMEASURED, Cause, Decision, Objection, Stay
 from capkit.evals.evaluation import Comparison, Evaluation
 from capkit.files import parse_time
 from capkit.show import page
+from capkit.text import listed, percent, usd
 
 MAX_NAMES = 6
 
@@ -62,7 +63,7 @@ def answer(evaluation: Evaluation) -> None:
     by_file_date = evaluation.standing.timing == "before" and not evaluation.scores.dated
     headline += " The rule is older than the files." if by_file_date else _TIMINGS[evaluation.standing.timing]
     figures = {
-        f"pass rate on {route}": "unknown" if pd.isna(rate) else f"{rate:.1%}"
+        f"pass rate on {route}": percent(rate)
         for route, rate in evaluation.rates[["route", "pass_rate"]].head(MAX_NAMES).to_numpy()
     }
     if len(comparisons) == 1:
@@ -71,9 +72,9 @@ def answer(evaluation: Evaluation) -> None:
             figures[f"gap (95%: {points(only.gap.low)} to {points(only.gap.high)})"] = f"{points(only.gap.mean)} points"
         if only.replayed:
             whole = only.replayed.whole
-            ends = list(dict.fromkeys(map(page.usd, whole.range_usd or ())))
+            ends = list(dict.fromkeys(map(usd, whole.range_usd or ())))
             span = f" ({' to '.join(ends)})" if len(ends) > 1 else ""
-            figures[f"extra a month if all moved{span}"] = page.usd(whole.monthly_gap_usd)
+            figures[f"extra a month if all moved{span}"] = usd(whole.monthly_gap_usd)
     if not comparisons:
         headline = f"These scores are all from one route, {evaluation.baseline}, so nothing is compared."
     weighty = evaluation.findings + [
@@ -96,14 +97,14 @@ def decision(evaluation: Evaluation) -> None:
         if each.decision.exceptions:
             page.say(f"These should stay on {evaluation.baseline}:")
             table = pd.DataFrame([_exception(stay) for stay in each.decision.exceptions]).dropna(axis=1, how="all")
-            page.table(table, {"extra a month": page.usd}, missing="–")
+            page.table(table, {"extra a month": usd}, missing="–")
         if each.replayed and (others := [f"`{code}`" for code in each.replayed.unweighed_codes]):
             page.say(f"The replay also found losses that a rule does not weigh: {', '.join(others)}. See its report.")
 
 
 def _names(names: list[str]) -> str:
     shown = names if len(names) <= MAX_NAMES else [*names[: MAX_NAMES - 1], f"{len(names) - MAX_NAMES + 1:,} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    return listed(shown)
 
 
 def _verdict(decided: Decision) -> str:
@@ -146,7 +147,7 @@ def _cost(monthly_gap_usd: float | None) -> str:
         return ""
     if round(monthly_gap_usd, 2) == 0:
         return " That costs the same."
-    return f" That {'adds' if monthly_gap_usd > 0 else 'saves'} {page.usd(abs(monthly_gap_usd))} a month."
+    return f" That {'adds' if monthly_gap_usd > 0 else 'saves'} {usd(abs(monthly_gap_usd))} a month."
 
 
 def _exception(stay: Stay) -> dict[str, object]:
@@ -163,7 +164,7 @@ def _exception(stay: Stay) -> dict[str, object]:
 def _rule_text(rule: Rule, evaluation: Evaluation) -> str:
     conditions = [f"the whole 95% interval of the gap lies above -{rule.margin_points:g} points"]
     if rule.max_monthly_usd is not None:
-        conditions.append(f"the whole range of its extra cost is at most {page.usd(rule.max_monthly_usd)} a month")
+        conditions.append(f"the whole range of its extra cost is at most {usd(rule.max_monthly_usd)} a month")
     if losses := rule.losses(replayed=evaluation.replay is not None):
         conditions.append(f"the replay shows no {' or '.join(losses)} loss")
     return f"traffic moves only if {', and '.join(conditions)}."

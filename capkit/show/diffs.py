@@ -27,7 +27,7 @@ _NOTES = {
 
 def path_report(run: Run, diffs: pd.DataFrame, verdicts: tuple[str, ...] = ("lost", "changed", "moved")) -> None:
     """Display each route's lines with these verdicts, streamed and unstreamed calls apart."""
-    for route in list(run.routes)[1:]:
+    for route in run.compared:
         modes = first_pairs(run, route)
         if not modes:
             page.say(f"No row succeeded on both {run.baseline} and {route}, so there is nothing to compare.")

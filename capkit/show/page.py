@@ -18,7 +18,7 @@ from capkit.text import usd
 if TYPE_CHECKING:
     import pandas as pd
 
-    from capkit.runs import Run
+    from capkit.runs import RouteInfo, Run
 
 STYLE = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
 MAX_TABLE_ROWS = 80
@@ -162,15 +162,20 @@ def provenance(facts: Mapping[str, object]) -> None:
     html(f"<table>{rows}</table>")
 
 
+def route_facts(routes: Mapping[str, "RouteInfo"]) -> dict[str, str]:
+    """Each route's API and address, for `provenance`. The first is the baseline."""
+    facts = {}
+    for index, (name, route) in enumerate(routes.items()):
+        where = "simulated by the sandbox" if route.simulated else route.url
+        facts[f"Route {name}"] = f"{route.api} API, {where}{'' if index else ', the baseline'}"
+    return facts
+
+
 def run_facts(run: "Run") -> dict[str, str]:
     """A run's routes, sample, prices and spend, for `provenance`."""
     plan = run.plan
     facts = {"Run": f"{run.path.name + ', ' if run.path else ''}begun {plan.created} with capkit {plan.version}"}
-    for name, route in run.routes.items():
-        role = ", the baseline" if name == run.baseline else ""
-        facts[f"Route {name}"] = (
-            f"{route.api} API, {'simulated by the sandbox' if route.simulated else route.url}{role}"
-        )
+    facts |= route_facts(run.routes)
     digest = plan.sample_sha256 or plan.rows_sha256
     facts["Sample"] = f"{plan.sample_name + ': ' if plan.sample_name else ''}{len(run.rows):,} rows, SHA-256 `{digest}`"
     sources = {

@@ -5,10 +5,11 @@ from html import escape
 
 import pandas as pd
 
-from capkit import show
+from capkit.groups import grouped
 from capkit.probes.analysis import Probed
 from capkit.probes.capabilities import CAPABILITIES
 from capkit.probes.records import WORKING, Cell
+from capkit.show import page
 from capkit.summary import call_stats
 from capkit.text import counted, usd
 
@@ -40,7 +41,7 @@ def answer(probed: Probed) -> None:
     baseline, *routes = manifest.routes
     real = not all(route.simulated for route in manifest.routes.values())
     if probed.simulated and real:
-        show.html(f'<p class="simulated">{escape(_STAND_IN.format(baseline))}</p>')
+        page.html(f'<p class="simulated">{escape(_STAND_IN.format(baseline))}</p>')
     sentences, figures = [], dict[str, str]()
     for route in routes:
         states = _states(probed, route)
@@ -57,7 +58,7 @@ def answer(probed: Probed) -> None:
     figures["spent on probes"] = usd(0 if probed.simulated else probed.spent_usd)
     if not manifest.complete:
         sentences.insert(0, "The spending cap stopped this run, so it is incomplete.")
-    show.answer(" ".join(sentences), figures, probed.findings, _next_steps(probed), probed.simulated and not real)
+    page.answer(" ".join(sentences), figures, probed.findings, _next_steps(probed), probed.simulated and not real)
 
 
 def _extra_cost(probed: Probed, route: str) -> dict[str, str]:
@@ -113,9 +114,9 @@ def matrix(probed: Probed) -> None:
         entries = "".join(_entry(by_column[column], brief=column[0] == baseline) for column in columns)
         rows.append(f'<tr><td>{escape(capability.title)} <code class="aside">{name}</code></td>{entries}</tr>')
     head = f"<thead><tr><th>capability</th>{''.join(heads)}</tr></thead>"
-    show.html(f'<div class="scroll"><table>{head}<tbody>{"".join(rows)}</tbody></table></div>')
+    page.html(f'<div class="scroll"><table>{head}<tbody>{"".join(rows)}</tbody></table></div>')
     if unseen := list(dict.fromkeys(f"`{cell.capability}`" for cell in probed.cells if cell.stream is None)):
-        show.say(f"Not verified, since only the wire test can show them: {', '.join(unseen)}.")
+        page.say(f"Not verified, since only the wire test can show them: {', '.join(unseen)}.")
 
 
 def _entry(cells: list[Cell], brief: bool) -> str:
@@ -138,14 +139,14 @@ def sample_losses(probed: Probed) -> None:
     sample = probed.sample
     if sample is None:
         if probed.manifest.method == "live":
-            return show.say("Live probes send none of your requests. `replay.ipynb` sends them to a hosted gateway.")
-        return show.say("No sample was named. Pass `-p sample FILE` to follow your own requests.")
+            return page.say("Live probes send none of your requests. `replay.ipynb` sends them to a hosted gateway.")
+        return page.say("No sample was named. Pass `-p sample FILE` to follow your own requests.")
     rows = [
         {"route": route, "capability": CAPABILITIES[name].title, "rows that use it": t.asked, "lost in": len(t.lost)}
         for (route, name), t in sample.tallies.items()
     ]
     hit = {call.row.id for tally in sample.tallies.values() for call in tally.lost}
-    show.say(
+    page.say(
         f"{len(hit):,} of {counted(len(sample.run.rows), 'row')} lost something below on the way to the provider.",
         *(f"{counted(count, 'row')} left out: {why}." for why, count in sample.run.skipped.items()),
         *(
@@ -155,7 +156,7 @@ def sample_losses(probed: Probed) -> None:
         ),
     )
     if rows:
-        show.table(pd.DataFrame(rows).sort_values(["route", "lost in"], ascending=[True, False], kind="stable"))
+        page.table(pd.DataFrame(rows).sort_values(["route", "lost in"], ascending=[True, False], kind="stable"))
 
 
 def sample_costs(probed: Probed) -> None:
@@ -163,34 +164,32 @@ def sample_costs(probed: Probed) -> None:
     if probed.sample is None:
         return
     frame = pd.DataFrame(probed.sample.study.workloads)
-    calls = defaultdict(list)
-    for call in probed.sample.study.run.calls:
-        calls[call.route, call.row.workload].append(call)
+    calls = grouped(probed.sample.study.run.calls, lambda call: (call.route, call.row.workload))
     keys = zip(frame["route"], frame["workload"], strict=True)
-    frame["cached_share"] = [call_stats(calls[key])["cached_share"] for key in keys]
+    frame["cached_share"] = [call_stats(calls.get(key, []))["cached_share"] for key in keys]
     monthly = frame["monthly_usd"].notna().any()
     money = {"monthly_usd": "a month", "monthly_gap_usd": "extra a month"} if monthly else {}
     money = {"usd_per_1000_calls": "per 1,000 calls"} | money
-    show.say(
+    page.say(
         "These are the simulated provider's bills for the requests as they arrived, so a gateway that hides its "
         "counters cannot hide a cost. Tokens are estimated from length: confirm a large figure with `replay.ipynb`."
         + ("" if monthly else " Add [traffic] to the config for monthly figures.")
     )
     table = frame.sort_values("workload", kind="stable")[["workload", "route", "cached_share", *money]]
-    show.table(table.rename(columns=money), {"cached_share": ".0%"} | dict.fromkeys(money.values(), usd))
+    page.table(table.rename(columns=money), {"cached_share": ".0%"} | dict.fromkeys(money.values(), usd))
 
 
 def differences(probed: Probed) -> None:
     """The differ's lines for what was lost or changed, on the user's rows if there are any."""
     if probed.manifest.method == "live":
-        return show.say("Live probes see one side of each call, so there is no exact difference to show.")
+        return page.say("Live probes see one side of each call, so there is no exact difference to show.")
     diffs = probed.sample.diffs if probed.sample else probed.diffs
     shown = diffs[diffs["verdict"].isin(["lost", "changed"])]
-    show.say(
+    page.say(
         f"Over {'your rows' if probed.sample else 'the probes'}, {counted(len(shown), 'path')} lost or changed. "
         f"Another {len(diffs) - len(shown):,} were only moved or added; `differences.csv` lists them all."
     )
-    show.table(shown[["route", "side", "verdict", "path", "note", "values", "count", "of"]], missing="")
+    page.table(shown[["route", "side", "verdict", "path", "note", "values", "count", "of"]], missing="")
 
 
 def provenance(probed: Probed) -> None:
@@ -198,11 +197,9 @@ def provenance(probed: Probed) -> None:
     manifest = probed.manifest
     facts = {"Run": f"{probed.path.name}, begun {manifest.created}"}
     facts["Method"] = "the wire test" if manifest.method == "wire" else "live probes"
-    for index, (name, route) in enumerate(manifest.routes.items()):
-        where = "simulated by the sandbox" if route.simulated else route.url
-        facts[f"Route {name}"] = f"{route.api} API, {where}{'' if index else ', the baseline'}"
+    facts |= page.route_facts(manifest.routes)
     facts["Models"] = ", ".join(manifest.models)
     if probed.sample:
-        sample_facts = show.run_facts(probed.sample.run)
+        sample_facts = page.run_facts(probed.sample.run)
         facts |= {name: sample_facts[name] for name in ("Sample", "Prices")}
-    show.provenance(facts)
+    page.provenance(facts)

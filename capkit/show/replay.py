@@ -8,7 +8,7 @@ from capkit.investigation import Investigation
 from capkit.show import page
 from capkit.show.costs import gap_sentence, money_keys
 from capkit.summary import route_stats
-from capkit.text import counted, usd
+from capkit.text import counted, listed, percent, usd
 
 _LOSSES = {
     "cache_not_delivered": "the prompt cache",
@@ -34,7 +34,7 @@ _MOST_ROUTES_WITH_DETAIL = 2
 def answer(found: Investigation) -> None:
     """The verdict on each route, its cost, and what to do next."""
     run = found.run
-    routes = list(run.routes)[1:]
+    routes = run.compared
     sentences = [_verdict(found, route) for route in routes] or [f"Only {run.baseline} has responses to read."]
     if run.stopped:
         sentences.append(f"The spending cap stopped the run after {len(run.calls):,} of {run.plan.calls:,} calls.")
@@ -50,7 +50,7 @@ def _verdict(found: Investigation, route: str) -> str:
     if len(lost) > _NAMED_LOSSES:
         lost[_NAMED_LOSSES - 1 :] = [counted(len(lost) - _NAMED_LOSSES + 1, "other thing")]
     if lost:
-        verdict = f"Route {route} loses {' and '.join(filter(None, [', '.join(lost[:-1]), lost[-1]]))}."
+        verdict = f"Route {route} loses {listed(lost)}."
     else:
         reviews = sum(finding.severity == "review" for finding in own)
         verdict = f"Route {route} showed no loss on {counted(pairs, 'request')}"
@@ -70,9 +70,7 @@ def _figures(found: Investigation) -> dict[str, str]:
     figures = dict(sorted(figures.items(), key=lambda figure: not figure[0].startswith("gap ")))
     if len(run.routes) == _MOST_ROUTES_WITH_DETAIL:
         shares = [route["cached_share"] for route in stats.values()]
-        figures[f"of input cached, {' → '.join(stats)}"] = " → ".join(
-            "unknown" if share is None else f"{share:.0%}" for share in shares
-        )
+        figures[f"of input cached, {' → '.join(stats)}"] = " → ".join(percent(share, 0) for share in shares)
     return figures
 
 
@@ -85,7 +83,7 @@ def _next_steps(found: Investigation) -> list[str]:
     if run.stopped:
         steps.append("Raise `max_usd` under `[replay]`, and run again with the same `run_dir` to finish.")
     steps += dict.fromkeys(finding.remedy for finding in page.most_important(found.findings, 2) if finding.remedy)
-    for route in list(run.routes)[1:]:
+    for route in run.compared:
         losses = [finding for finding in found.findings if finding.route == route and finding.severity == "loss"]
         harmed = {workload for finding in losses for workload in finding.workloads}
         measured = [line["workload"] for line in found.study.workloads if line["route"] == route and line["pairs"]]

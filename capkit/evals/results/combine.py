@@ -1,11 +1,10 @@
 """Join the trials of several files, making sure that a task's id means the same task everywhere."""
 
-from unicodedata import normalize
-
 import pandas as pd
 
 from capkit.errors import CapkitError
-from capkit.evals.trials import DEFAULT_WORKLOAD
+from capkit.sample import DEFAULT_WORKLOAD
+from capkit.text import folded
 
 MAX_ROUTES = 100
 MAX_WORKLOADS = 1000
@@ -35,7 +34,7 @@ def _place(trial: pd.Series) -> str:
 def one_spelling(names: pd.Series) -> pd.Series:
     """Names that differ only in case or Unicode form, as typed ones do, take the first spelling."""
     first: dict[str, str] = {}
-    spellings = {name: first.setdefault(normalize("NFKC", name).casefold(), name) for name in names.dropna().unique()}
+    spellings = {name: first.setdefault(folded(name), name) for name in names.dropna().unique()}
     return names.map(spellings).astype(object)
 
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ import pandas as pd
 from capkit.errors import CapkitError
 from capkit.evals.results.values import label, read_score
 from capkit.tables import match_columns, read_table
+from capkit.text import folded
 
 REQUIRED = {
     "task_id": ("task", "test_id", "sample_id", "question_id", "case_id", "id"),
@@ -101,9 +101,6 @@ def _scores(passed: pd.Series, path: Path) -> pd.Series:
 
 def _run_numbers(runs: pd.Series) -> pd.Series:
     """Run labels as 1, 2, 3..., in natural order: "run 2" comes before "run 10"."""
-    keys = {
-        text: re.sub(r"\d+", lambda digits: digits[0].zfill(20), normalize("NFKC", text).casefold())
-        for text in runs.unique()
-    }
+    keys = {text: re.sub(r"\d+", lambda digits: digits[0].zfill(20), folded(text)) for text in runs.unique()}
     numbers = {key: number for number, key in enumerate(sorted(set(keys.values())), 1)}
     return runs.map({text: numbers[key] for text, key in keys.items()})
