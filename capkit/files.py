@@ -22,7 +22,7 @@ import orjson
 from capkit.errors import CapkitError
 
 StrPath = str | os.PathLike[str]
-Record = TypeVar("Record")
+Stored = TypeVar("Stored")
 
 FORMAT = 1
 MAX_LINE_BYTES = 64 * 2**20  # twice the largest request that Anthropic accepts
@@ -180,7 +180,7 @@ def check_format(stored: Any, path: StrPath) -> None:
         raise CapkitError(f'{path}: `format` must be a whole number without quotes. Write "format": {FORMAT}.')
 
 
-def read_record(path: StrPath, kind: type[Record], remedy: str = "Restore it, or start a new run.") -> Record:
+def read_record(path: StrPath, kind: type[Stored], remedy: str = "Restore it, or start a new run.") -> Stored:
     """Read a JSON file that capkit wrote from a record."""
     stored = read_json(path)
     check_format(stored, path)

@@ -4,6 +4,7 @@ import json
 from random import Random
 
 from hypothesis import strategies as st
+from json_lines import read_lines
 
 MODEL = "claude-sonnet-4-6"
 _random = Random(0)
@@ -71,5 +72,4 @@ def sse(*events):
 
 
 def recorded(shared_data, name):
-    with open(shared_data / "recorded" / f"{name}.jsonl", encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines]
+    return read_lines(shared_data / "recorded" / f"{name}.jsonl")

@@ -9,6 +9,7 @@ from itertools import count
 from types import SimpleNamespace
 
 from aiohttp import web
+from json_lines import write_lines
 
 from capkit.config import Config, Replay, Route
 from capkit.sample import Row
@@ -112,8 +113,9 @@ def config_for(server, gateway=None, **settings):
 
 def write_inputs(folder, server, sample, more=""):
     """s.jsonl and capkit.toml, for tests that go through a notebook or another process."""
-    lines = (json.dumps({"id": row.id, "workload": row.workload, "request": row.request}) + "\n" for row in sample)
-    (folder / "s.jsonl").write_text("".join(lines), encoding="utf-8")
+    write_lines(
+        folder / "s.jsonl", ({"id": row.id, "workload": row.workload, "request": row.request} for row in sample)
+    )
     routes = (
         f'[routes.{name}]\napi = "messages"\nbase_url = "{server.url}/{name}"\n' for name in ("direct", "gateway")
     )

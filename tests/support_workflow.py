@@ -2,9 +2,9 @@
 
 import json
 import urllib.request
-from pathlib import Path
 
 from click.testing import CliRunner
+from json_lines import write_lines
 
 from capkit.cli import main
 
@@ -71,8 +71,7 @@ def post(url, body):
 
 def write(path, *values):
     """Save values as JSON Lines."""
-    Path(path).write_text("".join(json.dumps(value) + "\n" for value in values), encoding="utf-8")
-    return path
+    return write_lines(path, values)
 
 
 def capkit(*arguments):

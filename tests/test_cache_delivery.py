@@ -18,6 +18,7 @@ from cache_runs import (
     text,
     usage,
 )
+from json_lines import read_lines
 from msgspec.structs import replace
 
 from capkit.apis.prompt import prompt_blocks
@@ -226,7 +227,7 @@ def test_the_real_hoisted_system_message_is_a_loss_and_nothing_else_on_a_real_mo
     losses = set()
     for name in ("live-llama", "live-llama-late-system"):
         cases = defaultdict(dict)
-        for call in map(json.loads, (shared_data / "gateways" / f"{name}.jsonl").read_bytes().splitlines()):
+        for call in read_lines(shared_data / "gateways" / f"{name}.jsonl"):
             cases[f"{call['case']} {call['stream']}"][call["route"]] = call
         sample = []
         for case, by_route in cases.items():

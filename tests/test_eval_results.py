@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from json_lines import as_lines
 
 from capkit.config.evals import Eval
 from capkit.errors import CapkitError
@@ -22,7 +23,7 @@ CLEAN = "task_id,route,run,passed,workload\n1,direct,1,1,a\n1,gateway,1,0,a\n2,d
 def write(name, content):
     path = Path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    text = content if isinstance(content, str) else "".join(json.dumps(row) + "\n" for row in content)
+    text = content if isinstance(content, str) else as_lines(content)
     path.write_bytes(text.encode())
     return path
 

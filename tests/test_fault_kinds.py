@@ -1,11 +1,11 @@
 """Plant each kind of gateway fault and see it caught; switch on its look-alike and see nothing reported lost."""
 
-import json
 import random
 from itertools import count
 from pathlib import Path
 
 import pytest
+from json_lines import write_lines
 
 from capkit.checks import response_findings
 from capkit.config import Config
@@ -126,7 +126,7 @@ def tempting(tmp_path_factory):
     headers = {"anthropic-beta": "interleaved-thinking-2025-05-14"}
     rows = [{"request": body | {"stream": n % 2 == 1}, "headers": headers} for n in range(6) for body in bodies(n)]
     path = Path(tmp_path_factory.mktemp("sample"), "tempting.jsonl")
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    write_lines(path, rows)
     return path
 
 

@@ -1,10 +1,10 @@
 """The gate from recorded calls to verdict: planted changes, harmless ones, logs and run folders."""
 
-import json
 import random
 from pathlib import Path
 
 import pytest
+from json_lines import read_lines
 from support_workflow import APPROVAL, CONTRACT, DOCUMENTS, POLICY, capkit, codes, post, request, write
 
 from capkit.apis.translate import translate
@@ -275,7 +275,7 @@ def test_tokens_that_the_request_does_not_hold_still_point_at_the_route():
 
 
 def edited(change):
-    rows = [json.loads(line) for line in Path("calls.jsonl").read_text(encoding="utf-8").splitlines()]
+    rows = read_lines("calls.jsonl")
     return write("edited.jsonl", *(change(rows) or rows))
 
 
@@ -354,8 +354,7 @@ def test_capkits_own_prices_are_pinned_and_a_change_in_them_is_seen(provider):
 
 
 def test_real_captures_of_a_hoisted_system_message_point_at_the_route(shared_data):
-    with open(shared_data / "gateways" / "live-llama-late-system.jsonl", encoding="utf-8") as lines:
-        captures = [json.loads(line) for line in lines]
+    captures = read_lines(shared_data / "gateways" / "live-llama-late-system.jsonl")
 
     def log(gateway):
         mine = [row for row in captures if gateway in row["route"]]

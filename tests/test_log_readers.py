@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from json_lines import as_lines, read_lines
 
 from capkit.errors import CapkitError
 from capkit.logs import BROKEN, NOT_A_CALL, REPEATED, entry, read_logs
@@ -27,7 +28,7 @@ ISO, EPOCH_S = "2027-01-15T08:00:00Z", 1_800_000_000
 def write(*entries, name="log.jsonl"):
     path = Path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
-    data = "".join(json.dumps(item) + "\n" for item in entries).encode()
+    data = as_lines(entries).encode()
     path.write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     return path
 
@@ -247,7 +248,7 @@ def test_har_keeps_no_credential():
 )
 def test_litellm_requests_are_what_the_client_sent_or_are_refused(log, problems):
     """The fixtures are what LiteLLM 1.108.22 logged for the requests in litellm_sent.jsonl."""
-    sent = [json.loads(line) for line in (FIXTURES / "litellm_sent.jsonl").read_text(encoding="utf-8").splitlines()]
+    sent = read_lines(FIXTURES / "litellm_sent.jsonl")
     calls = list(read_logs(FIXTURES / f"{log}.jsonl.gz"))
     assert Counter(call.problem for call in calls if call.problem) == problems
     for call, client in zip(calls, sent, strict=True):
@@ -324,7 +325,7 @@ def test_a_derived_workload_survives_what_varies_in_a_prompt():
 
 def test_every_recorded_request_reads_back_whole(shared_data):
     path = shared_data / "recorded" / "exchanges.jsonl"
-    recorded = [json.loads(line) for line in path.read_bytes().splitlines()]
+    recorded = read_lines(path)
     calls = {int(call.where.rpartition(" ")[2]): call for call in read_logs(path)}
     for line, row in enumerate(recorded, 1):
         if row["api"] in ("messages", "chat", "responses") and row["status"] == 200:

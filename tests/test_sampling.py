@@ -1,5 +1,4 @@
 import csv
-import json
 import os
 import tomllib
 from collections import Counter, defaultdict
@@ -7,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from json_lines import write_lines
 
 from capkit.cli import main
 from capkit.examples import example
@@ -25,8 +25,7 @@ def call(number, workload="support", **fields):
 
 
 def write(entries, name="log.jsonl"):
-    Path(name).write_text("".join(json.dumps(entry) + "\n" for entry in entries), encoding="utf-8")
-    return name
+    return write_lines(name, entries)
 
 
 def run(*arguments):

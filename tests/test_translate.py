@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from json_lines import read_lines
 
 from capkit.apis.translate import Untranslatable, translate
 from capkit.config import Config, Route
@@ -257,8 +258,7 @@ def test_junk_anywhere_is_translated_or_refused(direction, place, junk):
 
 
 def recorded(shared_data, *apis):
-    with open(shared_data / "recorded" / "exchanges.jsonl", encoding="utf-8") as lines:
-        return [row for row in map(json.loads, lines) if row["api"] in apis]
+    return [row for row in read_lines(shared_data / "recorded" / "exchanges.jsonl") if row["api"] in apis]
 
 
 def test_every_recorded_request_loads_and_is_translated_or_refused(shared_data):
@@ -310,8 +310,7 @@ def test_recorded_messages_requests_survive_the_round_trip_but_for_what_is_liste
 
 def test_translation_spells_requests_as_the_real_gateway_was_sent_them(shared_data):
     def bodies(name):
-        with open(shared_data / "gateways" / f"{name}.anthropic.jsonl", encoding="utf-8") as lines:
-            rows = [row for row in map(json.loads, lines) if not row["stream"]]
+        rows = [row for row in read_lines(shared_data / "gateways" / f"{name}.anthropic.jsonl") if not row["stream"]]
         return {row["case"]: row["client_request"]["body"] | {"model": "m"} for row in rows}
 
     messages, chat = bodies("direct.messages"), bodies("litellm.chat")

@@ -1,10 +1,10 @@
 import csv
-import json
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from json_lines import read_lines
 
 from capkit import CapkitError, cache_writes
 from capkit.cache.prefixes import PrefixCache
@@ -146,9 +146,7 @@ def test_every_reference_value_of_the_real_traces(shared_data):
     with open(folder / "cache_reference_values.csv", encoding="utf-8") as file:
         references = [row for row in csv.DictReader(file) if row["at_expiry"] == "miss"]
     traces = {
-        name: read_arrivals(folder / name)
-        if name.endswith("csv")
-        else list(map(json.loads, (folder / name).read_bytes().splitlines()))
+        name: read_arrivals(folder / name) if name.endswith("csv") else read_lines(folder / name)
         for name in {row["trace"] for row in references}
     }
     for row in references:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from capkit.apis.answers import read_answer
-from capkit.apis.http import is_credential, replayable_headers
+from capkit.apis.http import MASK, is_credential, replayable_headers
 from capkit.apis.names import DOCUMENT_TYPES, IMAGE_TYPES
 from capkit.apis.prompt import Block, prompt_blocks
 from capkit.apis.requests import Body, model_of, output_limit
@@ -172,7 +172,7 @@ def comparable_headers(sent: Asked, arrived: Asked) -> tuple[dict[str, str], dic
         for side in (sent, arrived)
     )
     added = arrived.headers.keys() - sent.headers.keys() - replayable_headers(arrived.headers).keys()
-    return before, after | {n: "***" for n in sorted(added) if not (_ROUTINE_HEADER.fullmatch(n) or is_credential(n))}
+    return before, after | {n: MASK for n in sorted(added) if not (_ROUTINE_HEADER.fullmatch(n) or is_credential(n))}
 
 
 def block_order(body: Body) -> list[str]:

@@ -7,6 +7,8 @@ from typing import Any
 
 ENDPOINTS = {"messages": "/v1/messages", "chat": "/chat/completions", "responses": "/responses"}
 
+MASK = "***"  # in place of a value that may be secret
+
 _CREDENTIAL = re.compile(r"auth|key$|token$|secret|cookie|passw|signature|credential|x-portkey-config")
 _RECORDED = re.compile(r"(anthropic|openai)-(version|beta)")
 _USEFUL = re.compile(
@@ -35,9 +37,13 @@ def replayable_headers(headers: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def useful_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """The response headers that tell of identity, retries, caching or cost, named in lower case."""
+    return {name.lower(): value for name, value in headers.items() if _is_useful(name.lower())}
+
+
 @lru_cache(maxsize=1024)
-def is_useful_header(name: str) -> bool:
-    """Whether a response header, named in lower case, tells of identity, retries, caching or cost."""
+def _is_useful(name: str) -> bool:
     return bool(_USEFUL.fullmatch(name)) and not is_credential(name) and not name.endswith("api-base")
 
 

@@ -156,7 +156,7 @@ def _output_verdicts(group: list[Seen], sources: Sources) -> Iterator[Verdict]:
                     _DISTRUST,
                     odd,
                     f" The typical ratio is {median(ratio for ratio, _ in found):.1f}."
-                    + " It may instead reason at another level." * thought,
+                    + (" It may instead reason at another level." if thought else ""),
                 )
 
 

@@ -52,7 +52,7 @@ def delivery_verdicts(calls: list[Seen], works_elsewhere: bool) -> Iterator[Verd
         asked = [call for call in group if call.ask.size and not (uncarried and call.uncarried)]
         for verdict in (*_unreported(asked), *_failures(asked, works_elsewhere)):
             shared = any(call.shares_cache and call.baseline and call.time_s for call in verdict.calls)
-            yield verdict._replace(detail=verdict.detail + _UNTAGGED * shared)
+            yield verdict._replace(detail=verdict.detail + (_UNTAGGED if shared else ""))
 
 
 def break_verdicts(calls: list[Seen]) -> Iterator[Verdict]:

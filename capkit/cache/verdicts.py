@@ -39,7 +39,9 @@ def to_findings(
         contrast = len(calls) > 2 and any(c.stream not in modes and c.workload in workloads for c in candidates)
         stream = next(iter(modes)) if contrast else None
         of = max(len(calls), sum(stream in (None, call.stream) for call in first_pass(candidates)))
-        scope = [calls[0].model] * several_models + [["unstreamed", "streamed"][bool(stream)]] * (stream is not None)
+        scope = [calls[0].model] if several_models else []
+        if stream is not None:
+            scope.append("streamed" if stream else "unstreamed")
         message = whole.message.format(count=f"{len(calls):,}", of=f"{of:,}")
         if whole.code == "cache_partial" and (short := [call for call in calls if call.lost_tokens]):
             read, due = fmean(call.read for call in short), fmean(call.due_tokens for call in short)
@@ -62,3 +64,8 @@ def to_findings(
             )
         )
     return findings
+
+
+def calls_with(code: str, verdicts: list[Verdict]) -> list[Seen]:
+    """The calls that show a verdict of this kind."""
+    return [call for verdict in verdicts if verdict.code == code for call in verdict.calls]

@@ -19,7 +19,7 @@ def model_fields(contract: Contract, requested: set[str], resolved: set[str]) ->
             return name
         if any(same_model(name, asked) for asked in shown):
             return model_name(name)
-        return known_model(name) or digest(listed_family(name) or "unlisted", name)[:-8]
+        return known_model(name) or digest(listed_family(name) or "unlisted", name, digits=8)
 
     def family(name: str) -> str:
         named = family_of(name) == family_of(contract.resolved_model_family or "")

@@ -12,6 +12,7 @@ from capkit.cost.layers import Layers
 from capkit.cost.profiles import Floats, Profile
 
 BUCKETS = ("input", "cache_read", "cache_write", "cache_write_1h", "output")
+INPUT, READ, WRITE, LONG_WRITE, OUTPUT = range(len(BUCKETS))  # their columns
 PARTS = ("cache delivery", "cache lifetime", "extra input", "rates and fees")
 
 
@@ -66,9 +67,8 @@ class CostModel:
         buckets = np.column_stack(
             [profile.input - reads - writes, reads, writes - long_writes, long_writes, profile.output]
         )
-        usd = np.where(
-            np.abs(buckets) < 1e-6, 0.0, buckets * profile.prices
-        )  # a rate that is not needed may be unknown
+        # A rate that is not needed may be unknown.
+        usd = np.where(np.abs(buckets) < 1e-6, 0.0, buckets * profile.prices)
         return Expected(buckets, usd, usd.sum(axis=1) + profile.per_call_usd, missed)
 
     def gap_parts(self, baseline: Profile, route: Profile) -> dict[str, Floats]:

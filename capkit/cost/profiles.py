@@ -8,11 +8,12 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from capkit.apis.caching import TEMPLATE_TOKENS
+from capkit.apis.usage import Usage
 from capkit.cache.calls import Seen, first_pass
 from capkit.cache.outcomes import AS_BASELINE, FAILURES, MISSED, PARTLY, UNREPORTED, delivers, hides_writes
 from capkit.cost.layers import Layers
 from capkit.groups import grouped
-from capkit.prices import token_prices
+from capkit.prices import Rates, token_prices
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -42,7 +43,8 @@ def route_profile(
     calls: list[Seen], layers: Layers, baseline: Profile | None, *, downgraded: set[int], caches: int
 ) -> Profile:
     """Profile one route. `downgraded` are the rows whose longer lifetime it shortens."""
-    table = np.full((len(layers.weights), 15), nan)
+    rows = len(layers.weights)
+    table, prices, per_call_usd = np.full((rows, 9), nan), np.full((rows, 5), nan), np.full(rows, nan)
     reusable = layers.sizes[:, -1].tolist()
     for by_model in grouped(calls, lambda call: call.model).values():
         hidden = hides_writes(by_model)
@@ -66,9 +68,7 @@ def route_profile(
                 )
                 read = min(read, max(ceiling, call.read))
                 written = min(written, max(0.0, ceiling - read))
-                price = token_prices(call.rates, total, reference.usage.premiums)
-                fee = call.rates.fee_factor
-                per_token = (price.input, price.read, price.write, price.long_write, price.output)
+                prices[call.row], per_call_usd[call.row] = _prices(call.rates, total, reference.usage)
                 table[call.row] = (
                     total,
                     reference.usage.output_tokens,
@@ -80,12 +80,10 @@ def route_profile(
                     _is_unreported(call),
                     # Some routes leave out a cold call's counters; its warm calls speak for it.
                     not call.warm_size and reports,
-                    *(nan if each is None else each * fee for each in per_token),
-                    (call.rates.request_usd + call.rates.search_usd * reference.usage.server_tool_uses) * fee,
                 )
-    total, output, readable, anew, anew_long, per_byte, pays_to_write, unknown, vouched = table.T[:9]
+    total, output, readable, anew, anew_long, per_byte, pays_to_write, unknown, vouched = table.T
     unreported = unknown == 1
-    honours_long = np.ones(len(table), dtype=bool)
+    honours_long = np.ones(rows, dtype=bool)
     honours_long[list(downgraded)] = False
     if baseline:
         readable = np.where(unreported, np.minimum(baseline.readable, total), readable)
@@ -94,9 +92,19 @@ def route_profile(
         readable = np.where(unreported, np.minimum(layers.sizes[:, -1] * per_byte, total), readable)
     anew = np.minimum(anew, total - readable)
     return Profile(
-        total, output, readable, anew, anew_long, per_byte, pays_to_write == 1, honours_long,
-        unreported & (vouched != 1), table[:, 9:14], table[:, 14], caches,
-    )  # fmt: skip
+        input=total,
+        output=output,
+        readable=readable,
+        anew=anew,
+        anew_long=anew_long,
+        per_byte=per_byte,
+        pays_to_write=pays_to_write == 1,
+        honours_long=honours_long,
+        unreported=unreported & (vouched != 1),
+        prices=prices,
+        per_call_usd=per_call_usd,
+        caches=caches,
+    )
 
 
 def cancel_luck(by_route: dict[str, list[Seen]], faulted: set[tuple[str, str, str]]) -> None:
@@ -120,6 +128,14 @@ def cancel_luck(by_route: dict[str, list[Seen]], faulted: set[tuple[str, str, st
             for call, base in missed + spared:
                 if (base.route, base.model, base.workload) not in faulted:
                     call.priced_like = base
+
+
+def _prices(rates: Rates, input_tokens: int, usage: Usage) -> tuple[list[float], float]:
+    """A row's `prices` and `per_call_usd`."""
+    price, fee = token_prices(rates, input_tokens, usage.premiums), rates.fee_factor
+    per_token = (price.input, price.read, price.write, price.long_write, price.output)
+    per_call_usd = rates.request_usd + rates.search_usd * usage.server_tool_uses
+    return [nan if each is None else each * fee for each in per_token], per_call_usd * fee
 
 
 def _cold_starts(group: list[Seen]) -> set[int]:
@@ -205,8 +221,6 @@ def _when_warm(
 def _long_share(call: Seen, reusable: float) -> float:
     """The share of what a call writes beyond its reusable layers that asked for the longer lifetime."""
     ask = call.ask
-    return (
-        max(0.0, ask.long_size - reusable) / (ask.size - reusable)
-        if ask.size > reusable
-        else float(ask.long_size >= ask.size > 0)
-    )
+    if ask.size > reusable:
+        return max(0.0, ask.long_size - reusable) / (ask.size - reusable)
+    return float(ask.long_size >= ask.size > 0)

@@ -13,11 +13,11 @@ from capkit.cache.delivery import break_verdicts, scattered_over
 from capkit.cache.judge import judge
 from capkit.cache.outcomes import delivers
 from capkit.cache.replayed import observe
-from capkit.cache.verdicts import Verdict, to_findings
+from capkit.cache.verdicts import Verdict, calls_with, to_findings
 from capkit.config import Config
 from capkit.cost.demand import Clock, Demand, read_demand
 from capkit.cost.layers import find_layers
-from capkit.cost.model import BUCKETS, CostModel
+from capkit.cost.model import BUCKETS, INPUT, READ, WRITE, CostModel
 from capkit.cost.profiles import Flags, Profile, cancel_luck, route_profile
 from capkit.cost.totals import Priced, figures, price_route
 from capkit.findings import Finding, rank
@@ -106,19 +106,19 @@ def _price_routes(
     baseline: Profile | None = None
     for name, found in calls.items():
         judged = [verdict for (route, _), some in verdicts.items() if route == name for verdict in some]
-
-        def rows_with(code: str, judged: list[Verdict] = judged) -> set[int]:
-            return {call.row for verdict in judged if verdict.code == code for call in verdict.calls}
-
         caches = model.demand.traffic.caches_on(name)
-        if caches == 1 and baseline and rows_with("cache_partial"):
+        if caches == 1 and baseline and _rows_with("cache_partial", judged):
             caches = scattered_over(found)
         profile = route_profile(
-            found, model.layers, baseline, downgraded=rows_with("cache_ttl_downgraded"), caches=caches
+            found, model.layers, baseline, downgraded=_rows_with("cache_ttl_downgraded", judged), caches=caches
         )
         baseline = baseline or profile
-        priced[name] = price_route(model, profile, baseline, strata, rows_with("cache_ttl_unverified"))
+        priced[name] = price_route(model, profile, baseline, strata, _rows_with("cache_ttl_unverified", judged))
     return priced
+
+
+def _rows_with(code: str, verdicts: list[Verdict]) -> set[int]:
+    return {call.row for call in calls_with(code, verdicts)}
 
 
 def _pricer(
@@ -139,8 +139,8 @@ def _pricer(
         elif verdict.code == "cache_prefix_changed":  # what one stable prefix for each workload would save
             broken = {call.row: call for call in verdict.calls}
             lost = [_readable_if_stable(model, broken[row]) if row in broken else 0 for row in rows]
-            missed_price = np.where(route.profile.pays_to_write[rows], prices[:, 2], prices[:, 0])
-            each_usd = np.array(lost) * (missed_price - prices[:, 1])
+            missed_price = np.where(route.profile.pays_to_write[rows], prices[:, WRITE], prices[:, INPUT])
+            each_usd = np.array(lost) * (missed_price - prices[:, READ])
         elif verdict.code in _PART_OF and not is_baseline:
             each_usd = route.parts[_PART_OF[verdict.code]][rows]
         else:

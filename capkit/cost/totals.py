@@ -71,15 +71,14 @@ def figures(model: CostModel, route: Priced, baseline: Priced, rows: Flags) -> d
         for name in ("uncached", "downgraded"):
             costs[name] = base_cost + gaps[name]
     error = _sampling_error(route.gaps, weights, route.strata)
-    swing = abs(costs["uncached"] - base_cost - gap) + abs(
-        float(base_weights @ baseline.other_costs["uncached"]) - base_cost
-    )
+    base_swing = float(base_weights @ baseline.other_costs["uncached"]) - base_cost
+    swing = abs(costs["uncached"] - base_cost - gap) + abs(base_swing)
     ranged = covered >= MOSTLY_COVERED
     known = ranged and swing <= NEGLIGIBLE * base_cost
     # Whether the route saves or loses can turn on reuse that the sample does not show.
     gap_known = known and not (gap < 0 and gaps["reused"] > NEGLIGIBLE * base_cost)
     if baseline.profile.unreported[rows].any() and route is not baseline:
-        gaps["baseline uncached"] = gap - (float(base_weights @ baseline.other_costs["uncached"]) - base_cost)
+        gaps["baseline uncached"] = gap - base_swing
 
     def per(calls: float | None, usd: float, valid: bool = known) -> float | None:
         return round(calls * usd, 4) + 0.0 if calls is not None and valid else None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from capkit.cache.calls import Seen, first_pass
 from capkit.config.costs import RATE_NAMES
-from capkit.cost.model import PARTS, CostModel, Scenario, uncached
+from capkit.cost.model import INPUT, LONG_WRITE, OUTPUT, PARTS, READ, WRITE, CostModel, Scenario, uncached
 from capkit.cost.study import Study
 from capkit.cost.totals import Priced, mean
 from capkit.groups import grouped
@@ -37,19 +37,19 @@ def working(study: Study) -> pd.DataFrame:
             calls * mean(tokens, weights) / size if size else 0.0 for tokens in (readable - expected.missed, written)
         )
         read_usd, write_usd = (
-            calls * mean(usd, weights) for usd in (expected.usd[:, 1], written * _write_price(route))
+            calls * mean(usd, weights) for usd in (expected.usd[:, READ], written * _write_price(route))
         )
         total_usd = calls * mean(expected.total_usd, weights)
         plain = max(0.0, calls - reads - writes) if size else 0.0
-        plain_price = mean(prefix * prices[:, 0], weights)
-        output_usd = calls * mean(expected.usd[:, 4], weights)
+        plain_price = mean(prefix * prices[:, INPUT], weights)
+        output_usd = calls * mean(expected.usd[:, OUTPUT], weights)
         lines = {
             f"calls {period}" if demand.calls_per_day else "calls": calls,
             "input tokens a call": mean(route.profile.input, weights),
             "of which the reusable prefix": size,
             "USD for the prefix, uncached": plain_price,
-            "USD for the prefix, read": read_usd / reads if reads else mean(prefix * prices[:, 1], weights),
-            "USD for the prefix, written": write_usd / writes if writes else mean(prefix * prices[:, 2], weights),
+            "USD for the prefix, read": read_usd / reads if reads else mean(prefix * prices[:, READ], weights),
+            "USD for the prefix, written": write_usd / writes if writes else mean(prefix * prices[:, WRITE], weights),
             f"writes {period}": writes,
             f"reads {period}": reads,
             f"uncached sends {period}": plain,
@@ -180,5 +180,5 @@ def _source(rates: Rates | None) -> str:
 
 def _write_price(route: Priced) -> np.ndarray:
     """Each row's mean price for a written token, over both lifetimes."""
-    tokens, usd = (values[:, 2] + values[:, 3] for values in (route.expected.tokens, route.expected.usd))
+    tokens, usd = (values[:, WRITE] + values[:, LONG_WRITE] for values in (route.expected.tokens, route.expected.usd))
     return np.divide(usd, tokens, out=np.zeros_like(usd), where=tokens > 0)

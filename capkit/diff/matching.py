@@ -7,7 +7,7 @@ import msgspec
 
 from capkit.apis.correspondences import BLOCK_LISTS, answer_label
 from capkit.diff.shapes import Node, Shape
-from capkit.diff.structure import Seen, structural_changes
+from capkit.diff.structure import KnownChanges, structural_changes
 
 SIGNATURE_ROLES = ("signature", "redacted", "encrypted")
 # Where else a value may go, in an API that has no place of the same role.
@@ -45,7 +45,7 @@ class Match(msgspec.Struct, frozen=True):
     fresh: list[Node]
 
 
-def match_shapes(before: Shape, after: Shape, requests: bool, seen: Seen) -> Match:
+def match_shapes(before: Shape, after: Shape, requests: bool, seen: KnownChanges) -> Match:
     """Compare the structures with DeepDiff, then follow what is missing through the table of correspondences."""
     same_api = before.api == after.api
     gone: list[tuple[str, Node, Node]] = []  # the change, the leaf, and the outermost place that went with it

@@ -7,13 +7,15 @@ from deepdiff import DeepDiff
 
 from capkit.diff.shapes import Node, Shape
 
-Seen = dict[tuple[str, str, str], str]  # DeepDiff's name for a change, by the slot and its form on each side
+KnownChanges = dict[tuple[str, str, str], str]  # DeepDiff's name for a change, by the slot and its form on each side
 # One value of its own type for each form. An object that is compared whole is not walked, so it is no dict here.
 _STAND_INS: dict[str, Any] = {"{}": {}, "[]": [], "empty": None, "str": "", "number": 0, "bool": False}
 _STAND_INS |= {"dict": b"", "list": ()}
 
 
-def structural_changes(before: Shape, after: Shape, seen: Seen) -> Iterator[tuple[str, Node | None, Node | None]]:
+def structural_changes(
+    before: Shape, after: Shape, seen: KnownChanges
+) -> Iterator[tuple[str, Node | None, Node | None]]:
     """Yield DeepDiff's name for each difference of structure, with the place on each side."""
     keys = list(_differing(before.nodes[""], after.nodes[""], before, after))
     # Shapes that differ as wholes mostly differ place by place in ways already seen.

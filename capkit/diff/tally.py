@@ -11,7 +11,7 @@ from capkit.diff.following import follow
 from capkit.diff.hits import LIVE, SAME_CALL, SAME_TEXT, Group, Hit
 from capkit.diff.matching import match_shapes
 from capkit.diff.shapes import Shape, pair_ranks, shape_reader
-from capkit.diff.structure import Seen
+from capkit.diff.structure import KnownChanges
 from capkit.errors import CapkitError
 
 
@@ -29,7 +29,7 @@ def tally_pairs(pairs: Iterable[tuple[Any, Any]], requests: bool, trust_ids: boo
     groups = _grouped(pairs, requests, trust_ids)
     hits: dict[tuple[str, str, str, str, str], list[Hit]] = defaultdict(list)
     possible: dict[str, int] = defaultdict(int)
-    seen: Seen = {}
+    seen: KnownChanges = {}
     sizes: Counter[Shape] = Counter()
     for group in groups:
         group.before, group.after = (_columns(side, len(group.pairs)) for side in (group.before, group.after))

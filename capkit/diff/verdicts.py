@@ -47,7 +47,7 @@ def judge(tally: Tally, noise: Noise) -> Iterator[Line]:
         elif event == "retyped":
             yield _retyped(hits, tally, noise)
         elif event == "reordered":
-            yield _reordered(hits, tally, noise)
+            yield _reordered(hits, noise)
         else:
             yield _unmatched(hits, event, note, tally, noise, sides)
     flows = ending_flows(tally, noise.again)
@@ -114,7 +114,7 @@ def _type_names(hit: Hit) -> Iterator[str]:
         yield node.type_name if node and node.type_name != "number" else type(column[0]).__name__
 
 
-def _reordered(hits: list[Hit], tally: Tally, noise: Noise) -> Line:
+def _reordered(hits: list[Hit], noise: Noise) -> Line:
     """Judge blocks that come in another order. A model orders parallel calls as it pleases."""
     step = hits[0].step
     if one_answer(hits):

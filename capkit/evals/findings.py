@@ -98,8 +98,8 @@ def _worse(route: str, pairs: pd.DataFrame, workloads: dict[str, Gap], rule: Rul
     beyond_margin = rule is not None and any(outcome(each, rule.margin_points / 100) == "failed" for each in judged)
     chances = routes * (len(workloads) if confined else 1)  # each is one more chance to look bad by luck
     certain = beyond_margin or (gap_over(tasks, 1 - DOUBT / chances).high or 0) < 0
-    message = (
-        f"The pass rate is {-100 * gap.mean:.1f} points below the baseline's" + f" in {', '.join(below)}" * confined
+    message = f"The pass rate is {-100 * gap.mean:.1f} points below the baseline's" + (
+        f" in {', '.join(below)}" if confined else ""
     )
     remedy = "Read the tasks that flipped, and look in the replay for settings or content that the route drops."
     worse = tasks[tasks["gap"] < 0].sort_values("gap", kind="stable")

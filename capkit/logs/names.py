@@ -27,9 +27,9 @@ _CALENDAR = frozenset(
 _SAME_WORKLOAD = 0.6  # the share of words that two openings have in common
 
 
-def digest(kind: str, text: str) -> str:
+def digest(kind: str, text: str, digits: int = 16) -> str:
     """A name that stands for a text without showing it."""
-    return f"{kind}-{xxh3_64_hexdigest(text.encode())}"
+    return f"{kind}-{xxh3_64_hexdigest(text.encode())[:digits]}"
 
 
 def shareable_id(given: Any, position: int) -> str:
@@ -42,7 +42,7 @@ def shareable_label(kind: str, given: str) -> str:
     """A short name as the log gave it; a sentence, an address or a number is replaced by its digest."""
     given = unicodedata.normalize("NFC", given)
     plain = len(given) <= 60 and _LABEL.fullmatch(given) and not re.search(r"\d{7}", given)
-    return given if plain and not sensitive_spans(given) else digest(kind, given)[:-8]
+    return given if plain and not sensitive_spans(given) else digest(kind, given, digits=8)
 
 
 @lru_cache(maxsize=1024)
@@ -81,7 +81,7 @@ class WorkloadNamer:
                 return name
         if len(known) == MAX_WORKLOADS_PER_MODEL:
             return f"{stem}-other"
-        known.append((words, digest(stem, " ".join(sorted(words)))[:-10]))
+        known.append((words, digest(stem, " ".join(sorted(words)), digits=6)))
         return known[-1][1]
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from capkit.apis.answers import Answer, read_answer
 from capkit.apis.asked import Asked, read_request
-from capkit.apis.http import default_headers, replayable_headers
+from capkit.apis.http import MASK, default_headers, replayable_headers
 from capkit.apis.requests import Body
 from capkit.apis.usage import Usage, read_usage
 from capkit.config.routes import FromEnv, Route
@@ -35,7 +35,7 @@ class Extras(Struct, frozen=True):
     def of(route: Route) -> "Extras":
         """Read them from a route."""
         given = {name: os.environ.get(v.env) if isinstance(v, FromEnv) else v for name, v in route.headers.items()}
-        return Extras({name.lower(): "***" for name in given} | replayable_headers(given), tuple(route.body))
+        return Extras({name.lower(): MASK for name in given} | replayable_headers(given), tuple(route.body))
 
     def read(self, api: str, body: Body, headers: dict[str, str]) -> Asked:
         """A request with a row's headers, as it leaves for this route."""

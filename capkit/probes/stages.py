@@ -45,7 +45,8 @@ def send_probes(
     manifest: Manifest, folder: Path, config: Config, watch: Watch = None, spent_usd: float = 0.0
 ) -> dict[str, Run]:
     """Send every stage, or as many as the cap allows, and return them by name."""
-    probes, wire, runs = manifest.probes, manifest.method == "wire", dict[str, Run]()
+    probes, wire = manifest.probes, manifest.method == "wire"
+    runs: dict[str, Run] = {}
     following = [
         p for p in probes if (p.then or p.later) and (p.wait_s < EXPIRY_WAIT_S or config.probe.wait_for_expiry)
     ]

@@ -16,7 +16,7 @@ import zstandard
 
 from capkit.apis.answers import read_answer
 from capkit.apis.asked import read_request
-from capkit.apis.http import is_credential, replayable_headers
+from capkit.apis.http import MASK, is_credential, replayable_headers
 from capkit.apis.streams import read_stream
 from capkit.apis.values import as_dict, parsed
 from capkit.errors import CapkitError
@@ -25,7 +25,6 @@ from capkit.probes.records import Upstream
 from capkit.runs import Call
 
 UPSTREAM = "upstream.jsonl.zst"
-MASK = "***"
 _STAMP = re.compile(rb"rcpt[0-9a-f]{16}")
 _SCRIPT = b"SANDBOX:"
 _RECENT = 2048  # answers; twice the most that can be in flight
@@ -108,14 +107,13 @@ class Recorder:
 
 def _masked(fields: dict[str, Any]) -> dict[str, Any]:
     """Blank credentials among a body's settings. Prompts and tools are in lists, and are left alone."""
-    return {
-        name: _masked(value)
-        if isinstance(value, dict) and name != "properties"
-        else MASK
-        if isinstance(value, str) and is_credential(name.replace("_", "-"))
-        else value
-        for name, value in fields.items()
-    }
+    masked = dict(fields)
+    for name, value in fields.items():
+        if isinstance(value, dict) and name != "properties":
+            masked[name] = _masked(value)
+        elif isinstance(value, str) and is_credential(name.replace("_", "-")):
+            masked[name] = MASK
+    return masked
 
 
 @contextmanager

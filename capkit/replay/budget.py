@@ -20,7 +20,7 @@ from capkit.apis.requests import (
 from capkit.apis.usage import Usage
 from capkit.errors import CapkitError
 from capkit.prices import Rates, cost_usd, worst_case_usd
-from capkit.replay.order import Job, Prompt
+from capkit.replay.order import Job, Overlap
 from capkit.runs.records import Call, PriceBook
 
 _ADDED_TOKENS = 1_000  # room for a provider's tool preamble and a gateway's own prompt
@@ -96,7 +96,7 @@ def require_prices(prices: PriceBook, paid_routes: list[str]) -> None:
                 )
 
 
-def expected_usd(jobs: list[Job], prompts: dict[str, Prompt], rates_of: Callable[[Job], Rates | None]) -> list[float]:
+def expected_usd(jobs: list[Job], prompts: dict[str, Overlap], rates_of: Callable[[Job], Rates | None]) -> list[float]:
     """A rough forecast: the spend if every shared prefix is read from the cache, and if none is."""
     groups: dict[int, tuple[Rates, list[Job]]] = {}
     for job in jobs:

@@ -82,7 +82,7 @@ def _repeated_ids(rows: list[Row], config: Config) -> set[str]:
     return set(in_turn[:count])
 
 
-class Prompt(Struct):
+class Overlap(Struct):
     """What ordering and the spending forecast need to know of a row's prompt."""
 
     leader: str | None  # the first earlier row that shares its longest shared prefix
@@ -90,7 +90,7 @@ class Prompt(Struct):
     shared_bytes: int
 
 
-def link_jobs(jobs: list[Job], tagging: bool) -> dict[str, Prompt]:
+def link_jobs(jobs: list[Job], tagging: bool) -> dict[str, Overlap]:
     """Make each job wait for the first call of its prefix, the turn before it, and its own earlier run.
 
     Only the jobs given count, so after a resume each prefix is written once again before the rest read it.
@@ -117,11 +117,11 @@ def link_jobs(jobs: list[Job], tagging: bool) -> dict[str, Prompt]:
     return prompts
 
 
-def _prompts(rows: list[Row], tagging: bool) -> dict[str, Prompt]:
+def _prompts(rows: list[Row], tagging: bool) -> dict[str, Overlap]:
     first_with: dict[int, str] = {}
     prompts = {}
     for row in rows:
-        prompt = prompts[row.id] = Prompt(None, 0, 0)
+        prompt = prompts[row.id] = Overlap(None, 0, 0)
         blocks = prompt_blocks(row.api, row.request)
         # An unmarked row writes no entry for a marked one, nor a tagged row for one that goes untagged.
         marked, untagged = any(block.ttl_s for block in blocks), tagging and has_signed_reasoning(row.request)

@@ -58,7 +58,6 @@ def send(
     runs: int = 1,
     repeat: bool = True,
     tag: bool = True,
-    nonce: str | None = None,
     spent_usd: float = 0.0,
     notes: dict[str, Any] | None = None,
     watch: Callable[[Call], None] | None = None,
@@ -67,9 +66,9 @@ def send(
 ) -> Run:
     """Send each row down each route `runs` times, and return the run. Calls already in `run_dir` are not sent again.
 
-    `repeat` sends a seeded subset twice. `tag` keeps the routes' caches apart, and `nonce` fixes the tags across
-    several sends. `spent_usd` is earlier spend under the same cap. `notes` go into the plan. `watch` sees each call,
-    and stops the run by raising. With `expect_errors`, a route that fails every call does not stop it.
+    `repeat` sends a seeded subset twice. `tag` keeps the routes' caches apart. `spent_usd` is earlier spend under the
+    same cap. `notes` go into the plan. `watch` sees each call, and stops the run by raising. With `expect_errors`,
+    a route that fails every call does not stop it.
     `quiet` leaves out the opening and closing lines, for a caller that prints its own.
     """
     sample = rows if isinstance(rows, Sample) else Sample(rows, "", "", Path())
@@ -94,7 +93,7 @@ def send(
         jobs = plan_jobs(found.rows, config, runs, repeat)
         settings = {name: getattr(config.replay, name) for name in _SHAPING_SETTINGS}
         plan = Plan(
-            nonce=nonce or secrets.token_hex(8),
+            nonce=secrets.token_hex(8),
             rows_sha256=rows_sha256(rows),
             routes={name: route_info(route, config) for name, route in config.routes.items()},
             settings=settings | {"runs": runs, "repeat": repeat, "tag": tag},
@@ -215,11 +214,11 @@ def _sitting(
     tagging = run.plan.settings["tag"] and config.replay.isolate_caches
     low_usd, high_usd = expected_usd(jobs, link_jobs(jobs, tagging), rates_of)
     announce = (lambda _: None) if quiet else tell
+    where = " to the sandbox (simulated: nothing is charged)" if free else ""
+    cap = f"; the cap is USD {cap_usd:,.2f}, of which USD {spent_usd:,.2f} is used" if cap_usd < math.inf else ""
     announce(
-        f"Sending {len(jobs):,} calls{' to the sandbox (simulated: nothing is charged)' * free}. Expected spend: about "
-        f"USD {low_usd:,.2f} if shared prefixes are cached, USD {high_usd:,.2f} if not"
-        + f"; the cap is USD {cap_usd:,.2f}, of which USD {spent_usd:,.2f} is used" * (cap_usd < math.inf)
-        + f".\nIf this run is interrupted, resume it with:\n  {resume}"
+        f"Sending {len(jobs):,} calls{where}. Expected spend: about USD {low_usd:,.2f} if shared prefixes are cached, "
+        f"USD {high_usd:,.2f} if not{cap}.\nIf this run is interrupted, resume it with:\n  {resume}"
     )
     tags = {name: route_tag(run.plan.nonce, name) for name in config.routes if tagging}
     budget = Budget(cap_usd, spent_usd, lambda amount: writer.note(Entry(usd=amount)))

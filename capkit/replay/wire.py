@@ -20,7 +20,14 @@ import orjson
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capkit.apis.http import default_headers, is_credential, is_sendable, is_useful_header, key_header
+from capkit.apis.http import (
+    MASK,
+    default_headers,
+    is_credential,
+    is_sendable,
+    key_header,
+    useful_headers,
+)
 from capkit.config import Replay, Route, load_function
 from capkit.config.routes import FromEnv
 from capkit.errors import CapkitError
@@ -181,7 +188,7 @@ async def _post(
 ) -> None:
     # An unstreamed answer is silent until it is complete, so only a stream can stall.
     timeout = aiohttp.ClientTimeout(
-        sock_connect=session.timeout.sock_connect, sock_read=stall_s * exchange.stream or None
+        sock_connect=session.timeout.sock_connect, sock_read=stall_s if exchange.stream else None
     )
     # Redirects are never followed: the key would go with them.
     async with session.post(
@@ -192,11 +199,8 @@ async def _post(
             while chunk := await response.content.readany():
                 reply.add(chunk)
         finally:
-            exchange.headers = {
-                name.lower(): value.encode(errors="replace").decode()
-                for name, value in response.headers.items()
-                if is_useful_header(name.lower())
-            }
+            useful = useful_headers(response.headers).items()
+            exchange.headers = {name: value.encode(errors="replace").decode() for name, value in useful}
 
 
 def _connection_problem(error: Exception) -> str:
@@ -248,8 +252,7 @@ async def _call(
         )
         if isinstance(status, int) and status >= 400:
             exchange.status = status
-            given = getattr(response, "headers", None) or aws.get("HTTPHeaders", {})
-            exchange.headers = {name.lower(): value for name, value in given.items() if is_useful_header(name.lower())}
+            exchange.headers = useful_headers(getattr(response, "headers", None) or aws.get("HTTPHeaders", {}))
         else:
             exchange.failure = "function_raised"
 
@@ -273,7 +276,7 @@ def _keep(exchange: Exchange, reply: _Reply, secrets: tuple[str, ...]) -> None:
         exchange.failure = exchange.failure or "invalid_utf8"
     for secret in secrets:
         text = text.replace(secret, "*" * len(secret))
-        exchange.headers = {name: value.replace(secret, "***") for name, value in exchange.headers.items()}
+        exchange.headers = {name: value.replace(secret, MASK) for name, value in exchange.headers.items()}
     exchange.text = text
     timed = len(pieces) == len(reply.times_s) and (exchange.stream or len(pieces) > 1)
     exchange.chunk_ends = list(accumulate(map(len, pieces))) if timed else []

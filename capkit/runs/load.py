@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from capkit.apis.answers import read_answer
 from capkit.apis.requests import Body, is_streamed, model_of
 from capkit.errors import CapkitError
-from capkit.files import Record, StrPath, read_record
+from capkit.files import Stored, StrPath, read_record
 from capkit.runs.folder import BODIES, CALLS, JOURNAL, PLAN, ROWS
 from capkit.runs.records import Call, CallKey, Entry, Exchange, Plan, PriceBook, RouteInfo, Spans, read_call
 from capkit.sample import Row, with_shared_parts
@@ -183,7 +183,7 @@ def _exchange_at(folder: Path, offset: int) -> Exchange:
         return msgspec.json.decode(file.readline(), type=Exchange)
 
 
-def _records(path: Path, kind: type[Record]) -> Iterator[tuple[int, Record]]:
+def _records(path: Path, kind: type[Stored]) -> Iterator[tuple[int, Stored]]:
     """Yield (offset, record), skipping lines that a crash or a full disk tore."""
     if not path.exists():
         return

@@ -38,14 +38,14 @@ def serve_provider(
 
 
 @contextmanager
-def serve_gateway(upstream_url: str, faults: Iterable[str] = (), port: int = 0) -> Iterator[Gateway]:
+def serve_gateway(upstream_url: str, faults: Iterable[str] = ()) -> Iterator[Gateway]:
     """Serve the gateway in front of the Messages API at `upstream_url`, with those switches on."""
     on = frozenset(faults)
     try:
         check_faults(on)
     except ValueError as error:
         raise CapkitError(f"The sandbox was given an {error}") from None
-    with in_background(gateway(upstream_url, on, LOOPBACK, port, native=False)) as url:
+    with in_background(gateway(upstream_url, on, LOOPBACK, 0, native=False)) as url:
         yield Gateway(url)
 
 

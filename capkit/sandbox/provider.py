@@ -10,7 +10,7 @@ import msgspec
 import orjson
 from aiohttp import web
 
-from capkit.apis.http import is_credential
+from capkit.apis.http import MASK, is_credential
 from capkit.sandbox import model
 from capkit.sandbox.caching import PromptCache, Visit, caches_automatically
 from capkit.sandbox.errors import MALFORMED, Json, Refused
@@ -26,7 +26,6 @@ PIECE_S = 0.003
 _FAILURES = {"400": (400, "Bad request"), "429": (429, "Rate limit exceeded"), "529": (529, "Overloaded")}
 _MIDWAY_ERROR = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
 _MAYBE_SECRET = re.compile("key|token", re.IGNORECASE)
-MASK = "***"
 
 
 class Exchange(msgspec.Struct, frozen=True):

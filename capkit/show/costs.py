@@ -58,7 +58,7 @@ def causes(by_route: Calls) -> None:
     totals = frame.groupby("cause")["calls"].sum().sort_values(ascending=False)
     reasons = "; ".join(f"{cause}, {calls:,}" for cause, calls in totals.items())
     say(f"{counted(int(totals.sum()), 'call')} missed the cache, first uses aside. By cause: {reasons}.")
-    table(frame.loc[:, (frame != "").any()].drop(columns=["route"] * (len(by_route) == 1)))
+    table(frame.loc[:, (frame != "").any()].drop(columns=["route"] if len(by_route) == 1 else []))
 
 
 def money_keys(study: Study) -> tuple[str, str, str]:
@@ -81,7 +81,7 @@ def gap_sentence(study: Study, route: str, brief: bool = False) -> str:
             "token counts on both routes."
         )
     low, high = map(usd, ends)
-    between = f"{low} to {high}" + ", where a minus is a saving" * ("-" in low)
+    between = f"{low} to {high}" + (", where a minus is a saving" if "-" in low else "")
     if gap is None and any(study.priced[name].profile.unreported.any() for name in (route, study.run.baseline)):
         return (
             f"The cost of `{route}` is unknown, because nothing reports what was cached. From fully cached to "
@@ -107,7 +107,7 @@ def working(study: Study) -> None:
         wait = f"{abs(later_ms):,} ms {'later' if later_ms > 0 else 'sooner'}" if later_ms else "just as soon"
         say(
             gap_sentence(study, route)
-            + f" Its answers typically start {wait} (median time to first token)." * (later_s is not None)
+            + (f" Its answers typically start {wait} (median time to first token)." if later_s is not None else "")
         )
     if all(figures["usd_per_1000_calls_range"] is None for figures in study.routes.values()):
         return

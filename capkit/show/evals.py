@@ -136,5 +136,5 @@ def _gap_sentence(route: str, each: Comparison, baseline: str) -> str:
     if wide.low is None or wide.high is None:
         return f"{route} and {baseline} have fewer than two answered tasks in common, so the gap is unknown."
     reading = "worse" if wide.high < 0 else "better" if wide.low > 0 else "not shown to differ"
-    among = f", or {points(wide.low)} to {points(wide.high)} allowing for the number of routes" * (wide != gap)
+    among = f", or {points(wide.low)} to {points(wide.high)} allowing for the number of routes" if wide != gap else ""
     return f"Over {gap.tasks:,} tasks that both answered, {route} is {reading}: the gap is {gap_text(gap)}{among}."

@@ -114,7 +114,7 @@ def findings_table(findings: Iterable[Finding]) -> None:
 
 
 def table(frame: "pd.DataFrame", formats: Mapping[str, Format] | None = None, missing: str = "unknown") -> None:
-    """Display a DataFrame. A format is a function, a template ("{:.1%}") or a bare spec (".1%")."""
+    """Display a DataFrame. A format is a function or a spec such as ".1%"."""
     if frame.empty:
         return
     frame = frame.reset_index(drop=not any(frame.index.names))
@@ -135,7 +135,7 @@ def table(frame: "pd.DataFrame", formats: Mapping[str, Format] | None = None, mi
 
 def _cell(value: Any, form: Format | None) -> str:
     if form is not None:
-        return form(value) if callable(form) else form.format(value) if "{" in form else format(value, form)
+        return form(value) if callable(form) else format(value, form)
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, Integral | float):
@@ -187,6 +187,8 @@ def run_facts(run: "Run") -> dict[str, str]:
     facts["Prices"] = "; ".join(sorted(sources)) or "unknown"
     if not plan.recorded:
         spent = "simulated, so nothing was charged" if run.simulated else f"costing at most {usd(run.spent_usd)}"
-        resumed = f", resumed {run.sittings - 1} times" if run.sittings > 2 else ", resumed once" * (run.sittings == 2)
+        resumed = (
+            f", resumed {run.sittings - 1} times" if run.sittings > 2 else ", resumed once" if run.sittings == 2 else ""
+        )
         facts["Calls"] = f"{len(run.calls):,} of {plan.calls:,} planned, {spent}{resumed}"
     return facts

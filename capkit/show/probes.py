@@ -42,7 +42,8 @@ def answer(probed: Probed) -> None:
     real = not all(route.simulated for route in manifest.routes.values())
     if probed.simulated and real:
         page.html(f'<p class="simulated">{escape(_STAND_IN.format(baseline))}</p>')
-    sentences, figures = [], dict[str, str]()
+    sentences = []
+    figures: dict[str, str] = {}
     for route in routes:
         states = _states(probed, route)
         total = states.total()

@@ -124,7 +124,11 @@ def capkits_doing(found: Investigation) -> None:
         "The responses were recorded, so capkit sent nothing."
         if run.plan.recorded
         else f"{tagged:,} of {counted(len(run.calls), 'call')} had a tag that keeps each route's cache apart."
-        + " The rest went untagged, so one route may have warmed the cache for another." * (tagged < len(run.calls)),
+        + (
+            " The rest went untagged, so one route may have warmed the cache for another."
+            if tagged < len(run.calls)
+            else ""
+        ),
         None if lines else "No row was skipped, and no field was dropped or added.",
     )
     page.table(pd.DataFrame(lines, columns=["route", "what capkit did", "rows"]))

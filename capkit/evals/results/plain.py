@@ -47,14 +47,13 @@ def read_rows(rows: Iterable[tuple[int, Any]], path: Path) -> pd.DataFrame:
                 f"{path}, line {line}: expected an object with `task_id` and `passed`. capkit also reads promptfoo's "
                 "JSON, Inspect's logs and lm-evaluation-harness's samples files."
             )
-        # A list or an object becomes a word that is neither a score nor the absence of an error.
-        records[line] = {"passed": None} | {
-            name: "nested"
-            if name in ("passed", "error") and row[key] and isinstance(row[key], list | dict)
-            else label(row[key])
-            for name, key in names.items()
-        }
+        records[line] = {"passed": None} | {name: _cell(name, row[key]) for name, key in names.items()}
     return _trials(pd.DataFrame(list(records.values()), index=list(records), dtype=object), path)
+
+
+def _cell(name: str, value: Any) -> str | None:
+    """A value as text. A list or an object becomes a word that is neither a score nor the absence of an error."""
+    return "nested" if name in ("passed", "error") and value and isinstance(value, list | dict) else label(value)
 
 
 def _trials(table: pd.DataFrame, path: Path) -> pd.DataFrame:
