@@ -83,7 +83,8 @@ def send(
     }
     if rows and all(row.responses for row in rows):
         run = recorded_run(rows, config)
-        with _opened(replace(run.plan, **source), rows, config, run_dir, recorded_models(run.calls)) as (run, _):
+        plan = replace(run.plan, **source)
+        with _opened(plan, rows, config, run_dir, recorded_models(run.calls), run.calls) as (run, _):
             return run
     if not config.routes and run_dir and (finished := _finished_real_run(Path(str(run_dir)), rows)):
         return finished
@@ -146,7 +147,12 @@ def _finished_real_run(folder: Path, rows: list[Row]) -> Run | None:
 
 @contextmanager
 def _opened(
-    plan: Plan, rows: list[Row], config: Config, run_dir: StrPath | None, models: dict[str, dict[str, str]]
+    plan: Plan,
+    rows: list[Row],
+    config: Config,
+    run_dir: StrPath | None,
+    models: dict[str, dict[str, str]],
+    recorded: list[Call] | None = None,
 ) -> Iterator[tuple[Run, Writer]]:
     """Lock the folder, and write the plan there or check it against the one that is."""
     paid_routes = [name for name, route in plan.routes.items() if not (route.simulated or plan.recorded)]
@@ -167,7 +173,7 @@ def _opened(
             _refuse_changes(folder, load_plan(folder), plan)
         else:
             writer.begin(plan, rows)
-        run = load_run(folder, rows)
+        run = assemble_run(folder, load_plan(folder), rows, recorded) if recorded else load_run(folder, rows)
         if run.prices_fingerprint != plan.prices_fingerprint:
             writer.note(Entry(prices=priced().prices, prices_fingerprint=plan.prices_fingerprint))
             run = assemble_run(folder, run.plan, rows, run.calls)

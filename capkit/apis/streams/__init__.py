@@ -8,8 +8,9 @@ import msgspec
 import orjson
 
 from capkit.apis.answers import is_error, response_api
-from capkit.apis.streams import chat, gemini, messages, responses
+from capkit.apis.streams import bedrock, chat, gemini, messages, responses
 from capkit.apis.streams.pieces import Assembled, Event, joined
+from capkit.apis.values import dicts
 from capkit.errors import CapkitError
 
 
@@ -26,7 +27,7 @@ def assemble_stream(text: str) -> dict[str, Any]:
     """Rebuild a stream's text into its API's unstreamed body. Fields that capkit does not know stay in."""
     if not isinstance(text, str) or not (body := read_stream(text).body):
         raise CapkitError(
-            "This is not a Messages, Chat Completions, Responses or Gemini stream. "
+            "This is not a Messages, Chat Completions, Responses, Gemini or Converse stream. "
             "Pass the response's text as it arrived, with its 'data:' lines."
         )
     return body
@@ -39,8 +40,8 @@ def read_stream(text: str) -> Stream:
     try:
         if isinstance(whole, dict):  # the route ignored the request to stream
             return Stream(_mended(whole), is_error(whole), True, [len(text)])
-        if isinstance(whole, list):  # Gemini without alt=sse
-            events, done = ([(chunk, len(text)) for chunk in whole if isinstance(chunk, dict)], False)
+        if isinstance(whole, list):  # Gemini without alt=sse, or Bedrock's events
+            events, done = [(bedrock.unframed(chunk), len(text)) for chunk in dicts(whole)], False
         else:
             events, done = _events(text)
         assemble = next((found for event, _ in events if (found := _assembler(event))), None)
@@ -66,6 +67,8 @@ def _assembler(event: dict[str, Any]) -> Callable[[list[Event]], Assembled] | No
         return chat.assemble
     if response_api(event) == "gemini":
         return gemini.assemble
+    if not bedrock.EVENTS.isdisjoint(event):
+        return bedrock.assemble
     return None
 
 
