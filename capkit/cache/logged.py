@@ -19,7 +19,7 @@ from capkit.logs import read_logs
 from capkit.logs.names import shareable_label, shown_model
 from capkit.prices import freeze_prices
 
-MAX_CALLS = 2_000_000  # about a kilobyte of memory each
+MAX_CALLS = 2_000_000  # about 2.5 KB of memory each
 
 
 class Observed(NamedTuple):
