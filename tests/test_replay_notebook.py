@@ -59,7 +59,8 @@ def test_init_then_the_one_command_then_the_report():
 
 def test_a_misspelt_parameter_is_an_error_and_its_report_says_so():
     capkit("init", ".")
-    assert papermill("-p", "smaple", "s.jsonl").returncode
+    done = papermill("-p", "smaple", "s.jsonl")
+    assert done.returncode and "no parameter `smaple`" in done.stderr, done.stderr
     assert not Path("runs").exists()
     assert "Did you mean `sample`?" in write_report("out.ipynb").read_text(encoding="utf-8")
 
