@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import orjson
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 from msgspec.structs import replace
 from xxhash import xxh3_128_intdigest
 
@@ -48,6 +48,11 @@ class Row(Struct, frozen=True):
     responses: dict[str, Any] = {}  # a recorded body or stream text per route; the first is the baseline
     weight: float = 1.0  # the production calls that this row stands for
     only_routes: tuple[str, ...] = ()  # empty: every route
+
+    def response(self, route: str) -> Any:
+        """The body or stream text recorded for a route, which `responses` may hold still encoded."""
+        held = self.responses.get(route)
+        return json.decode(held) if isinstance(held, Raw) else held
 
     def request_for(self, route: str) -> Body:
         """The request for a route, before any translation."""
@@ -160,6 +165,9 @@ def with_shared_parts(row: Row, pool: dict[int, Any]) -> Row:
     """Swap each large part of a row's requests for an equal one seen before, so that a prefix is held once."""
     for body in (row.request, *row.requests.values()):
         _share_children(body, pool)
+    for route, response in row.responses.items():
+        if isinstance(response, str) and not response.isascii():  # one emoji makes Python hold five bytes a letter
+            row.responses[route] = Raw(bytes(memoryview(json.encode(response))))
     return row
 
 

@@ -8,10 +8,11 @@ import pytest
 from answers import recorded
 from scripted import events, message, request_body
 
-from capkit import CapkitError, read_usage, send
+from capkit import CapkitError, load_run, read_sample, read_usage, send
 from capkit.apis.answers import read_answer
 from capkit.config import Config
 from capkit.runs import load, recorded_run
+from capkit.runs.folder import rows_sha256
 from capkit.sample import Row
 
 
@@ -88,6 +89,17 @@ def test_recorded_responses_are_read_once(monkeypatch):
     read, read_call = [], load.read_call
     monkeypatch.setattr(load, "read_call", lambda *given: read.append(given) or read_call(*given))
     assert len(send([row(direct=message(), gateway=message())], Config()).calls) == len(read) == 2
+
+
+def test_a_stream_outside_ascii_is_held_compactly_and_reads_the_same(tmp_path):
+    text = b"".join(events("naïve 🙂", *"abc" * 100)).decode()
+    line = {"id": "r", "request": request_body("q"), "responses": {"direct": text}}
+    (tmp_path / "s.jsonl").write_text(json.dumps(line), encoding="utf-8")
+    sample = read_sample("s.jsonl")
+    assert not isinstance(sample.rows[0].responses["direct"], str)
+    assert rows_sha256(sample.rows) == rows_sha256([row(direct=text)])
+    run = load_run(send(sample, Config()).path)
+    assert (run.raw(run.calls[0]), run.calls[0].body) == (text, call_of(text).body)
 
 
 def test_real_responses_fail_exactly_when_they_failed(shared_data):

@@ -91,7 +91,7 @@ class Run(Struct, frozen=True, dict=True):
     def raw(self, call: Call) -> str:
         """The response's text as it arrived. Private."""
         if self.path is None or call.offset is None:
-            return _response_text(call.row.responses.get(call.route, call.body))
+            return _response_text(call.row.response(call.route) or call.body)
         return _exchange_at(self.path, call.offset).text
 
 
@@ -155,7 +155,8 @@ def recorded_calls(rows: list[Row]) -> list[Call]:
     """The calls that rows with `responses` stand for."""
     calls = []
     for row in rows:
-        for route, response in row.responses.items():
+        for route in row.responses:
+            response = row.response(route)
             text = _response_text(response)
             request = row.request_for(route)
             stream = not text.lstrip().startswith("{") and (isinstance(response, str) or is_streamed(request))

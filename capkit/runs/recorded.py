@@ -33,7 +33,7 @@ def recorded_run(rows: list[Row], config: Config | None = None) -> Run:
 
 def _is_in_another_api(call: Call) -> bool:
     """Well-formed JSON or events that capkit cannot read may be a good answer, and are no evidence of a failure."""
-    response = call.row.responses[call.route]
+    response = call.row.response(call.route)
     is_events = isinstance(response, list) or (isinstance(response, str) and response.startswith(("data:", "event:")))
     return call.error == "not_an_answer" or (call.error == "invalid_json" and is_events)
 
