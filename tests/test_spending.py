@@ -185,6 +185,8 @@ def test_new_prices_in_the_config_reprice_a_finished_run_without_a_call(tmp_path
         {"mcp_servers": [{"type": "url", "url": "https://tools.example", "name": "t"}]},
         {"tools": [{"type": "mcp", "server_url": "https://tools.example"}]},
         {"conversation": "conv_1"},
+        {"fallbacks": [{"model": "claude-opus-4-8"}]},
+        {"tools": [{"type": "advisor_20260301", "name": "advisor", "model": "claude-opus-4-8"}]},
         {"tools": [{"type": "shell", "environment": {"type": "container_reference", "container_id": "cntr_1"}}]},
     ],
 )

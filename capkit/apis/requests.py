@@ -206,7 +206,7 @@ def features(body: Body) -> frozenset[str]:
 
 
 def side_effect(body: Body) -> str | None:
-    """Why sending this request again could act in the real world, if it could."""
+    """Why sending this request again could act in the real world or spend past the cap, if it could."""
     tools = dicts(body.get("tools"))
     if body.get("mcp_servers") or any(str(tool.get("type")).startswith("mcp") for tool in tools):
         return "lets the provider call a remote MCP server"
@@ -216,6 +216,8 @@ def side_effect(body: Body) -> str | None:
     containers += [as_dict(tool.get("environment")).get("container_id") for tool in tools]
     if any(isinstance(c, str) or (isinstance(c, dict) and c.get("id")) for c in containers):
         return "runs code in a stored container"
+    if body.get("fallbacks") or body.get("models") or any(tool.get("model") for tool in tools):
+        return "lets the provider call another model, at prices that the cap does not know"
     return None
 
 

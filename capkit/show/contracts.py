@@ -130,7 +130,9 @@ def steps(result: Check) -> None:
     ]
     page.table(pd.DataFrame(rows), {"ratio": ".1%", "baseline ratio": ".1%"})
     report = result.report
-    cost = f"Against the baseline, a month of this run's calls costs {usd(report.monthly_usd)} more. That assumes"
+    gap = report.monthly_usd or 0
+    change = f"{usd(abs(gap))} {'less' if gap < 0 else 'more'}"
+    cost = f"Against the baseline, a month of this run's calls costs {change}. That assumes"
     page.say(f"{'The monthly cost is unknown.' if report.monthly_usd is None else cost} {report.monthly_usd_basis}")
 
 
