@@ -51,6 +51,7 @@ class Sender:
         heapify(self._ready)
         self._active = 0
         self._wake, self._halt = asyncio.Event(), asyncio.Event()
+        self._turn = asyncio.Lock()
         self._expect_errors = expect_errors
         # Until every route has answered once, the others do not run ahead and spend.
         answered = {call.route for call in run.calls if has_answered(call)}
@@ -125,6 +126,7 @@ class Sender:
 
     async def _send(self, job: Job, session: aiohttp.ClientSession, threads: ThreadPoolExecutor) -> Call | None:
         """Make one call, with its retries. None if the cap or a stop kept it from an outcome."""
+        await self._take_a_turn()
         settings, api = self._config.replay, self._config.routes[job.route].api
         body, _, tagged = body_for(job.row, job.route, self._config, self._tags.get(job.route))
         pieces = serialise(body)
@@ -169,6 +171,11 @@ class Sender:
                 self.budget.settle(reserved_usd, charged_usd)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._halt.wait(), wait_s)
+
+    async def _take_a_turn(self) -> None:
+        """Start one call in each round of the loop. In a crowd, each one's clock would run while the rest prepare."""
+        async with self._turn:
+            await asyncio.sleep(0)
 
     def _finish(self, job: Job, call: Call) -> None:
         self.calls.append(call)
