@@ -333,3 +333,19 @@ def test_any_counts_give_finite_figures_and_a_route_never_differs_from_itself(an
     assert all((route["usd_per_1000_calls"] or 0) >= 0 for route in found.routes.values())
     for table in (working.working, working.gap_parts, working.lifetime_choice, working.lifetime_rules):
         table(found)
+
+
+@pytest.mark.parametrize("resumed_at", [(1, 2), (2, 1)])
+def test_a_resume_between_the_calls_of_a_pair_makes_no_gap(resumed_at):
+    system = {"role": "system", "content": text(30_000)}
+    bodies = [{"model": "gpt-4o", "messages": [system, {"role": "user", "content": f"Q{n}?"}]} for n in range(2)]
+    sample = [Row(str(n), "chat", body) for n, body in enumerate(bodies)]
+
+    def answers(first_after_resume):
+        """The second row reads the first one's entry, unless a resume came between them."""
+        cold = first_after_resume == 1
+        return [chat_usage(30_010, 0), (chat_usage(30_010, 0 if cold else 29_952), {"sitting": int(cold)})]
+
+    found = studied(sample, *map(answers, resumed_at))
+    assert found.routes["gateway"]["monthly_gap_usd"] == 0
+    assert not codes(found)

@@ -225,7 +225,7 @@ def _partial(counted: list[Seen], failed: list[Seen], paired: bool, *, sure: boo
     missed = [call for call in failed if call.outcome == MISSED]
     if is_best_effort(failed[0]):
         clear = beyond_chance or (always and len(failed) >= _SURE)
-        if not clear and not always and by_chance > 0.15:
+        if not clear and (len(failed) < 2 or (not always and by_chance > 0.15)):
             return
     else:
         stores_less = any(call.stores_less for call in failed)  # markers decide that, so it is no matter of chance

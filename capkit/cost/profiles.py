@@ -128,6 +128,14 @@ def cancel_luck(by_route: dict[str, list[Seen]], faulted: set[tuple[str, str, st
             for call, base in missed + spared:
                 if (base.route, base.model, base.workload) not in faulted:
                     call.priced_like = base
+    # A resume can fall between the two calls of a pair, and leave one of them warm and the other cold.
+    for found in by_route.values():
+        for call in found:
+            other = call.baseline
+            if other and (call.sitting or other.sitting) and (call.route, call.model, call.workload) not in faulted:
+                shares = [one.warm_size / (one.prompt.size or 1) for one in (call, other)]
+                if abs(shares[0] - shares[1]) > 0.01 and call.outcome != UNREPORTED and call.ask is other.ask:
+                    call.priced_like = other
 
 
 def _prices(rates: Rates, input_tokens: int, usage: Usage) -> tuple[list[float], float]:
@@ -183,11 +191,10 @@ def _counts(call: Seen, writes_hidden: bool) -> tuple[int, float, float]:
 
 def _warm_rates(group: list[Seen], scattered: bool) -> tuple[float, float]:
     """Of the calls that could read: the share that did, and the tokens read for each token expected."""
-    warm = first_pass([call for call in group if call.warm_size and call.outcome != UNREPORTED])
+    warm = first_pass([c for c in group if (c.priced_like or c).warm_size and c.outcome != UNREPORTED])
     warm = [call.priced_like or call for call in warm if not (scattered and call.outcome in _MISSES)]
-    warm = [call for call in warm if call.warm_size]
     if not warm:
-        return 1.0, float(any(call.read > TEMPLATE_TOKENS for call in group))
+        return 1.0, float(any((call.priced_like or call).read > TEMPLATE_TOKENS for call in group))
     hits = sum(call.read > TEMPLATE_TOKENS for call in warm)
     expected = sum(call.tokens(call.warm_size) for call in warm)
     return hits / len(warm), min(_ESTIMATE_MARGIN, sum(call.read for call in warm) / expected)
