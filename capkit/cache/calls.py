@@ -73,6 +73,10 @@ class Seen(Struct, kw_only=True, gc=False):
         """Tokens written, likewise."""
         return self.usage.cache_write_tokens or 0
 
+    def is_colder_than(self, other: "Seen") -> bool:
+        """Whether earlier calls left clearly less of its prompt readable than of the other's."""
+        return self.warm_size / (self.prompt.size or 1) < other.warm_size / (other.prompt.size or 1) - 0.01
+
     @property
     def shared_size(self) -> int:
         """The part of its cached prefix that other conversations could share, were it stable."""

@@ -105,7 +105,7 @@ def _as_the_baseline(call: Seen, baseline: Seen) -> tuple[float, float]:
     due = float(baseline.read)
     warm = baseline.tokens(theirs * call.warm_size / mine)
     # The baseline may have been warmed by another route, an earlier run, or a call that failed on this route.
-    colder = call.warm_size / mine < baseline.warm_size / theirs - 0.01
+    colder = call.is_colder_than(baseline)
     uncertain = call.shares_cache or call.time_s is None
     if colder or due > warm * (1.05 if uncertain else 1.05 + _ESTIMATE_ERROR) + _STEP_TOKENS or not warm:
         due = min(due, warm * (1 - _ESTIMATE_ERROR))

@@ -109,33 +109,48 @@ def route_profile(
 
 def cancel_luck(by_route: dict[str, list[Seen]], faulted: set[tuple[str, str, str]]) -> None:
     """Keep luck out of the gap, except in the `faulted` (route, model, workload) groups, which have a finding."""
-    everything = [call for found in by_route.values() for call in found if not call.repeat]
-    calls = [call for call in everything if (call.route, call.model, call.workload) not in faulted]
-    # Where untagged routes shared one cache, the later one read what the earlier wrote.
+    calls = [call for found in by_route.values() for call in found if _group_of(call) not in faulted]
+    firsts = [call for call in calls if not call.repeat]
+    _level_shared_caches(firsts)
+    _level_stray_misses(firsts, faulted)
+    _level_resumes(calls)
+
+
+def _group_of(call: Seen) -> tuple[str, str, str]:
+    return call.route, call.model, call.workload
+
+
+def _level_shared_caches(calls: list[Seen]) -> None:
+    """Where untagged routes shared one cache, the later one read what the earlier wrote."""
     for same_row in grouped((call for call in calls if call.shares_cache), lambda call: call.row).values():
         fine = [call for call in same_row if delivers(call) and call.outcome not in FAILURES and not call.miscounted]
         if len(fine) > 1 and fine[0].baseline is None and len({call.usage.input_tokens for call in fine}) == 1:
             coldest = min(fine, key=lambda call: call.read)
             for call in fine:
                 call.priced_like = coldest
-    # A stray miss on either route is too little for a finding, and so too little to multiply by a month.
-    for group in grouped(calls, lambda call: (call.route, call.model, call.workload)).values():
+
+
+def _level_stray_misses(calls: list[Seen], faulted: set[tuple[str, str, str]]) -> None:
+    """A stray miss on either route is too little for a finding, and so too little to multiply by a month."""
+    for group in grouped(calls, _group_of).values():
         pairs = [(call, call.baseline) for call in group if call.baseline and call.outcome != UNREPORTED]
         missed = [(call, base) for call, base in pairs if call.outcome == MISSED]
         spared = [(call, base) for call, base in pairs if base.outcome == MISSED and call.read > TEMPLATE_TOKENS]
         # Under this bound, two standard deviations of the difference, the route is no better than the baseline.
         if len(spared) - len(missed) < 2 * (len(spared) + len(missed)) ** 0.5:
             for call, base in missed + spared:
-                if (base.route, base.model, base.workload) not in faulted:
+                if _group_of(base) not in faulted:
                     call.priced_like = base
-    # A resume can fall between the two calls of a pair, and leave one of them warm and the other cold.
-    for found in by_route.values():
-        for call in found:
-            other = call.baseline
-            if other and (call.sitting or other.sitting) and (call.route, call.model, call.workload) not in faulted:
-                shares = [one.warm_size / (one.prompt.size or 1) for one in (call, other)]
-                if abs(shares[0] - shares[1]) > 0.01 and call.outcome != UNREPORTED and call.ask is other.ask:
-                    call.priced_like = other
+
+
+def _level_resumes(calls: list[Seen]) -> None:
+    """A resume can fall between the two calls of a pair, and leave one of them warm and the other cold."""
+    for call in calls:
+        base = call.baseline
+        if not base or call.ask is not base.ask or call.outcome == UNREPORTED:
+            continue
+        if (call.sitting or base.sitting) and (call.is_colder_than(base) or base.is_colder_than(call)):
+            call.priced_like = base
 
 
 def _prices(rates: Rates, input_tokens: int, usage: Usage) -> tuple[list[float], float]:
