@@ -7,7 +7,7 @@ from typing import Any
 _HOMES = {
     "CapkitError": "errors",
     "assemble_stream": "apis.streams",
-    "cache_writes": "cost.ttl",
+    "cache_writes": "cache.arrivals",
     "diff_paths": "diff",
     "evaluate": "evals.evaluation",
     "gap_interval": "intervals",

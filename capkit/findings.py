@@ -1,9 +1,12 @@
-"""The one kind of finding that every check reports."""
+"""The one kind of finding that every check reports, and the table of its codes."""
 
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    from capkit.calls import Call
 
 Severity = Literal["loss", "review", "info"]
 SEVERITIES: tuple[Severity, ...] = ("loss", "review", "info")
@@ -25,10 +28,108 @@ class Finding(Struct, frozen=True):
     examples: tuple[str, ...] = ()  # row ids
     workloads: tuple[str, ...] = ()
     stream: bool | None = None  # None: streamed and unstreamed calls alike
+    rows: tuple[str, ...] = ()  # the id of every row that shows it; left out of summary.json
+
+
+class Code(NamedTuple):
+    """What is the same for every finding of one kind."""
+
+    loses: str  # completes "gateway ...", for a loss
+    remedy: str | None = None  # unless the finding has a better one
+    part: str | None = None  # of the cost gap
+    blocks: str | None = None  # the kind of loss, in a rule's `decline_on`, that it is
+    hides: tuple[str, ...] = ()  # the kinds that could go unseen because of it
+
+
+_KEEP_DIRECT = "Keep these workloads on a route that caches until it is fixed."
+_CHECK_TTL = "Check that the route forwards the marker's `ttl`, and any beta header that goes with it."
+
+CODES = {
+    "cache_not_delivered": Code(
+        "loses the prompt cache",
+        f"Check that the route forwards cache markers and keys on this API. {_KEEP_DIRECT}",
+        "cache delivery",
+        "cache",
+    ),
+    "cache_never_read": Code(
+        "loses the prompt cache",
+        f"Look for text that the route adds, moves or reorders ahead of the marker. {_KEEP_DIRECT}",
+        "cache delivery",
+        "cache",
+    ),
+    "cache_partial": Code(
+        "loses part of the prompt cache",
+        f"Check which markers the route forwards, and whether it moves system messages. {_KEEP_DIRECT}",
+        "cache delivery",
+        "cache",
+    ),
+    "cache_ttl_downgraded": Code("shortens the cache's lifetime", _CHECK_TTL, "cache lifetime", "cache"),
+    "cache_ttl_unverified": Code("may shorten the cache's lifetime", f"{_CHECK_TTL} The probe notebook tests it."),
+    "cache_markers_changed": Code(
+        "changes cache markers", "Check the route's settings for caching.", "cache delivery and cache lifetime"
+    ),
+    "cache_unreported": Code(
+        "hides the cache counters",
+        "Have the route pass the provider's usage on, or compare the provider's own bill for the same calls.",
+        hides=("cache",),
+    ),
+    "cache_unverified": Code(
+        "shares its cache with the baseline",
+        "Give each route its own workspace at the provider, or add rows without signed reasoning to these workloads.",
+        hides=("cache",),
+    ),
+    "cache_prefix_changed": Code(
+        "is sent a prompt that changes",
+        "Keep the prompt the same between calls up to its last cache marker, and put what varies behind it.",
+    ),
+    "cache_not_asked": Code("is not asked to cache", "Mark the end of the system prompt.", "cache delivery"),
+    "usage_inconsistent": Code(
+        "miscounts tokens", "Do not bill or budget from this route's counts until they are fixed."
+    ),
+    "prompt_inflated": Code(
+        "adds to the prompt", "Switch off the route's own system prompts, guardrail text or added tools.", "extra input"
+    ),
+    "cost_mispriced": Code(
+        "misprices calls", "Correct the model's rates in the gateway, and check what it has billed so far."
+    ),
+    "price_differs": Code(
+        "charges other prices",
+        "If that is its fee or your discount, set `fee_percent` or the rates in the route's `prices`.",
+        "rates and fees",
+    ),
+    "signature_lost": Code("loses signed reasoning", blocks="reasoning"),
+    "signature_moved": Code("moves signatures"),
+    "field_lost": Code("loses fields"),
+    "type_changed": Code("changes the types of fields"),
+    "value_changed": Code("changes values"),
+    "stop_reason_collapsed": Code("hides why an answer ended"),
+    "blocks_rearranged": Code("rearranges blocks"),
+    "tool_id_rewritten": Code("rewrites tool-call ids"),
+    "stream_buffered": Code("buffers streams"),
+    "stream_truncated": Code("cuts streams short"),
+    "model_changed": Code("answers with another model"),
+    "response_cached": Code("returns stored answers", hides=("cache",)),
+    "errors_higher": Code("fails more calls", hides=("cache", "reasoning")),
+}
+
+
+def finding_of(
+    code: str, severity: Severity, message: str, calls: Sequence["Call"], among: Sequence["Call"], **more: Any
+) -> Finding:
+    """A finding that some calls of one route show, among those that could have. Repeats count only if nothing else does."""
+    calls = [call for call in calls if not call.repeat] or calls
+    among = [call for call in among if not call.repeat] or among
+    workloads, modes = {call.row.workload for call in calls}, {call.stream for call in calls}
+    # Streaming is named as the cause only where the same workloads also ran the other way.
+    if any(call.stream not in modes and call.row.workload in workloads for call in among):
+        more, among = more | {"stream": calls[0].stream}, [call for call in among if call.stream in modes]
+    rows = tuple(dict.fromkeys(call.row.id for call in calls))
+    fields = {"remedy": CODES[code].remedy, "examples": rows[:MAX_EXAMPLES], "workloads": tuple(sorted(workloads))}
+    return Finding(code, calls[0].route, severity, message, len(calls), len(among), rows=rows, **fields | more)
 
 
 def rank(findings: Iterable[Finding]) -> list[Finding]:
-    """Losses first, then the dearest, then named faults before bare paths, then the most frequent."""
+    """Losses first, then the most expensive, then named faults before bare paths, then the most frequent."""
     return sorted(
         findings,
         key=lambda f: (

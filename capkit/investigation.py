@@ -6,22 +6,28 @@ from statistics import fmean, median
 import pandas as pd
 from msgspec import Struct
 
+from capkit.cache.follow_ups import send_follow_ups
+from capkit.cache.replayed import fit_behaviours
 from capkit.checks import response_findings
 from capkit.config import Config
-from capkit.cost.demand import read_demand
+from capkit.config.costs import Traffic
+from capkit.cost.production import Production, check_names, read_production
+from capkit.cost.replayed import CostModel, cost_model, lifetimes_that_matter, monthly_costs, ttl_windows
 from capkit.cost.study import Study, study
 from capkit.diff import diff_run
 from capkit.errors import CapkitError
 from capkit.examples import STARTER, example
 from capkit.files import StrPath
 from capkit.findings import Finding, rank
+from capkit.frames import calls_frame, pairs_frame
 from capkit.groups import grouped, known
 from capkit.replay import send
 from capkit.runs import Run, load_plan
-from capkit.runs.folder import holds_run
+from capkit.runs.folder import TRACE, holds_run
 from capkit.runs.load import load_rows
 from capkit.sample import Sample, read_sample
 from capkit.summary import call_stats, route_stats, write_csv, write_summary
+from capkit.trace import write_trace
 
 
 class Investigation(Struct, frozen=True):
@@ -29,8 +35,11 @@ class Investigation(Struct, frozen=True):
 
     run: Run
     findings: list[Finding]
+    calls: pd.DataFrame
     diffs: pd.DataFrame  # one line for each path that differs
     usage: pd.DataFrame  # calls, tokens and latency by route, workload and streaming
+    windows: pd.DataFrame
+    costs: pd.DataFrame
     study: Study
 
     def __repr__(self) -> str:
@@ -39,13 +48,43 @@ class Investigation(Struct, frozen=True):
 
 def investigate(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> Investigation:
     """Replay a sample file and write summary.json. With no sample, take up `run_dir`, or replay the example."""
-    rows = _choose_sample(sample, config, Path(str(run_dir)) if run_dir else None)
+    run, production = replay(sample, config, run_dir)
+    calls = calls_frame(run.calls, run.rates)
+    diffs = diff_run(run)
+    model = measure(run, production, config, pairs_frame(calls, run.baseline))
+    windows = ttl_windows(model)
+    return conclude(calls, diffs, model, windows, monthly_costs(model, windows))
+
+
+def replay(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> tuple[Run, Production]:
+    """Check everything, then send the sample down each route. Returns the run, and the traffic that it stands for."""
+    folder = Path(str(run_dir)) if run_dir else None
+    rows, traffic = _choose_sample(sample, config, folder), config.traffic or Traffic()
     if len(config.routes) == 1 and not all(row.responses for row in rows.rows):
         raise CapkitError(f"{config.path}: a replay compares routes, and there is one. Add a second [routes.NAME].")
-    demand = read_demand(config, rows.rows, rows.path)  # a mistake in [traffic] should cost nothing
-    run = send(rows, config, run_dir)
-    diffs, costs = diff_run(run), study(run, config, demand)
-    found = Investigation(run, rank(response_findings(run, diffs) + costs.findings), diffs, usage_table(run), costs)
+    check_names(traffic, {row.workload for row in rows.rows}, list(config.routes))
+    production = read_production(traffic, rows.path, folder and folder / TRACE)
+    run = send(rows, config, run_dir, follow_ups=config.replay.follow_ups)
+    # The run keeps the trace, so that its figures outlive the next `capkit sample`.
+    if run.path and production.trace is not None and not traffic.log and not (run.path / TRACE).exists():
+        write_trace(production.trace, run.path / TRACE)
+    return run, production
+
+
+def measure(run: Run, production: Production, config: Config, pairs: pd.DataFrame | None = None) -> CostModel:
+    """Fit each route's behaviour, measure again what that leaves open, and give production's calls the result."""
+    model = cost_model(fit_behaviours(run, config, pairs), production)
+    followed = send_follow_ups(model.fitted, config, lifetimes_that_matter(model))
+    return model if followed is run else cost_model(fit_behaviours(followed, config, model.fitted.pairs), production)
+
+
+def conclude(
+    calls: pd.DataFrame, diffs: pd.DataFrame, model: CostModel, windows: pd.DataFrame, costs: pd.DataFrame
+) -> Investigation:
+    """Gather the frames of a replay, rank its findings, and write the shareable files."""
+    run, priced = model.fitted.run, study(model, costs)
+    findings = rank(response_findings(run, diffs) + priced.findings)
+    found = Investigation(run, findings, calls, diffs, usage_table(run), windows, costs, priced)
     _write_outputs(found)
     return found
 

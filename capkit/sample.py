@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from xxhash import xxh3_128_intdigest
 
 from capkit.apis.http import is_sendable, replayable_headers
-from capkit.apis.requests import APIS, Body, certain_api, is_request, request_api
+from capkit.apis.requests import APIS, certain_api, is_request, request_api
+from capkit.calls import DEFAULT_WORKLOAD, Row
 from capkit.errors import CapkitError, suggest
 from capkit.files import MAX_NESTING, StrPath, file_sha256, json_rows, parse_time, too_deep
 
-DEFAULT_WORKLOAD = "default"
 _SHARED_FROM_BYTES = 512
 _LONG_LIST_ITEMS = 16
 _ROW_KEYS = (
@@ -32,31 +32,6 @@ _ROW_KEYS = (
     "responses",
     "weight",
 )
-
-
-class Row(Struct, frozen=True):
-    """One request and what is known about it. Large parts of `request` are shared between rows: never change it."""
-
-    id: str
-    api: str
-    request: Body
-    workload: str = DEFAULT_WORKLOAD
-    conversation: str | None = None
-    timestamp_s: float | None = None
-    headers: dict[str, str] = {}
-    requests: dict[str, Body] = {}  # a body per route, sent in place of a translation
-    responses: dict[str, Any] = {}  # a recorded body or stream text per route; the first is the baseline
-    weight: float = 1.0  # the production calls that this row stands for
-    only_routes: tuple[str, ...] = ()  # empty: every route
-
-    def response(self, route: str) -> Any:
-        """The body or stream text recorded for a route, which `responses` may hold still encoded."""
-        held = self.responses.get(route)
-        return json.decode(held) if isinstance(held, Raw) else held
-
-    def request_for(self, route: str) -> Body:
-        """The request for a route, before any translation."""
-        return self.requests.get(route, self.request)
 
 
 class Sample(Struct, frozen=True):

@@ -6,6 +6,7 @@ from statistics import median
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from capkit.apis.usage import cached_share
 from capkit.files import FORMAT, StrPath, write_json, write_text
@@ -27,7 +28,8 @@ def write_summary(
 ) -> Path:
     """Write summary.json. Pass only counts, money, times and capkit's own words."""
     path = Path(run_dir or ".", SUMMARY)
-    summary = {"format": FORMAT, "simulated": simulated, "routes": routes, "findings": rank(findings), **more}
+    listed = [{key: value for key, value in asdict(one).items() if key != "rows"} for one in rank(findings)]
+    summary = {"format": FORMAT, "simulated": simulated, "routes": routes, "findings": listed, **more}
     write_json(path, msgspec.to_builtins(summary, enc_hook=lambda number: number.item(), str_keys=True))
     return path
 

@@ -18,12 +18,12 @@ from cache_runs import (
     text,
     usage,
 )
+from capkit.cache.tables import break_table
 from json_lines import read_lines
 from msgspec.structs import replace
 
 from capkit.apis.prompt import prompt_blocks
 from capkit.cache import breaks
-from capkit.cache.tables import break_table
 from capkit.cost.study import study
 from capkit.runs import recorded_run
 from capkit.sample import Row, parse_row

@@ -2,9 +2,9 @@ import json
 
 import pytest
 from cache_runs import chat_usage, codes, faithful, request, rows, settings, stripped, studied, text, usage, write_log
+from capkit.cache.tables import break_table
 
 from capkit import CapkitError
-from capkit.cache.tables import break_table
 from capkit.cost.audit import audit, lifetime_choice
 from capkit.plots.costs import density, log_density
 from capkit.show import audit as show_audit

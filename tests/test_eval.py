@@ -78,7 +78,7 @@ def test_tasks_run_three_times_and_a_finished_run_sends_nothing(page):
 
     again = evaluate(configure(SANDBOX + "[rule]\nmargin_points = 90\n"), run_dir="run")
     gateway = summary(again)["routes"]["gateway"]
-    assert (again.scores.run.sittings, again.standing.timing) == (1, "changed")
+    assert (again.scores.run.starts, again.standing.timing) == (1, "changed")
     assert (gateway["decision"], gateway["decision_under_first_rule"]) == ("migrate", "inconclusive")
     assert "The rule has changed since the data began" in page(again)
 
@@ -179,7 +179,7 @@ def test_the_users_own_grader_and_its_errors():
         evaluate(config, tasks=write_tasks([task(0), task(1, grader="bad")]), run_dir="run")
     assert "secret" not in str(refusal.value)
     mended = evaluate(config, tasks=write_tasks([task(0), task(1, grader="half")]), run_dir="run")
-    assert (list(mended.rates["pass_rate"]), mended.scores.run.sittings) == ([0.75, 0.75], 1)
+    assert (list(mended.rates["pass_rate"]), mended.scores.run.starts) == ([0.75, 0.75], 1)
     assert [finding.code for finding in mended.findings] == ["eval_regraded"]
 
 

@@ -244,7 +244,7 @@ def test_an_interrupt_keeps_the_calls_in_flight_and_a_second_process_is_refused(
         assert "Resume with: papermill replay.ipynb out.ipynb -p run_dir run" in process.communicate()[1]
         assert len(load_run("run").calls) == len(server.seen) < 600
         run = send(rows(300), config_for(server, concurrency=64), "run")
-    assert Counter(call.sitting for call in run.calls).keys() == {0, 1}
+    assert Counter(call.resume for call in run.calls).keys() == {0, 1}
     assert len(server.seen) == run.plan.calls
 
 
@@ -259,7 +259,7 @@ def test_another_format_is_refused(found, remedy):
 def test_a_stored_run_of_format_1_opens_and_is_still_the_same_run():
     shutil.copytree(Path(__file__).parent / "fixtures/format-1/replay", ".", dirs_exist_ok=True)
     found = investigate("s.jsonl", load_config("routes.toml"), "run")
-    assert (found.run.stopped, found.run.sittings, len(found.run.calls)) == (None, 1, 8)
+    assert (found.run.stopped, found.run.starts, len(found.run.calls)) == (None, 1, 8)
     assert {call.body["content"][0]["text"] for call in found.run.calls} == {"Fine."}
     assert found.run.spent_usd == pytest.approx(8 * (100 * 3 + 10 * 15) / 1e6)
     assert load_run("run").rows == found.run.rows

@@ -9,7 +9,7 @@ from msgspec import Struct
 from capkit.apis.answers import read_answer
 from capkit.apis.http import MASK, is_credential, replayable_headers
 from capkit.apis.names import DOCUMENT_TYPES, IMAGE_TYPES
-from capkit.apis.prompt import Block, prompt_blocks
+from capkit.apis.prompt import Block, Request
 from capkit.apis.requests import Body, model_of, output_limit
 from capkit.apis.values import as_dict, as_text, dicts, parsed
 
@@ -82,7 +82,7 @@ class Asked(Struct, frozen=True):
 
 def read_request(api: str, body: Body, headers: Mapping[str, str] | None = None) -> Asked:
     """Read a request and its headers, named in lower case. Nothing here raises on an odd body."""
-    blocks = prompt_blocks(api, body)
+    blocks = Request(api, body).blocks
     parts = [part for block in blocks if block.segment != "tools" for part in _with_inner(block.value)]
     thinking, reasoning = as_dict(body.get("thinking")), as_dict(body.get("reasoning"))
     output, choice = as_dict(body.get("output_config")), body.get("tool_choice")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from capkit.apis.caching import cache_rule
+from capkit.apis.models import model_facts
 from capkit.apis.names import THINKING_TYPES
 from capkit.apis.requests import Body, output_limit, with_model, with_output_limit, with_streaming
 from capkit.apis.translate import translate
@@ -101,7 +101,7 @@ def spelt_for(api: str, model: str, body: Body, stream: bool, thinking_field: st
     """A composed request as a client of that API and model would write it. What it cannot say is left out."""
     limit = output_limit(body) or (LONG_LIMIT if api == "messages" else None)  # Messages demands one
     body = with_model(body, model)
-    if api != "messages" and cache_rule(model).automatic:
+    if api != "messages" and model_facts(model).automatic:
         body = _without(body, (*MARKED, "thinking"))  # such a model's own API refuses both
     else:
         body = _without(body, (*CACHE_KEY,))

@@ -1,7 +1,15 @@
-"""What a model's name says: which model it is under another spelling, and which family it belongs to."""
+"""What a model's name says: what its provider documents, which model it is in another spelling, and its family."""
 
 import re
-from functools import lru_cache
+import tomllib
+from datetime import date
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+USUAL_TTL_S = 300
 
 _KNOWN_START = re.compile(
     r"\b(claude|sonnet|opus|haiku|(chat)?gpt|o\d|gemini|gemma|(meta-)?llama|(mi|mini|magi|code|dev|pix)[sx]?tral"
@@ -32,6 +40,42 @@ _FAMILIES = {
     "Mistral": "mistral mixtral ministral magistral codestral devstral",
 }
 _BY_WORD = {word: family for family, words in _FAMILIES.items() for word in words.split()}
+
+
+class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What a provider documents about a model. The defaults stand for one that models.toml does not list."""
+
+    caches: Literal["at markers", "at messages", "any prefix"] | None = None  # where an entry can end
+    min_tokens: int = 1024  # a shorter prefix is silently left uncached
+    step_tokens: int = 1  # reads are rounded down to this
+    look_back: int = 20  # the blocks, or messages, that are searched for an entry from each breakpoint
+    ttl_s: float = USUAL_TTL_S  # the lifetime that applies unless another is asked for
+    long_ttl_s: float | None = None  # the longer lifetime on offer
+    refresh: bool = True  # whether a read restarts the lifetime
+    best_effort: bool = False  # neither a hit nor the lifetime is promised
+    ttl_documented: bool = True  # False where the lifetime or the refresh is capkit's assumption
+    binds_signatures: bool = False  # signed reasoning is void once anything before it changes
+    max_output_tokens: int | None = None
+    source: str = ""
+    checked: date | None = None
+
+    @property
+    def automatic(self) -> bool:
+        """Whether it is known to cache without being asked."""
+        return self.caches in ("at messages", "any prefix")
+
+
+@lru_cache(maxsize=1024)
+def model_facts(model: str | None) -> Model:
+    """A model's entry in the table of models."""
+    name = model_name(model or "").replace(".", "-")
+    tables = [table for table in _tables() if re.match(table["match"], name)]
+    return msgspec.convert({key: value for table in tables for key, value in table.items() if key != "match"}, Model)
+
+
+@cache
+def _tables() -> list[dict[str, Any]]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["model"]
 
 
 def model_name(model: str) -> str:
@@ -84,8 +128,8 @@ def name_words(name: str) -> list[str]:
 
 def snapshot_date(name: str) -> str | None:
     """Return the date in a model's name."""
-    date = re.search(_DATE, name)
-    return date[0].replace("-", "") if date else None
+    dated = re.search(_DATE, name)
+    return dated[0].replace("-", "") if dated else None
 
 
 def listed_family(name: str) -> str | None:

@@ -1,23 +1,50 @@
-"""A request as the prompt cache sees it: an ordered list of blocks, some of them marked."""
+"""A request as a prompt cache sees it: its blocks in order, the prefixes that they make, and its markers."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import orjson
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from capkit.apis.names import BLOCK_MARKERS, SYSTEM_ROLES, TTLS_S
+from capkit.apis.names import BLOCK_MARKERS, DOCUMENT_TYPES, MODEL_ROLES, SYSTEM_ROLES, TTLS_S
+from capkit.apis.values import Body, as_dict
 
 SEGMENTS = ("tools", "system", "messages")  # in the order that providers cache them
+PLACES = ("tools", "system", "messages", "tool results", "top level")  # where a marker can sit
+ATTRIBUTION = "x-anthropic-billing-header:"  # Anthropic drops a first system block that starts with this
+BYTES_PER_TOKEN = 4  # of English text; for estimates where nothing was counted
+
+_IMAGE_BYTES = 6000  # text that costs about as many tokens as an image
+_PDF_BYTES_PER_TEXT_BYTE = 12  # a page is about 100 KB of base64, and 2,000 tokens
+_RETENTIONS_S = {"in_memory": 300, "in-memory": 300, "24h": 1800}  # what each promises
 # Keys whose values are still the API's own wrapping, in which order means nothing and a marker may sit.
 _ENVELOPES = frozenset(
     {"content", "output", "function", "tool_calls", "thinking_blocks", "source", "toolSpec", "toolUse"}
 )
 _MESSAGE_ENVELOPE = frozenset({"role", "content", "parts", "type", *BLOCK_MARKERS})
+_TEXT_ENVELOPE = frozenset({"type", "text", *BLOCK_MARKERS})
+_TOOL_RESULT_KEYS = frozenset({"tool_use_id", "tool_call_id", "toolResult", "functionResponse"})
+_MODEL_ITEMS = ("reasoning", "function_call", "custom_tool_call")
+# Settings that are part of the cache key, with the first segment of the prompt that a change in them loses.
+KEY_SETTINGS = {
+    "prompt_cache_key": "tools",
+    "parallel_tool_calls": "tools",
+    "response_format": "tools",
+    "text": "tools",
+    "verbosity": "tools",
+    "cachedContent": "tools",
+    "speed": "system",
+    "tool_choice": "messages",
+    "thinking": "messages",
+    "reasoning": "messages",
+    "reasoning_effort": "messages",
+    "output_config": "messages",
+}
 
 
-class Block(NamedTuple):
+class Block(Struct, gc=False):
     """One tool, system block or piece of a message."""
 
     segment: str  # one of SEGMENTS
@@ -27,30 +54,160 @@ class Block(NamedTuple):
     size_bytes: int
     ttl_s: int | None  # the lifetime asked for, where a cache marker ends this block
     value: Any  # the request's own object: a string or a dict
+    text: str | None = None  # if it is plain text
 
     @property
-    def text(self) -> str | None:
-        """The block's text, if it is plain text."""
-        return _plain_text(self.value)
+    def kind(self) -> Any:
+        """The block's `type`, if it has one."""
+        return self.value.get("type") if isinstance(self.value, dict) else None
+
+    @property
+    def text_bytes(self) -> int:
+        """Its size as a stand-in for its tokens: an inline image or PDF counts for far less than its bytes."""
+        if self.size_bytes <= _IMAGE_BYTES or not isinstance(self.value, dict):
+            return self.size_bytes
+        if "image" in str(self.kind) or "image" in self.value or "inlineData" in self.value:
+            return _IMAGE_BYTES
+        if str(self.kind) in DOCUMENT_TYPES and as_dict(self.value.get("source")).get("type") in (None, "base64"):
+            return max(_IMAGE_BYTES, self.size_bytes // _PDF_BYTES_PER_TEXT_BYTE)
+        return self.size_bytes
+
+    @property
+    def is_answer(self) -> bool:
+        """Whether it is part of an earlier answer by the model."""
+        return self.role in MODEL_ROLES or (self.role == "item" and self.kind in _MODEL_ITEMS)
+
+    @property
+    def is_tool_result(self) -> bool:
+        """Whether a block of a message holds what a tool returned."""
+        by_key = isinstance(self.value, dict) and not _TOOL_RESULT_KEYS.isdisjoint(self.value)
+        return by_key or self.role == "tool" or str(self.kind).endswith("_output")
 
 
-def prompt_blocks(api: str, request: dict[str, Any]) -> list[Block]:
-    """The prompt in the order that providers cache it: tools, system, messages."""
-    blocks: list[Block] = []
-    for segment, path, role, value in _pieces(api, request):
-        if isinstance(value, dict) and "cachePoint" in value:
-            _mark_last(blocks, value["cachePoint"] or {})
-        elif segment == "marker":
-            _mark_last(blocks, value)
+class Prefixes(Struct, gc=False):
+    """The prefixes of one prompt. Item n of each list is for its first n blocks, so item 0 is the empty prefix."""
+
+    digests: list[int]  # equal exactly where a provider's cache would match
+    sizes: list[int]  # bytes of text
+    tools: int  # how many blocks are tools,
+    head: int  # how many are tools or the system prompt,
+    earlier: int  # and how many the previous turn sent; 0 in a conversation's first
+    marked: list[int]  # those that end in a marker
+    attribution: int  # the digest of the block that Anthropic ignores, or 0
+    later_system: int  # a digest of the system messages that come after the first user's, or 0
+
+
+class Request:
+    """A request body, parsed once and only as far as it is asked about. Never change the body."""
+
+    def __init__(self, api: str, body: Body, model: str | None = None) -> None:
+        self.api, self.body = api, body
+        self.model = model or body.get("model") or body.get("modelId")
+
+    def __repr__(self) -> str:
+        return f"<Request in {self.api} with {len(self.blocks)} blocks>"
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """The prompt in the order that providers cache it: tools, system, messages."""
+        body, blocks = self.body, list[Block]()
+        if self.api == "converse" and "toolConfig" in body:
+            _add(blocks, "tools", "root['toolConfig']['tools']", "tool", as_dict(body["toolConfig"]).get("tools"))
+        for key in ("tools", "functions"):
+            if key in body:
+                _add(blocks, "tools", f"root['{key}']", "tool", body[key])
+        for key in ("system", "instructions", "systemInstruction", "system_instruction"):
+            if key in body:
+                _add(blocks, "system", f"root['{key}']", "system", body[key])
+        key = "input" if self.api == "responses" else "contents" if self.api == "gemini" else "messages"
+        if isinstance(messages := body.get(key), list):
+            _add_messages(blocks, key, messages)
         else:
-            text = _plain_text(value)
-            markers: list[int] = []
-            data = orjson.dumps(_bare(value, markers)) if text is None else text.encode()
-            ttl_s = _marker_ttl_s(value) or (markers[-1] if markers else None)
-            digest = xxh3_64_intdigest(data, xxh3_64_intdigest(role.encode()))
-            blocks.append(Block(segment, path, role, digest, len(data), ttl_s, value))
-    _mark_last(blocks, request.get("cache_control"))
-    return blocks
+            _add(blocks, "messages", f"root['{key}']", "user", messages)
+        if "cache_control" in body:
+            _mark_last(blocks, body["cache_control"])
+        return blocks
+
+    @cached_property
+    def prefixes(self) -> Prefixes:
+        """Every prefix that ends with a block. Model and settings count from the segment that they affect."""
+        blocks = self.blocks
+        digest, size, segment = xxh3_64_intdigest(str(self.model).encode()) >> 1, 0, ""
+        chain = Prefixes([digest], [0], 0, 0, _sent_before(blocks), [], 0, 0)
+        has_settings = not KEY_SETTINGS.keys().isdisjoint(self.body)
+        for count, block in enumerate(blocks, 1):
+            opens_segment = block.segment is not segment
+            if opens_segment:
+                segment = block.segment
+                digest = hash((digest, *self._settings_up_to(segment))) if has_settings else digest
+            if segment != "messages":
+                chain.head = count
+                chain.tools += segment == "tools"
+            elif block.role in SYSTEM_ROLES:
+                chain.later_system = hash((chain.later_system, block.digest))
+            if opens_segment and segment == "system" and "claude" in str(self.model) and is_attribution(block.text):
+                chain.attribution = block.digest >> 1
+            else:
+                digest = hash((digest, block.digest))
+                size += block.size_bytes if block.text else block.text_bytes
+            chain.digests.append(digest)
+            chain.sizes.append(size)
+            if block.ttl_s:
+                chain.marked.append(count)
+        return chain
+
+    def turn_keys(self) -> tuple[int, int | None]:
+        """A key for this turn of a conversation, and the key of the turn that it continues, if it has a history.
+
+        Only messages count, so a conversation is followed even if its system prompt changes.
+        """
+        chain = self.prefixes
+        said = [block.digest for block in self.blocks[chain.head :]]
+        return hash(tuple(said)), hash(tuple(said[: chain.earlier - chain.head])) if chain.earlier else None
+
+    def shared_digest(self) -> int:
+        """The prefix that other conversations may share: the marked tools and system prompt, or a marked document."""
+        chain = self.prefixes
+        in_head = [count for count in chain.marked if count <= chain.head]
+        documents = [count for count in chain.marked if count < len(self.blocks)]
+        return chain.digests[in_head[-1] if in_head else documents[0] if documents else chain.head]
+
+    def marker_place(self, count: int) -> str:
+        """Where the marker sits that ends the first `count` blocks."""
+        block = self.blocks[count - 1]
+        if count == len(self.blocks) and self.body.get("cache_control") and not _marker_ttl_s(block.value):
+            return "top level"
+        return "tool results" if block.segment == "messages" and block.is_tool_result else block.segment
+
+    @property
+    def ttl_s(self) -> int | None:
+        """The lifetime that the request asks for as a whole, rather than on a marker."""
+        if "prompt_cache_options" in self.body:
+            return TTLS_S.get(str(as_dict(self.body["prompt_cache_options"]).get("ttl")))
+        return _RETENTIONS_S.get(str(self.body.get("prompt_cache_retention")))
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether it switches automatic caching off, leaving only its own markers."""
+        return as_dict(self.body.get("prompt_cache_options")).get("mode") == "explicit"
+
+    def settings_digest(self, segment: str | None = None) -> int:
+        """A digest of the settings that the cache depends on, from one segment of the prompt onward or at all."""
+        settings = [(name, self.body[name]) for name in KEY_SETTINGS if name in self.body]
+        settings = [(name, value) for name, value in settings if segment in (None, KEY_SETTINGS[name])]
+        # Two levels are envelope; anything deeper is a schema, whose key order counts.
+        ordered = [(name, sorted(value.items()) if isinstance(value, dict) else value) for name, value in settings]
+        return xxh3_64_intdigest(orjson.dumps(ordered))
+
+    def _settings_up_to(self, segment: str) -> list[int]:
+        """Digests of the settings that count in a segment. None if it has none, so that they leave no trace."""
+        reached = SEGMENTS[: SEGMENTS.index(segment) + 1]
+        return [self.settings_digest(name) for name in reached if name in map(KEY_SETTINGS.get, self.body)]
+
+
+def is_attribution(text: Any) -> bool:
+    """Whether a first system block is the one that Claude Code adds and Anthropic ignores."""
+    return isinstance(text, str) and text.startswith(ATTRIBUTION) and "\n" not in text.rstrip()
 
 
 def common_start(one: str, other: str) -> int:
@@ -64,53 +221,60 @@ def without_marker(value: Any) -> Any:
     return {key: item for key, item in value.items() if key != "cache_control"} if isinstance(value, dict) else value
 
 
-def _pieces(api: str, request: dict[str, Any]) -> Iterator[tuple[str, str, str, Any]]:
-    """Yield (segment, path, role, value). The segment `marker` stands for a marker on a whole message."""
-    config = request.get("toolConfig")
-    if api == "converse" and isinstance(config, dict):
-        yield from _each("tools", "root['toolConfig']['tools']", "tool", config.get("tools"))
-    for key in ("tools", "functions"):
-        yield from _each("tools", f"root['{key}']", "tool", request.get(key))
-    for key in ("system", "instructions", "systemInstruction", "system_instruction"):
-        yield from _each("system", f"root['{key}']", "system", request.get(key))
-    key = {"responses": "input", "gemini": "contents"}.get(api, "messages")
-    messages = request.get(key)
-    if not isinstance(messages, list):
-        yield from _each("messages", f"root['{key}']", "user", messages)
-        return
+def _sent_before(blocks: list[Block]) -> int:
+    """How many blocks come before the model's latest answer; none if it has not answered yet."""
+    place = len(blocks) - 1
+    while place >= 0 and not blocks[place].is_answer:
+        place -= 1
+    while place > 0 and blocks[place - 1].is_answer:
+        place -= 1
+    return max(place, 0)
+
+
+def _add_messages(blocks: list[Block], key: str, messages: list[Any]) -> None:
     segment = "system"
     for index, message in enumerate(messages):
-        path = f"root['{key}'][{index}]"
         role = message.get("role") if isinstance(message, dict) else None
         if role not in SYSTEM_ROLES:
             segment = "messages"
         if not isinstance(role, str):
-            yield segment, path, "item", message
+            _add_one(blocks, segment, f"root['{key}'][{index}]", "item", message)
             continue
         content = "parts" if "parts" in message else "content"
-        yield from _each(segment, f"{path}['{content}']", role, message.get(content))
-        if not _MESSAGE_ENVELOPE.issuperset(message):
-            # Tool calls, their ids and reasoning sit beside the content in Chat.
-            rest = {name: value for name, value in message.items() if value and name not in _MESSAGE_ENVELOPE}
-            if rest:
-                yield segment, path, role, rest
-        if "cache_control" in message:
-            yield "marker", path, role, message["cache_control"]
+        _add(blocks, segment, f"root['{key}'][{index}]['{content}']", role, message.get(content))
+        if len(message) == 2 and content in message:
+            continue
+        # Tool calls, their ids and reasoning sit beside the content in Chat.
+        if rest := {name: value for name, value in message.items() if value and name not in _MESSAGE_ENVELOPE}:
+            _add_one(blocks, segment, f"root['{key}'][{index}]", role, rest)
+        _mark_last(blocks, message.get("cache_control"))
 
 
-def _each(segment: str, path: str, role: str, value: Any) -> list[tuple[str, str, str, Any]]:
+def _add(blocks: list[Block], segment: str, path: str, role: str, value: Any) -> None:
+    """Add a list of blocks, or one."""
     if isinstance(value, list):
-        return [(segment, f"{path}[{index}]", role, item) for index, item in enumerate(value)]
-    return [(segment, path, role, value)] if value else []
+        for index, item in enumerate(value):
+            _add_one(blocks, segment, f"{path}[{index}]", role, item)
+    elif value:
+        _add_one(blocks, segment, path, role, value)
 
 
-def _plain_text(value: Any) -> str | None:
-    """A string and a text block that holds it are the same prompt."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, dict) and isinstance(value.get("text"), str):
-        return value["text"] if all(key in ("type", "text") or key in BLOCK_MARKERS for key in value) else None
-    return None
+def _add_one(blocks: list[Block], segment: str, path: str, role: str, value: Any) -> None:
+    text, ttl_s = value, None
+    if isinstance(value, dict):
+        if "cachePoint" in value:
+            return _mark_last(blocks, value["cachePoint"] or {})
+        # A string and a text block that holds it are the same prompt.
+        text = value.get("text") if _TEXT_ENVELOPE.issuperset(value) else None
+        ttl_s = None if BLOCK_MARKERS.isdisjoint(value) else _marker_ttl_s(value)
+    if isinstance(text, str):
+        data = text.encode()
+    else:
+        inner_ttls_s: list[int] = []
+        text, data = None, orjson.dumps(_bare(value, inner_ttls_s))
+        ttl_s = inner_ttls_s[-1] if inner_ttls_s else None
+    digest = xxh3_64_intdigest(data, xxh3_64_intdigest(role.encode()))
+    blocks.append(Block(segment, path, role, digest, len(data), ttl_s, value, text))
 
 
 def _bare(value: Any, markers: list[int]) -> Any:
@@ -124,7 +288,7 @@ def _bare(value: Any, markers: list[int]) -> Any:
         for key in sorted(value)
         if key not in BLOCK_MARKERS
     }
-    if ttl_s := _marker_ttl_s(value):
+    if len(bare) < len(value) and (ttl_s := _marker_ttl_s(value)):
         markers.append(ttl_s)
     return bare
 
@@ -140,5 +304,5 @@ def _ttl_s(marker: Any, default: str = "5m") -> int | None:
 
 
 def _mark_last(blocks: list[Block], marker: Any) -> None:
-    if blocks and blocks[-1].ttl_s is None and (ttl_s := _ttl_s(marker)):
-        blocks[-1] = blocks[-1]._replace(ttl_s=ttl_s)
+    if blocks and blocks[-1].ttl_s is None:
+        blocks[-1].ttl_s = _ttl_s(marker)

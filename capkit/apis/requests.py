@@ -6,9 +6,7 @@ from typing import Any
 import orjson
 
 from capkit.apis.names import BLOCK_MARKERS, DOCUMENT_TYPES, IMAGE_TYPES, MARKERS, SEALED_TYPES, SIGNED_ID, SYSTEM_ROLES
-from capkit.apis.values import as_dict, dicts
-
-Body = dict[str, Any]
+from capkit.apis.values import Body, as_dict, dicts
 
 LIVE_APIS = ("messages", "chat", "responses")
 APIS = (*LIVE_APIS, "gemini", "converse")

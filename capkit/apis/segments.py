@@ -7,31 +7,31 @@ from itertools import takewhile
 from typing import Any
 
 import orjson
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from capkit.apis.caching import key_settings
-from capkit.apis.prompt import Block, prompt_blocks
-from capkit.apis.requests import Body
+from capkit.apis.prompt import Block, Request
 from capkit.apis.tags import without_tag
+from capkit.apis.values import Body, as_dict, as_text
 
 BUILT_IN = ("tool_schema", "system_policy", "knowledge_pack", "user_question", "conversation_tail", "cache_settings")
 
 _STEP = re.compile(r"\.?([A-Za-z_]\w*)|\[(-?\d{1,9})\]|\[(-?\d{0,9}):(-?\d{0,9})\]")
-_TOOL_RESULTS = frozenset({"tool_use_id", "toolResult", "functionResponse"})
 
 
-def own_blocks(api: str, request: Body) -> list[Block]:
+def own_request(api: str, body: Body) -> Request:
     """The application's own prompt: without capkit's route tag, and with a tool the same in any API's wrapping."""
-    request = without_tag(api, request)
-    blocks = prompt_blocks(api, request | {"tools": None})
-    return [*_tool_blocks(orjson.dumps(request.get("tools"))), *blocks]
+    body = without_tag(api, body)
+    request = Request(api, body | {"tools": None})
+    request.blocks[:0] = _tool_blocks(orjson.dumps(body.get("tools")))
+    return request
 
 
 @lru_cache(maxsize=16)
 def _tool_blocks(tools_json: bytes) -> tuple[Block, ...]:
     """Most calls repeat the same tools. The key is their text, because equal dicts may differ in order."""
-    blocks = prompt_blocks("messages", {"tools": orjson.loads(tools_json)})
-    return tuple(block._replace(digest=_tool_digest(block)) for block in blocks)
+    blocks = Request("messages", {"tools": orjson.loads(tools_json)}).blocks
+    return tuple(replace(block, digest=_tool_digest(block)) for block in blocks)
 
 
 def built_in_segments(blocks: list[Block], *, with_pack: bool) -> dict[str, list[Block]]:
@@ -55,14 +55,6 @@ def built_in_segments(blocks: list[Block], *, with_pack: bool) -> dict[str, list
     }
 
 
-def settings_digest(request: Body, segment: str | None = None) -> int:
-    """A digest of the settings that the cache depends on, from one segment of the prompt onward or at all."""
-    settings = {name: value for name, first, value in key_settings(request) if segment in (None, first)}
-    # Two levels are envelope; anything deeper is a schema, whose key order counts.
-    ordered = [(name, sorted(value.items()) if isinstance(value, dict) else value) for name, value in settings.items()]
-    return xxh3_64_intdigest(orjson.dumps(ordered))
-
-
 @lru_cache(maxsize=4096)
 def parse_path(path: str) -> tuple[str | int | slice, ...]:
     """The steps of a path such as `messages[1].content[:-1]`. Raises ValueError."""
@@ -84,7 +76,8 @@ def select(request: Body, blocks: list[Block], path: str) -> list[Block]:
     found = []
     for place, value in _walk(request, "root", parse_path(path)):
         inside = [block for block in blocks if block.path.startswith(place) or place == f"{block.path}['text']"]
-        found += inside or [Block("other", place, "", xxh3_64_intdigest(orjson.dumps(value)), 0, None, value)]
+        text = as_text(value) or as_text(as_dict(value).get("text"))
+        found += inside or [Block("other", place, "", xxh3_64_intdigest(orjson.dumps(value)), 0, None, value, text)]
     return found
 
 
@@ -96,7 +89,7 @@ def text_between(blocks: list[Block], after: str, before: str) -> list[Block]:
     if start < 0 or end < 0 or not blocks:
         return []
     span = text[start + len(after) : end].encode()
-    return [blocks[0]._replace(digest=xxh3_64_intdigest(span), size_bytes=len(span), value=None)]
+    return [replace(blocks[0], digest=xxh3_64_intdigest(span), size_bytes=len(span), value=None, text=None)]
 
 
 def _walk(value: Any, place: str, steps: tuple[str | int | slice, ...]) -> Iterator[tuple[str, Any]]:
@@ -118,7 +111,7 @@ def _walk(value: Any, place: str, steps: tuple[str | int | slice, ...]) -> Itera
 
 
 def _is_asked(block: Block) -> bool:
-    return block.role == "user" and not (isinstance(block.value, dict) and block.value.keys() & _TOOL_RESULTS)
+    return block.role == "user" and not block.is_tool_result
 
 
 def _tool_digest(block: Block) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
 
-from capkit.apis.requests import Body
+from capkit.apis.prompt import is_attribution
+from capkit.apis.values import Body
 
 _TAG = re.compile(r"\[capkit \d{12}\] ")
 
@@ -61,9 +62,11 @@ def _edit_tool(tool: Body, edit: Callable[[str], str]) -> Body:
 def _edit_content(content: Any, text_type: str, edit: Callable[[str], str]) -> Any:
     if isinstance(content, str):
         return edit(content)
-    if not isinstance(content, list) or not isinstance(content[0], dict):
+    if not isinstance(content, list) or not isinstance(first := content[0] if content else {}, dict):
         return content
-    first, *rest = content
+    rest = content[1:]
+    if is_attribution(first.get("text")):  # a tag in it, or ahead of it, would stop the provider from ignoring it
+        return [first, *_edit_content(rest, text_type, edit)]
     if isinstance(first.get("text"), str):
         text = edit(first["text"])
         return [first | {"text": text}, *rest] if text or not first["text"] else rest

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 MAX_TOKENS = 10**12  # a count above this is junk, not a count
+TEMPLATE_TOKENS = 64  # a server reads up to about this much of its own chat template even when cold
 PREMIUMS = ("fast", "priority", "flex", "batch", "us")  # service levels and regions that have their own price
 
 # What Usage.problem can hold.
@@ -15,6 +16,14 @@ CACHE_EXCEEDS_INPUT = "more tokens are cached than the prompt and the total hold
 REASONING_EXCEEDS_OUTPUT = "reasoning tokens are left out of the output count and the total"
 TOTAL_TOO_SMALL = "the total is smaller than its parts"
 COUNTERS_DISAGREE = "two counters for the same tokens disagree"
+PROBLEMS = (
+    NOT_A_COUNT,
+    CACHE_OUTSIDE_INPUT,
+    CACHE_EXCEEDS_INPUT,
+    REASONING_EXCEEDS_OUTPUT,
+    TOTAL_TOO_SMALL,
+    COUNTERS_DISAGREE,
+)
 RECOVERABLE = (CACHE_OUTSIDE_INPUT, COUNTERS_DISAGREE)  # the total shows what was meant: only the convention is off
 
 # Spellings in order of authority: an API's own nested counter wins over a copy that a gateway put beside it.
@@ -61,10 +70,6 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         if not self.input_tokens or self.cache_read_tokens is None:
             return None
         return self.cache_read_tokens / self.input_tokens
-
-    def uncached(self) -> "Usage":
-        """The same call with nothing read from the cache or written to it."""
-        return msgspec.structs.replace(self, cache_read_tokens=0, cache_write_tokens=0, long_write_tokens=0)
 
 
 def read_usage(body: Any) -> Usage:

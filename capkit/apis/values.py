@@ -4,6 +4,8 @@ from typing import Any
 
 import orjson
 
+Body = dict[str, Any]
+
 
 def as_dict(value: Any) -> dict[str, Any]:
     """Return `value` if it is an object, otherwise an empty one."""

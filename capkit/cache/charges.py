@@ -1,20 +1,19 @@
-"""Compare what a route says its calls cost with their usage times the frozen prices."""
+"""What a route says its calls cost, against their usage times the frozen prices."""
 
-from collections.abc import Iterator
-from statistics import median
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
-from capkit.apis.usage import Usage
-from capkit.cache.calls import Seen
-from capkit.cache.outcomes import UNREPORTED
-from capkit.cache.verdicts import Verdict
-from capkit.prices import Rates, cost_usd
+from capkit.cache.evidence import Checked
+from capkit.prices import Bill, Rates, price
+from capkit.trace import Array, Trace
 
-_TOLERANCE = 0.01
+TOLERANCE = 0.01  # of a charge; gateways round rates and counts
 _ROUNDING_USD = 0.00006  # some routes round to four places
 # Each is a rate, the rate that a route may apply in its place, and how to say so.
-_MIX_UPS = (
+MIX_UPS = (
     ("cache_read", "input", "cache reads at the uncached rate"),
     ("cache_write_1h", "cache_write", "long-lived writes at the usual write rate"),
     ("cache_write", "cache_write_1h", "usual writes at the long-lived rate"),
@@ -23,90 +22,87 @@ _MIX_UPS = (
 )
 
 
-def charge_verdicts(calls: list[Seen]) -> Iterator[Verdict]:
-    """Judge the charges of one route's calls of one model, where it reports any and its counts can be trusted."""
-    checked = [
-        (call, call.charged_usd, ours)
-        for call in calls
-        if call.charged_usd and not (call.miscounted or call.usage.server_work)
-        if call.outcome != UNREPORTED and (call.usage.cache_read_tokens is not None or call.prompt.size)
-        if (ours := cost_usd(call.usage, call.rates))
-    ]
-    wrong = [(call, theirs, ours) for call, theirs, ours in checked if not _is_explained(call, theirs, ours)]
-    if not wrong:
-        return
-    ratio = sum(theirs for _, theirs, _ in wrong) / sum(ours for _, _, ours in wrong)
-    odd = [call for call, _, _ in wrong]
-    amount = f" Their charges come to {ratio:.2f} times our figure."
-    for rate, used, words in _MIX_UPS:
-        matches = sum(_near(theirs, _mixed_up_usd(call, rate, used)) for call, theirs, _ in wrong[:200])
-        if matches >= 0.8 * len(wrong[:200]):
-            yield Verdict(
-                "cost_mispriced",
-                "loss" if ratio > 1 else "review",
-                f"The charge does not fit the token counts on {{count}} of {{of}} calls: it prices {words}.",
-                "Correct the model's rates in the gateway, and check what it has billed so far.",
-                odd,
-                amount,
-                mix_up=(rate, used),
-            )
-            return
-    usual = median(theirs / ours for _, theirs, ours in checked)
-    if all(_near(theirs, ours * usual) for _, theirs, ours in checked):
-        yield Verdict(
-            "price_differs",
-            "review" if usual > 1 else "info",
-            f"It charges a flat {abs(usual - 1):.1%} {'more' if usual > 1 else 'less'} than the prices used here, "
-            "on {count} of {of} calls. The figures here leave that out.",
-            "If that is its fee or your discount, set `fee_percent` or the rates in the route's `prices`.",
-            odd,
-        )
-    else:
-        yield Verdict(
-            "cost_mispriced",
-            "review",
-            "Its reported cost disagrees with usage times the prices used here on {count} of {of} calls.",
-            "Compare the gateway's rates for this model with the price table; either may be out of date.",
-            odd,
-            amount + _reasoning_on_top(wrong),
-        )
+class Charges(NamedTuple):
+    """How the charges of one route and model depart from their usage."""
+
+    wrong: Array  # the calls whose charge does not fit
+    ratio: float = 1.0  # of those charges to capkit's figure
+    flat: bool = False  # every charge differs by that one factor
+    mix_up: tuple[str, str, str] | None = None  # the one of MIX_UPS that explains them
 
 
-def _is_explained(call: Seen, theirs: float, ours: float) -> bool:
-    """Whether a charge is right, allowing for a fee billed apart and for what usage leaves unsaid."""
-    rates = call.rates
-    if _near(theirs, ours) or rates is None:
-        return True
-    usages: list[Usage] = [call.usage]
-    if call.usage.cache_write_tokens is None and call.ask.size:
-        unread = (call.usage.input_tokens or 0) - call.read
-        usages.append(
-            replace(call.usage, cache_write_tokens=unread, long_write_tokens=unread * bool(call.ask.long_size))
-        )
-    elif call.usage.long_write_tokens is None and (
-        call.ask.long_size or (call.baseline and call.baseline.usage.long_write_tokens)
-    ):
-        usages.append(replace(call.usage, long_write_tokens=call.written))
-    costs = [cost_usd(usage, rates) or ours for usage in usages]
-    for factor in (1, 1 / rates.fee_factor, rates.peak_factor):
-        low, high = min(costs) * factor, max(costs) * factor
-        if low <= theirs <= high or _near(theirs, low) or _near(theirs, high):
-            return True
-    return False
+def bill_of(calls: Array, read: Array, written: Array, long: Array, input_tokens: Array | None = None) -> Bill:
+    """The calls' tokens by kind, given those that were cached."""
+    total = calls["input_tokens"].astype(float) if input_tokens is None else input_tokens
+    output, searches = calls["output_tokens"].astype(float), calls["searches"].astype(float)
+    return Bill(np.maximum(total - read - written, 0), read, written - long, long, output, searches)
 
 
-def _reasoning_on_top(wrong: list[tuple[Seen, float, float]]) -> str:
-    for call, theirs, _ in wrong[:200]:
-        output = (call.usage.output_tokens or 0) + (call.usage.reasoning_tokens or 0)
-        if not _near(theirs, cost_usd(replace(call.usage, output_tokens=output), call.rates)):
-            return ""
-    return " The excess is the reasoning tokens: they are either charged twice or missing from the output count."
+def priced(trace: Trace, tokens: Bill, rates: Sequence[Rates | None]) -> Bill:
+    """USD for each call and kind of token, at the rates of its group. NaN where there are none."""
+    usd = Bill(*np.full((len(tokens), len(trace.calls)), np.nan))
+    order = np.argsort(trace.calls["group"], kind="stable")
+    bounds = np.cumsum(np.bincount(trace.calls["group"], minlength=len(rates)))[:-1]
+    for group, own, at in zip(trace.groups, rates, np.split(order, bounds), strict=True):
+        for column, amount in zip(usd, price(Bill(*(each[at] for each in tokens)), own, group.premiums) if own else ()):  # noqa: B905
+            column[at] = amount
+    return usd
 
 
-def _mixed_up_usd(call: Seen, rate: str, used: str) -> float | None:
-    rates: Rates | None = call.rates
-    return cost_usd(call.usage, replace(rates, **{rate: getattr(rates, used)})) if rates else None
+def reported_bill(checked: Checked, *, completed: bool) -> Bill:
+    """The calls' tokens as usage gives them. If `completed`, the model supplies the writes and lifetimes that it hides."""
+    calls = checked.evidence.trace.calls
+    read, written, long = (
+        calls[f"{kind}_tokens"].astype(float) for kind in ("cache_read", "cache_write", "long_write")
+    )
+    if completed:
+        pays_to_write = checked.play.by_rule(lambda rule: rule.caches != "any prefix")
+        hidden = np.isnan(checked.evidence.stored) & (calls["end"] > 0) & ~(written > 0)
+        written = np.where(hidden, np.maximum(checked.stored - read, 0) * pays_to_write, written)
+        long = np.where(np.isnan(long), np.minimum(checked.long, written), long)
+    return bill_of(calls, *map(np.nan_to_num, (read, written, long)))
 
 
-def _near(theirs: float, ours: float | None) -> bool:
-    return ours is not None and abs(theirs - ours) <= _TOLERANCE * ours + _ROUNDING_USD
+def check_charges(checked: Checked, rates: Sequence[Rates | None], trusted: Array) -> Charges:
+    """Judge the calls that carry a charge and whose counts are `trusted`."""
+    trace = checked.evidence.trace
+    charged, own = trace.calls["charged_usd"], next(filter(None, rates), None)
+    if own is None or not (charged > 0).any():
+        return Charges(np.zeros(len(charged), bool))
+    bills = [reported_bill(checked, completed=completed) for completed in (False, True)]
+    ours = np.stack([sum(priced(trace, bill, rates)) for bill in bills])
+    judged = trusted & (charged > 0) & (ours > 0).all(axis=0) & (trace.calls["server_work"] == 0)
+
+    def fits(low: Array, high: Array) -> Array:
+        return (charged >= low * (1 - TOLERANCE) - _ROUNDING_USD) & (charged <= high * (1 + TOLERANCE) + _ROUNDING_USD)
+
+    # A fee may be billed apart, and some hours cost more.
+    low, high = ours.min(axis=0), ours.max(axis=0)
+    wrong = judged & ~np.any([fits(low * by, high * by) for by in (1, 1 / own.fee_factor, own.peak_factor)], axis=0)
+    if not wrong.any():
+        return Charges(wrong)
+    ratio = float(charged[wrong].sum() / ours[1, wrong].sum())
+    for mix_up in MIX_UPS:
+        mixed = [one and replace(one, **{mix_up[0]: getattr(one, mix_up[1])}) for one in rates]
+        if fits(usd := sum(priced(trace, bills[1], mixed)), usd)[wrong].all():
+            return Charges(wrong, ratio, mix_up=mix_up)
+    for usd in ours:
+        factor = float(np.median(charged[judged] / usd[judged]))
+        if fits(low * factor, high * factor)[judged].all():
+            return Charges(wrong, round(factor, 4), flat=True)
+    return Charges(wrong, ratio)
+
+
+def charged_as_cached(checked: Checked, rates: Sequence[Rates | None], calls: Array) -> bool:
+    """Whether those of these calls that should have hit are charged more nearly as hits than as uncached."""
+    trace, nothing = checked.evidence.trace, np.zeros(len(calls))
+    charged = trace.calls["charged_usd"]
+    if not (calls & (charged > 0) & (checked.read > 0)).any():
+        return False
+    as_asked = bill_of(trace.calls, checked.read, checked.stored - checked.read, nothing)
+    cached, uncached = (sum(priced(trace, bill, rates)) for bill in (as_asked, bill_of(trace.calls, *[nothing] * 3)))
+    known = calls & (charged > 0) & (cached > 0)
+    warm, cold = known & (checked.read > 0), known & (checked.read == 0)
+    # Cold calls show any flat discount, which is no sign of caching.
+    factor = np.median(charged[cold] / cached[cold]) if cold.any() else 1
+    return bool(warm.any() and np.median((charged / factor / np.sqrt(cached * uncached))[warm]) < 1)

@@ -1,6 +1,7 @@
 """The [routes] and [replay] sections."""
 
 import re
+from math import inf
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -15,6 +16,7 @@ from capkit.config.section import Section
 Api = Literal["messages", "chat", "responses"]
 
 DEFAULT_MAX_USD = 25.0
+FOLLOW_UP_SHARE = 0.05  # of the cap; at the default, enough for a few routes on any but the dearest models
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -120,3 +122,9 @@ class Replay(Section, frozen=True):
     seed: int = 0
     isolate_caches: bool = True
     allow_side_effects: bool = False
+    follow_ups: bool = True  # a few more calls, where a route missed the cache more than the baseline
+    wait_for_expiry: bool = True  # among them, some after the short lifetime, where usage hides the lifetime
+
+    def cap_usd(self, simulated: bool) -> float:
+        """The most that a run may spend."""
+        return self.max_usd if self.max_usd is not None else inf if simulated else DEFAULT_MAX_USD

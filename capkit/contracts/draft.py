@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from capkit.apis.segments import built_in_segments, own_blocks, plain_path
-from capkit.contracts.calls import WorkflowCall, read_calls
+from capkit.apis.segments import built_in_segments, own_request, plain_path
+from capkit.calls import Call
+from capkit.contracts.calls import read_calls, step_of
 from capkit.contracts.candidate import Source, read_candidate, read_records
 from capkit.contracts.compare import SEVERAL
 from capkit.contracts.contract import Contract, Selector
@@ -100,11 +101,11 @@ def _propose_segments(sources: list[Source], workflow: str | None) -> tuple[dict
     apis: dict[str, set[str]] = {}
     for source in sources:
         for call in read_calls(source.path, source.route, compared=False).stream:
-            if call.request is not None:
-                key = call.workload, call.step
+            if not call.problem:
+                key = call.row.workload, step_of(call)
                 outlines[key] = _common([_outline(call), *filter(None, [outlines.get(key)])])
-                counts[call.step] += 1
-                apis.setdefault(call.workload, set()).add(call.api)
+                counts[step_of(call)] += 1
+                apis.setdefault(call.row.workload, set()).add(call.api)
     if workflow in apis:
         apis = {workflow: apis[workflow]}
     elif workflow and len(apis) > 1 and counts.keys() == apis.keys():
@@ -128,8 +129,8 @@ def _adds(own: Selector, shared: Selector | None) -> bool:
     return shared is None or own.path != shared.path
 
 
-def _outline(call: WorkflowCall) -> Outline:
-    blocks = own_blocks(call.api, call.request or {})
+def _outline(call: Call) -> Outline:
+    blocks = own_request(call.api, call.request).blocks
     parts = built_in_segments(blocks, with_pack=False)
     # Only what comes before the question can be context that every call shares.
     end = blocks.index(parts["user_question"][0]) if parts["user_question"] else len(blocks)

@@ -1,20 +1,19 @@
 """Which prices a run was judged under, and what a change costs a month."""
 
 from hashlib import sha256
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capkit.apis.caching import cache_rule
+from capkit.apis.models import model_facts
 from capkit.apis.usage import Usage
 from capkit.config import Config
 from capkit.config.costs import RATE_NAMES, Traffic
 from capkit.contracts.compare import SEVERAL
 from capkit.contracts.contract import Contract
 from capkit.contracts.record import Record
-from capkit.cost.expected import daily_writes
+from capkit.cost.production import read_production
 from capkit.prices import Rates, cost_usd, freeze_prices
 
 UNPRICED = "none"
@@ -94,26 +93,19 @@ def monthly_cost(contract: Contract, baseline: Record | None, candidate: Record,
 
 def _calls_a_day(contract: Contract, baseline: Record, share: float, traffic: Traffic) -> tuple[float, float]:
     """The workflow's calls in a day of production, and how many of them find the cache cold."""
-    rule = cache_rule(baseline.resolved_model or baseline.requested_model)
+    rule = model_facts(baseline.resolved_model or baseline.requested_model)
     long_ttl_s = baseline.reuse and baseline.reuse.long_lived and rule.long_ttl_s
     ttl_s = traffic.ttl_s or long_ttl_s or rule.ttl_s
     refresh = rule.refresh if traffic.refresh is None else traffic.refresh
-    all_calls, arrivals = traffic.calls_per_day, None
-    if traffic.log:
-        from capkit.cost.arrivals import read_arrivals  # imports pandas
-        from capkit.cost.demand import volume
-
-        arrivals = read_arrivals(Path(traffic.log))
-        all_calls = volume(traffic, arrivals)[0]
-    amounts = traffic.workloads or (arrivals.workloads if arrivals else {})
+    production = read_production(traffic)
+    amounts = traffic.workloads or (production.arrivals.workloads if production.arrivals else {})
     if contract.workflow and contract.workflow in amounts:
         share = amounts[contract.workflow] / sum(amounts.values())
-    calls = contract.calls_per_day or (all_calls or 0) * share
-    if calls and arrivals:
-        own = 1.0 if contract.workflow in arrivals.workloads else share or 1.0
-        missed = arrivals.miss_rate(contract.workflow, None, ttl_s, refresh, own)
-        return calls, calls * (1.0 if missed is None else missed)
-    return calls, calls and min(calls, daily_writes(calls, traffic, ttl_s, refresh))
+    if contract.calls_per_day:
+        share = share or 1.0
+        production = replace(production, calls_per_day=contract.calls_per_day / share)
+    calls = (production.calls_per_day or 0) * share
+    return calls, calls and calls * min(1.0, production.write_chance(contract.workflow, share, ttl_s, refresh))
 
 
 def _daily_usd(record: Record, rates: Rates | None, output: int, calls: float, cold_calls: float) -> float | None:

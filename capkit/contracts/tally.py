@@ -5,25 +5,27 @@ from collections.abc import Callable, Iterable
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from capkit.apis.caching import text_bytes
-from capkit.apis.prompt import Block
-from capkit.apis.requests import Body
-from capkit.apis.segments import BUILT_IN, built_in_segments, own_blocks, select, settings_digest, text_between
-from capkit.contracts.calls import WorkflowCall
+from msgspec.structs import replace
+
+from capkit.apis.prompt import Block, Request, common_start
+from capkit.apis.segments import BUILT_IN, built_in_segments, own_request, select, text_between
+from capkit.calls import Call
+from capkit.contracts.calls import step_of
 from capkit.contracts.contract import Contract, Selector
 from capkit.contracts.labels import model_fields
 from capkit.contracts.record import FINGERPRINT_METHOD, Record, Reuse, Step, add_up
-from capkit.contracts.reuse import Prefixes
 from capkit.groups import grouped
 
 Digests = tuple[int, ...]
 
+_TEXTS_KEPT = 64  # bounds the prompt text held in memory
 _LEAST_BYTES_A_TOKEN = 1.5
 _COLD_SHARE = 0.1  # a call that repeats less of an earlier one than this has next to nothing to read
 
 
-class _Seen(NamedTuple):
-    call: WorkflowCall  # without its request
+class _Digested(NamedTuple):
+    call: Call  # without its request and its answer
+    answered_by: str | None
     segments: dict[str, Digests] | None = None  # None where the log has no whole request
     ending: int | None = None  # the digest of the last block, by which a retry is known
     repeated_share: float = 0
@@ -32,55 +34,85 @@ class _Seen(NamedTuple):
     stable_bytes: int = 0
 
 
-def tally(contract: Contract, calls: Iterable[WorkflowCall]) -> Record:
+def tally(contract: Contract, calls: Iterable[Call]) -> Record:
     """The record of these calls, or of those among them whose workload is the contract's workflow."""
-    selectors, prefixes = contract.selectors, Prefixes()
-    everything = [_reduce(call, selectors, contract.stable_segments, prefixes) for call in calls]
-    seen = [one for one in everything if one.call.workload == contract.workflow] or everything
-    by_step = grouped(seen, lambda one: one.call.step)
-    answered = [one for one in seen if not one.call.failed]
+    selectors, repeats = contract.selectors, _Repeats()
+    everything = [_reduce(call, selectors, contract.stable_segments, repeats) for call in calls]
+    digested = [one for one in everything if one.call.row.workload == contract.workflow] or everything
+    by_step = grouped(digested, lambda one: step_of(one.call))
+    answered = [one for one in digested if not one.call.error]
     endings = {one.ending for one in answered} - {None}
     counts_cache = any(one.call.usage.cache_read_tokens is not None for one in answered)
     steps = [_step(name, group, endings, counts_cache) for name, group in by_step.items()]
-    requested = {one.call.requested_model for one in seen if one.call.requested_model}
-    resolved = {one.call.resolved_model for one in answered if one.call.resolved_model}
-    weight = sum(one.call.weight for one in everything)
+    requested = {one.call.model for one in digested if one.call.model}
+    resolved = {one.answered_by for one in answered if one.answered_by}
+    weight = sum(one.call.row.weight for one in everything)
     fields: dict[str, Any] = model_fields(contract, requested, resolved)
     return Record(
         contract_id=contract.contract_id,
         steps=steps,
         totals=add_up(steps),
-        simulated=any(one.call.simulated for one in seen),
+        simulated=any(one.call.simulated for one in digested),
         reuse=_reuse(by_step),
-        traffic_share=min(1, sum(one.call.weight for one in seen) / weight) if weight else 1,
+        traffic_share=min(1, sum(one.call.row.weight for one in digested) / weight) if weight else 1,
         **fields,
-        **_fingerprints(contract, [one.segments for one in seen if one.segments is not None]),
+        **_fingerprints(contract, [one.segments for one in digested if one.segments is not None]),
     )
 
 
-def _reduce(call: WorkflowCall, selectors: dict[str, Selector], stable: list[str], prefixes: Prefixes) -> _Seen:
-    if call.request is None:
-        return _Seen(call)
-    blocks = own_blocks(call.api, call.request)
-    shares = (0.0, 0.0) if call.failed else prefixes.add(call.request, blocks)
-    segments = _segments(call.request, blocks, {n: s for n, s in selectors.items() if s.step in (None, call.step)})
-    return _Seen(
-        call._replace(request=None),
+class _Repeats:
+    """How much of each prompt repeats the start of an earlier one: the most that any route could cache."""
+
+    def __init__(self) -> None:
+        self._sent: set[int] = set()
+        self._next_text: dict[int, str] = {}
+
+    def add(self, request: Request) -> tuple[float, float]:
+        """Note a prompt. Return the share of it that was sent before, and the share of that kind before a marker."""
+        chain, count = request.prefixes, len(request.blocks)
+        while count and chain.digests[count] not in self._sent:
+            count -= 1
+        self._sent.update(chain.digests)
+        repeated: float = chain.sizes[count]
+        for at, block in enumerate(request.blocks[count:], count):
+            share = self._shared_start(chain.digests[at], block.text) if block.text else 0
+            repeated += (chain.sizes[at + 1] - chain.sizes[at]) * share * (at == count)
+        size, marked = chain.sizes[-1], chain.sizes[max(chain.marked, default=0)]
+        return (repeated / size, min(repeated, marked) / size) if size else (0.0, 0.0)
+
+    def _shared_start(self, place: int, text: str) -> float:
+        """Automatic caches also match inside a block, so compare with the last text that stood in this place."""
+        last = self._next_text.pop(place, "")
+        self._next_text[place] = text
+        if len(self._next_text) > _TEXTS_KEPT:
+            del self._next_text[next(iter(self._next_text))]
+        return common_start(text, last) / len(text)
+
+
+def _reduce(call: Call, selectors: dict[str, Selector], stable: list[str], repeats: _Repeats) -> _Digested:
+    bare = replace(call, row=replace(call.row, request={}, requests={}), body=None)
+    if call.problem:
+        return _Digested(bare, call.answered_by)
+    request, step = own_request(call.api, call.request), step_of(call)
+    segments = _segments(call, request, {name: s for name, s in selectors.items() if s.step in (None, step)})
+    return _Digested(
+        bare,
+        call.answered_by,
         {name: tuple(block.digest for block in found) for name, found in segments.items()},
-        blocks[-1].digest if blocks else None,
-        *shares,
-        sum(map(text_bytes, blocks)),
-        sum({block.path: text_bytes(block) for name in stable for block in segments.get(name, ())}.values()),
+        request.blocks[-1].digest if request.blocks else None,
+        *((0.0, 0.0) if call.error else repeats.add(request)),
+        sum(block.text_bytes for block in request.blocks),
+        sum({block.path: block.text_bytes for name in stable for block in segments.get(name, ())}.values()),
     )
 
 
-def _segments(request: Body, blocks: list[Block], selectors: dict[str, Selector]) -> dict[str, list[Block]]:
+def _segments(call: Call, request: Request, selectors: dict[str, Selector]) -> dict[str, list[Block]]:
     """Each segment's blocks. A built-in segment leaves out what a path has claimed for another."""
     paths = {path for selector in selectors.values() for path in selector.paths}
-    found = {path: select(request, blocks, path) for path in paths if path not in BUILT_IN}
+    found = {path: select(call.request, request.blocks, path) for path in paths if path not in BUILT_IN}
     whole = [s for s in selectors.values() if not (s.after or s.before)]
     claimed = {block.path for selector in whole for path in selector.paths for block in found.get(path, ())}
-    for name, own in built_in_segments(blocks, with_pack="knowledge_pack" in paths).items():
+    for name, own in built_in_segments(request.blocks, with_pack="knowledge_pack" in paths).items():
         found[name] = [block for block in own if block.path not in claimed] or own
     segments = {}
     for name, selector in selectors.items():
@@ -88,7 +120,7 @@ def _segments(request: Body, blocks: list[Block], selectors: dict[str, Selector]
         if selector.after or selector.before:
             chosen = text_between(chosen, selector.after, selector.before)
         if "cache_settings" in selector.paths:
-            chosen.append(Block("other", "", "", settings_digest(request), 0, None, None))
+            chosen.append(Block("other", "", "", request.settings_digest(), 0, None, None))
         segments[name] = chosen
     return segments
 
@@ -114,8 +146,8 @@ def _fingerprints(contract: Contract, calls: list[dict[str, Digests]]) -> dict[s
     }
 
 
-def _step(name: str, group: list[_Seen], answered_endings: set[int | None], counts_cache: bool) -> Step:
-    answered = [one for one in group if not one.call.failed]
+def _step(name: str, group: list[_Digested], answered_endings: set[int | None], counts_cache: bool) -> Step:
+    answered = [one for one in group if not one.call.error]
     usages = [one.call.usage for one in answered]
     known = [usage for usage in usages if usage.cached_share is not None]
     if counts_cache:
@@ -123,13 +155,13 @@ def _step(name: str, group: list[_Seen], answered_endings: set[int | None], coun
         cold = sum(one.segments is not None and one.repeated_share < _COLD_SHARE for one in answered)
         known += [usage for usage in usages if usage.input_tokens and usage.cache_read_tokens is None][:cold]
     outputs = [usage.output_tokens for usage in usages if usage.output_tokens is not None]
-    tried_again = sum(one.call.failed and one.ending in answered_endings for one in group)
+    tried_again = sum(bool(one.call.error) and one.ending in answered_endings for one in group)
     return Step(
         step_name=name,
         input_tokens=sum(usage.input_tokens or 0 for usage in known) if known else None,
         cached_input_tokens=sum(usage.cache_read_tokens or 0 for usage in known) if known else None,
         output_tokens=sum(outputs) if outputs else None,
-        retry_count=tried_again + sum(one.call.retries for one in group),
+        retry_count=tried_again + sum(one.call.attempts - 1 + one.call.route_retries for one in group),
         fallback_used=any(one.call.fallback for one in group),
         calls=len(answered),
         largest_output_tokens=max(outputs, default=None),
@@ -140,7 +172,7 @@ def _step(name: str, group: list[_Seen], answered_endings: set[int | None], coun
     )
 
 
-def _stable_tokens(calls: list[_Seen]) -> int | None:
+def _stable_tokens(calls: list[_Digested]) -> int | None:
     """A low estimate of the tokens in a step's stable segments. Each bound is too high in some case; rarely all."""
     bounds = []
     for one in calls:
@@ -152,15 +184,15 @@ def _stable_tokens(calls: list[_Seen]) -> int | None:
     return int(min(bounds, default=0)) or None
 
 
-def _reuse(by_step: dict[str, list[_Seen]]) -> Reuse | None:
+def _reuse(by_step: dict[str, list[_Digested]]) -> Reuse | None:
     groups = [
-        [one for one in group if not one.call.failed and one.call.usage.input_tokens] for group in by_step.values()
+        [one for one in group if not one.call.error and one.call.usage.input_tokens] for group in by_step.values()
     ]
     calls = [one for group in groups for one in group]
     if not calls or any(one.segments is None for one in calls):
         return None
 
-    def share(of: Callable[[_Seen], float]) -> float:
+    def share(of: Callable[[_Digested], float]) -> float:
         weights = [one.call.usage.input_tokens or 0 for one in calls]
         return min(
             1, round(sum(of(one) * weight for one, weight in zip(calls, weights, strict=True)) / sum(weights), 4)

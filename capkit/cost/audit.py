@@ -1,43 +1,54 @@
 """A production log's caching and cost, from the log to findings and figures. Nothing is sent."""
 
 from collections import Counter
-from collections.abc import Callable
-from statistics import median
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from msgspec import Struct
+from msgspec.structs import replace
 
-from capkit.apis.usage import cached_share
-from capkit.cache.calls import Seen
-from capkit.cache.delivery import break_verdicts, wasted_write_verdicts
-from capkit.cache.judge import judge
-from capkit.cache.logged import Observed, observe_log
-from capkit.cache.outcomes import CHANGED, FAILURES, NEVER_ASKED, UNREPORTED, delivers
-from capkit.cache.verdicts import Verdict, to_findings
+from capkit.apis.usage import TEMPLATE_TOKENS
+from capkit.cache.findings import Verdict, describe, to_findings, verdicts
+from capkit.cache.judge import Judged
+from capkit.cache.model import Behaviour
+from capkit.cache.tokens import count_tokens, rule_for, rule_from
 from capkit.config import Config
 from capkit.config.costs import Traffic
-from capkit.cost.arrivals import Arrivals
-from capkit.cost.demand import volume
-from capkit.cost.model import Scenario
-from capkit.cost.totals import MOSTLY_COVERED, NEGLIGIBLE
-from capkit.cost.what_if import WhatIf
-from capkit.cost.working import choice_row
+from capkit.cost.demand import Demand, demand_of, with_counts
+from capkit.cost.logged import MATERIAL, billed_usd, changed_prompts, judge_log
+from capkit.cost.model import RouteModel, line_costs
+from capkit.cost.production import Production, production_of
+from capkit.cost.study import gap_parts
+from capkit.errors import CapkitError
 from capkit.files import StrPath
-from capkit.findings import Finding, rank
+from capkit.findings import CODES, Finding, rank
 from capkit.groups import grouped
+from capkit.logs.tracing import Traced, trace_logs
+from capkit.prices import freeze_prices
+from capkit.trace import MOSTLY, Array, Trace
 
-_CALLS_PLOTTED = 4000  # of each route: the density curves simulate these many times over
-_MANY_CHANCES = 10
-_DENSER = np.logspace(-2, 2, 9)
-_SCENARIOS = {
-    "as asked": Scenario(),
-    "refresh": Scenario(refresh=True),
-    "fixed": Scenario(refresh=False),
-    "short": Scenario(lifetime="short"),
-    "long": Scenario(lifetime="long"),
-}
+WASTED_WRITES = 5  # with fewer, a log may simply have ended before the first read
+
+
+class Served(Struct, frozen=True):
+    """One host, API and model in a log."""
+
+    judged: Judged
+    demand: Demand
+    ids: Array  # of the demand's calls
+    model: RouteModel  # as it behaved
+    billed: Array  # USD in the period by workload, as are the findings' prices
+
+    @property
+    def as_asked(self) -> RouteModel:
+        """The same route, had it delivered the caching that was asked for."""
+        return replace(self.model, behaviours=[Behaviour(ttl_s=one.ttl_s) for one in self.model.behaviours])
+
+    def usd(self, model: RouteModel) -> Array:
+        """The period's cost by workload."""
+        return line_costs(self.demand, model)["total_usd"].to_numpy()
 
 
 class Audit(Struct, frozen=True):
@@ -45,183 +56,207 @@ class Audit(Struct, frozen=True):
 
     findings: list[Finding]
     routes: dict[str, dict[str, Any]]
-    calls: dict[str, list[Seen]]
-    costs: dict[str, pd.DataFrame]  # by route: each call's USD a month (or a 1,000 calls) under each way of caching
-    calls_per_day: float | None
-    assumptions: list[str]
+    served: dict[str, Served]
+    production: Production
     left_out: Counter[str]
     simulated: bool
 
     def __repr__(self) -> str:
         return f"<Audit of {len(self.routes)} routes with {len(self.findings)} findings>"
 
+    @property
+    def behaviours(self) -> pd.DataFrame:
+        """One row for each route, workload and way of streaming that asks for caching, in words."""
+        lines = []
+        for route, served in self.served.items():
+            judged = served.judged
+            asking = np.bincount(judged.evidence.trace.calls["group"][judged.evidence.asked.stored > 0])
+            for at in np.flatnonzero(asking):
+                words = "unknown" if at in judged.unknown else "; ".join(describe(judged.behaviours[at]))
+                lines.append(
+                    (
+                        route,
+                        judged.groups[at].workload,
+                        judged.groups[at].stream,
+                        asking[at],
+                        words or "caches as asked",
+                    )
+                )
+        return pd.DataFrame(lines, columns=["route", "workload", "stream", "calls", "behaviour"])
+
 
 def audit(log: StrPath | list[StrPath], config: Config | None = None) -> Audit:
     """Judge and price the calls in a production log, for each host, API and model."""
     config = config or Config()
-    traffic = config.traffic or Traffic()
-    observed = observe_log(log, config)
-    calls_per_day, assumptions = _volume(observed, traffic)
-    everything = [call for calls in observed.by_route.values() for call in calls]
-    total = sum(observed.weights[call.row] for call in everything)
-    period_calls = 1000 if calls_per_day is None else calls_per_day * traffic.days_per_month
-    delivering = {(call.route, call.model) for call in everything if delivers(call)}
-
-    findings, routes, costs = [], {}, {}
-    for route, calls in observed.by_route.items():
-        # A model that is known to take markers needs no second witness, nor one known to cache that had many chances.
-        rule, chances = calls[0].ask.rule, sum(bool(call.warm_size and call.time_s) for call in calls)
-        witnessed = any(other != route and model == calls[0].model for other, model in delivering)
-        verdicts = judge(calls, witnessed or rule.automatic is False or (rule.documented and chances >= _MANY_CHANCES))
-        verdicts += [*break_verdicts(calls), *wasted_write_verdicts(calls)]
-        weights = _weights(calls, observed, max(1.0, (calls_per_day or 0) / total)) * period_calls / total
-        costs[route] = table = _costs(calls, weights)
-        verdicts += _unasked_verdicts(calls, table)
-        findings += to_findings(
-            verdicts, calls, _pricer(table, monthly=calls_per_day is not None), several_models=False
+    traced = trace_logs(log)
+    if not (traced.trace.calls["input_tokens"] > 0).any():
+        raise CapkitError(
+            f"{log}: no successful call in it has token counts, so nothing shows what was cached. Export the log with "
+            "its responses or their usage, or replay a sample of it with replay.ipynb."
         )
-        routes[route] = _figures(calls, table, observed.errors[route], monthly=calls_per_day is not None)
-    return Audit(
-        rank(findings),
-        routes,
-        observed.by_route,
-        costs,
-        calls_per_day,
-        assumptions,
-        observed.left_out,
-        observed.simulated,
+    production = production_of(replace(config.traffic or Traffic(), workloads={}), traced.trace, None)
+    served = dict(sorted(_serve(traced, production, config)))
+    findings = [finding for one in served.values() for finding in _findings(one, served)]
+    routes = {name: _figures(one, traced.errors[name]) for name, one in served.items()}
+    return Audit(rank(findings), routes, served, production, traced.left_out, traced.simulated)
+
+
+def _serve(traced: Traced, production: Production, config: Config) -> Iterator[tuple[str, Served]]:
+    trace, ids = traced.trace, np.array(traced.ids, object)
+    by_model = grouped(range(len(trace.groups)), lambda at: trace.groups[at].model)
+    rules = {
+        model: rule_from(model, trace.calls[np.isin(trace.calls["group"], own)]) for model, own in by_model.items()
+    }
+    trace = replace(trace, rules=[rule_for(group, rules[group.model], production.traffic) for group in trace.groups])
+    filled, density = with_counts(trace, trace)
+    trace = replace(filled, tokens=count_tokens([trace], trace, density))
+    models = {model: model for model in rules if model or len(rules) == 1}
+    prices = {host: freeze_prices(config, {"": models}, {"": host})[""] for host in set(traced.hosts.values())}
+    # Snapshots of one model share a route, and so a verdict.
+    named = {group.route: group.model for group in trace.groups}
+    rates = [prices[traced.hosts[group.route]].get(group.model) for group in trace.groups]
+    trace = replace(trace, groups=[group._replace(model=named[group.route]) for group in trace.groups])
+    for _, judged in judge_log(trace, rates, ids):
+        own = judged.evidence.trace
+        demand = demand_of(
+            production, own, is_logged=True, share=float(own.calls["weight"].sum() / trace.calls["weight"].sum())
+        )
+        model = RouteModel(judged.behaviours, own.rules, judged.rates)
+        yield judged.route, Served(judged, demand, judged.ids[demand.order], model, _billed(judged, demand, model))
+
+
+def _billed(judged: Judged, demand: Demand, model: RouteModel) -> Array:
+    """The logged tokens' cost by workload. If the log is stretched, the model says what that does to the cold starts."""
+    usd, calls = billed_usd(judged)[demand.order], demand.trace.calls
+    counted = demand.by_line(~np.isnan(usd))
+    billed = demand.by_line(np.nan_to_num(usd)) * demand.by_line(np.ones(len(usd))) / np.where(counted, counted, np.nan)
+    if demand.is_played and not np.allclose(demand.rounds, 1):
+        once = replace(
+            demand,
+            trace=_at_logged_times(demand.trace, judged.evidence.trace, demand.order),
+            rounds=np.ones(len(calls)),
+        )
+        billed += (line_costs(demand, model)["total_usd"] - line_costs(once, model)["total_usd"]).to_numpy()
+    return billed
+
+
+def _at_logged_times(rescaled: Trace, logged: Trace, order: Array) -> Trace:
+    calls = rescaled.calls[np.argsort(order)]
+    calls["time_s"] = logged.calls["time_s"]
+    return replace(rescaled, calls=calls)
+
+
+def _findings(served: Served, others: dict[str, Served]) -> list[Finding]:
+    judged, demand = served.judged, served.demand
+    trace, rule = judged.evidence.trace, judged.evidence.trace.rules[0]
+    # With no clock, any miss may be an expiry, unless the markers never arrived or another route caches this model.
+    witnessed = (trace.is_timed and rule.ttl_documented) or judged.evidence.asked.stores_less.any()
+    witnessed |= any(
+        one is not served
+        and one.judged.groups[0].model == judged.groups[0].model
+        and (one.judged.evidence.read > TEMPLATE_TOKENS).any()
+        for one in others.values()
     )
+    changed = changed_prompts(demand, served.model, judged.route, served.ids)
+    advice = list(_advice(served, {workload for finding in changed for workload in finding.workloads}))
+    found = to_findings(judged, verdicts(judged, bool(witnessed)), name_model=False)
+    parts = gap_parts(served.as_asked, served.model, served.usd) if found else {}
+    if parts:  # The counters know better than the fit how much was lost.
+        parts["cache delivery"] = served.billed - served.usd(served.as_asked) - parts["cache lifetime"]
+        parts["charges"] = demand.by_line(
+            np.where(judged.charges.wrong, trace.calls["charged_usd"] - billed_usd(judged), 0)[demand.order]
+        )
+    priced = [
+        (finding, parts.get("charges" if finding.code == "cost_mispriced" else CODES[finding.code].part or ""))
+        for finding in found
+    ]
+    priced += [
+        (finding, saving) for verdict, saving in advice for finding in to_findings(judged, [verdict], name_model=False)
+    ]
+    names = demand.lines.get_level_values("workload")
+    for finding, usd in priced:
+        monthly_usd = (
+            np.nan if usd is None or finding.code == "price_differs" else usd[names.isin(finding.workloads)].sum()
+        )
+        known = demand.production.calls_per_day and not np.isnan(monthly_usd)
+        changed.append(replace(finding, monthly_usd=round(float(monthly_usd), 2)) if known else finding)
+    return changed
 
 
-def lifetime_choice(found: Audit) -> pd.DataFrame:
-    """Five minutes or one hour? Each workload's cost at its real times with no cache, and with either lifetime."""
-    rows = []
-    for route, calls in found.calls.items():
-        asked = [call for call in calls if call.ask.size and call.ask.rule.long_ttl_s and call.time_s is not None]
-        for group in grouped(asked, lambda call: call.workload).values():
-            sums = found.costs[route].loc[[call.row for call in group], ["uncached", "short", "long"]].sum(min_count=1)
-            rows.append({"route": route} | choice_row(group, {str(name): usd for name, usd in sums.items()}))
-    return pd.DataFrame(rows)
+def _advice(served: Served, changing: set[str]) -> Iterator[tuple[Verdict, Array | None]]:
+    """Workloads that pay for writes which nothing reads, or never ask although a marker would pay, with the saving."""
+    judged, model = served.judged, served.model
+    calls, asked = judged.evidence.trace.calls, judged.evidence.asked
 
+    def saving(**changes: Any) -> Array:
+        return served.billed - served.usd(
+            replace(model, behaviours=[replace(one, **changes) for one in model.behaviours])
+        )
 
-def density_curves(found: Audit) -> pd.DataFrame:
-    """USD for 1,000 calls, delivered as asked, were the same calls to come closer together or further apart."""
-    rows = []
-    for route, calls in found.calls.items():
-        if calls[0].time_s is None or not any(call.ask.size and call.rates for call in calls[:_CALLS_PLOTTED]):
+    for workload, groups in grouped(range(len(judged.groups)), lambda at: judged.groups[at].workload).items():
+        own, line = judged.calls_of(groups), served.demand.line_of[groups[0]]
+        if any(judged.fits[at].severity for at in groups) or (calls["cache_read_tokens"][own] > TEMPLATE_TOKENS).any():
             continue
-        what_if = WhatIf(calls[:_CALLS_PLOTTED])
-        for denser in _DENSER:
-            for refresh in (True, False):
-                usd = pd.Series(what_if.delivered(Scenario(refresh), denser)).mean()
-                rows.append((route, refresh, denser, 1000 * usd))
-    return pd.DataFrame(rows, columns=["route", "refresh", "times_as_dense", "usd_per_1000_calls"])
+        if (writers := own & (calls["cache_write_tokens"] > 0)).sum() >= WASTED_WRITES:
+            repeats = len(np.unique(asked.play.longest()[own])) < own.sum()
+            cause, remedy = (
+                ("the log holds no prompts that would say why", "Log whole requests for a while.")
+                if not calls["end"][own].any()
+                else ("our own prompt changes on every call", CODES["cache_prefix_changed"].remedy)
+                if workload in changing
+                else ("entries expire before the next call", "Ask for the longer lifetime, or drop the marker.")
+                if repeats
+                else (
+                    "no prefix is ever sent twice",
+                    "Move the marker to the end of the part that calls share, or drop it.",
+                )
+            )
+            message = f"The cache is written and never read, which costs more than not caching: {cause}."
+            usd = None if workload in changing else saving(stored_share=0, read_share=0)
+            yield Verdict("cache_never_read", "review", message, groups, writers, remedy), usd
+        elif model.rules[0].caches == "at markers" and not calls["markers"][own].any() and calls["end"][own].any():
+            if served.demand.is_played and (usd := saving(added=("system",)))[line] > MATERIAL * served.billed[line]:
+                message = "These calls never ask for caching, although their tools and system prompt repeat."
+                yield Verdict("cache_not_asked", "info", message, groups, own), usd
 
 
-def _volume(observed: Observed, traffic: Traffic) -> tuple[float | None, list[str]]:
-    calls = [call for found in observed.by_route.values() for call in found]
-    times_s = [call.time_s for call in calls if call.time_s is not None]
-    if len(times_s) < len(calls):
-        unsure = "The log lacks times, so an expired entry cannot be told from a miss, and no lifetime is compared."
-        return traffic.calls_per_day, [unsure, *volume(traffic, None)[1][: bool(traffic.calls_per_day)]]
-    calls_per_day, notes = volume(traffic, Arrivals("the log", times_s, {}))
-    if (weight := sum(observed.weights) / len(observed.weights)) > 1:
-        notes.append(f"The log is a sample: each call stands for {weight:,.1f}, so real traffic is denser than this.")
-        calls_per_day = traffic.calls_per_day or (calls_per_day and calls_per_day * weight)
-    return calls_per_day, notes
-
-
-def _weights(calls: list[Seen], observed: Observed, stretch: float) -> np.ndarray:
-    """How many calls each stands for. A log stretched to a day starts cold once, not once for each of its lengths."""
-    weights = {call.row: observed.weights[call.row] for call in calls}
-    for first, *rest in grouped((call for call in calls if call.ask.size), lambda call: call.prompt.head_key).values():
-        opens_the_log = (first.time_s or 0) - (calls[0].time_s or 0) < first.ask.rule.ttl_s
-        if opens_the_log and first.prompt.head_size and rest and all(call.warm_size for call in rest):
-            spared = weights[first.row] * (1 - 1 / stretch)
-            weights[first.row] -= spared
-            for call in rest:
-                weights[call.row] += spared / len(rest)
-    return np.array(list(weights.values()))
-
-
-def _costs(calls: list[Seen], weights: np.ndarray) -> pd.DataFrame:
-    """Each call's part of the period's cost: as billed, and under each other way of caching."""
-    what_if = WhatIf(calls)
-    usd = {"actual": what_if.actual, "uncached": what_if.uncached, "all read": what_if.all_read()}
-    timed = calls[0].time_s is not None
-    usd |= {name: what_if.delivered(one) if timed else np.nan * weights for name, one in _SCENARIOS.items()}
-    mendable = timed and any(call.outcome in (NEVER_ASKED, CHANGED) for call in calls)
-    usd["mended"] = what_if.delivered(Scenario(), mended=True) if mendable else usd["as asked"]
-    usd["charged"] = np.array([call.charged_usd or np.nan for call in calls])
-    silent = np.array([call.outcome == UNREPORTED for call in calls])
-    usd["least"] = np.where(silent, usd["as asked" if timed else "all read"], what_if.actual)
-    usd["most"] = np.where(silent, what_if.uncached, what_if.actual)
-    table = pd.DataFrame(usd, index=[call.row for call in calls]).mul(weights, axis=0)
-    return table.assign(calls=weights)
-
-
-def _unasked_verdicts(calls: list[Seen], table: pd.DataFrame) -> list[Verdict]:
-    """Workloads that never ask for caching, although a marker would have paid at their real times."""
-    verdicts = []
-    for group in grouped(
-        (call for call in calls if call.outcome == NEVER_ASKED and call.ask.rule.automatic is False),
-        lambda call: call.workload,
-    ).values():
-        sums = table.loc[[call.row for call in group]].sum(min_count=1)
-        if sums["mended"] < 0.9 * sums["actual"]:
-            message = "{count} calls never asked for caching, although their tools and system prompt repeat."
-            verdicts.append(Verdict("cache_not_asked", "info", message, "Mark the end of the system prompt.", group))
-    return verdicts
-
-
-def _pricer(table: pd.DataFrame, *, monthly: bool) -> Callable[[Verdict], float | None]:
-    """What a verdict's calls cost a month beyond what they would have cost without it."""
-
-    def price(verdict: Verdict) -> float | None:
-        by_route = any(call.outcome in FAILURES for call in verdict.calls)
-        columns = {
-            "cache_not_delivered": ("actual", "as asked"),
-            "cache_partial": ("actual", "as asked"),
-            "cache_never_read": ("actual", "as asked" if by_route else "uncached"),
-            "cache_prefix_changed": ("actual", "mended"),
-            "cache_ttl_downgraded": ("short", "as asked"),
-            "cache_not_asked": ("actual", "mended"),
-            "cost_mispriced": ("charged", "actual"),
-        }.get(verdict.code)
-        # Writes wasted on a changing prompt are priced once, in the finding that names the change.
-        twice = verdict.code == "cache_never_read" and any(call.outcome == CHANGED for call in verdict.calls)
-        if not monthly or columns is None or (twice and not by_route):
-            return None
-        rows = table.loc[[call.row for call in verdict.calls]]
-        usd = (rows[columns[0]] - rows[columns[1]]).sum(min_count=1)
-        return None if pd.isna(usd) else round(float(usd), 2)
-
-    return price
-
-
-def _figures(calls: list[Seen], table: pd.DataFrame, errors: int, *, monthly: bool) -> dict[str, Any]:
+def _figures(served: Served, errors: int) -> dict[str, Any]:
     """A route's figures for summary.json. Calls without counts are taken to cost what the others do."""
-    priced = table[table["actual"].notna()]
-    period_calls, priced_calls = float(table["calls"].sum()), float(priced["calls"].sum())
-    covered = priced_calls >= MOSTLY_COVERED * period_calls
-    sums = priced.sum(skipna=False) / (priced_calls or np.nan)
-    known = covered and sums["most"] - sums["least"] <= NEGLIGIBLE * sums["most"]
+    judged, demand = served.judged, served.demand
+    calls, asked = judged.evidence.trace.calls, judged.evidence.asked
+    line_calls = demand.by_line(np.ones(len(calls)))
+    priced = ~np.isnan(served.billed)
+    covered = demand.by_line(~np.isnan(billed_usd(judged))[demand.order]).sum() >= MOSTLY * line_calls.sum()
+    uncached = served.usd(
+        replace(served.model, behaviours=[Behaviour(read_share=0, stored_share=0)] * len(judged.groups))
+    )
+    as_asked = served.usd(served.as_asked)
+    silent = np.isin(np.arange(len(priced)), demand.line_of[list(judged.unknown)])
+    least, most = np.where(silent, as_asked, served.billed), np.where(silent, uncached, served.billed)
+    known = covered and (most - least)[priced].sum() <= MATERIAL * most[priced].sum()
+    month = float(line_calls.sum()) if demand.production.calls_per_day else None
 
-    def per(count: float | None, column: str, valid: bool = covered) -> float | None:
-        return round(float(count * sums[column]), 4) if count and valid and pd.notna(sums[column]) else None
+    def per(count: float | None, usd: Array, valid: bool = bool(covered)) -> float | None:
+        amount = count * usd[priced].sum() / line_calls[priced].sum() if count and valid else np.nan
+        return None if np.isnan(amount) else round(float(amount), 4)
 
-    month = period_calls if monthly else None
-    ttfts_s = [call.ttft_s for call in calls if call.ttft_s is not None]
+    counted = ~np.isnan(calls["cache_read_tokens"]) & (calls["input_tokens"] > 0)
+    shares = [calls[name][counted].sum(dtype=float) for name in ("cache_read_tokens", "input_tokens")]
+    ttfts_s = calls["ttft_s"][~np.isnan(calls["ttft_s"])]
+    is_modelled = bool(covered and demand.is_played and (calls["end"] > 0).any())
     return {
         "calls": len(calls) + errors,
         "errors": errors,
-        "asked": sum(bool(call.ask.way) for call in calls),
-        "cached_share": cached_share(call.usage for call in calls),
-        "ttft_p50_s": median(ttfts_s) if ttfts_s else None,
-        "usd_per_1000_calls": per(1000, "least", known),
-        "usd_per_1000_calls_range": [per(1000, "least"), per(1000, "most")] if covered else None,
-        "monthly_usd": per(month, "least", known),
-        "monthly_usd_range": [per(month, "least"), per(month, "most")] if covered and monthly else None,
-        "monthly_usd_as_asked": per(month, "as asked"),
-        "monthly_usd_uncached": per(month, "uncached"),
+        "asked": int((calls["markers"].any(axis=1) | (asked.stored > 0)).sum()),
+        "cached_share": float(shares[0] / shares[1]) if counted.any() else None,
+        "ttft_p50_s": round(float(np.median(ttfts_s)), 6) if len(ttfts_s) else None,
+        "usd_per_1000_calls": per(1000, least, known),
+        "usd_per_1000_calls_range": [per(1000, least), per(1000, most)] if covered else None,
+        "monthly_usd": per(month, least, known),
+        "monthly_usd_range": [per(month, least), per(month, most)] if covered and month else None,
+        "monthly_usd_as_asked": per(month, as_asked, is_modelled),
+        "monthly_usd_uncached": per(month, uncached),
+        "model_error": round(float(served.usd(served.model)[priced].sum() / served.billed[priced].sum() - 1), 4)
+        if is_modelled and known and served.billed[priced].any()
+        else None,
     }

@@ -1,176 +1,142 @@
-"""Production's traffic: how many calls each workload makes, and how often they find a prefix expired."""
+"""The calls that a month's cost is worked out over: production's trace, or else the sample standing in for it."""
 
-from collections import defaultdict
-from math import log
-from pathlib import Path
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 from msgspec import Struct
+from msgspec.structs import replace
 
-from capkit.config import Config
-from capkit.config.costs import Traffic
-from capkit.cost.arrivals import Arrivals, read_arrivals
-from capkit.cost.expected import daily_writes
-from capkit.errors import CapkitError, suggest
-from capkit.sample import Row
-from capkit.text import counted, duration
-
-Reuse = Literal["shared", "conversation", "one-off"]
-
-_SHORTEST_SPAN_S = 600  # less than this shows a burst, not a rate
-_SHARE_STEP = 1.1  # shares this close are simulated once
-
-
-class Clock(NamedTuple):
-    """What decides whether one layer of a prompt is still cached when the next call needs it."""
-
-    kind: Reuse
-    workload: str | None  # None: it is shared between workloads
-    share: float  # of that workload's calls, or of all calls
-    is_head: bool  # it is the prefix that an arrivals file names
-    ttl_s: float
-    usual_ttl_s: float
-    long_ttl_s: float | None
-    refresh: bool
+from capkit.apis.prompt import BYTES_PER_TOKEN
+from capkit.cache.arrivals import Arrivals, arrivals_of
+from capkit.cache.expected import DAY_S
+from capkit.cost.production import Production
+from capkit.logs.names import shown_model
+from capkit.trace import Array, Trace
 
 
 class Demand(Struct, frozen=True):
-    """The traffic that costs are worked out for."""
+    """A trace that is ready to be played, in which each call weighs as many calls as it stands for in the period."""
 
-    traffic: Traffic
-    calls_per_day: float | None  # None: unknown, so costs are per 1,000 calls
-    shares: dict[str, float]  # of production, by workload
-    arrivals: Arrivals | None  # production's real times
+    production: Production
+    trace: Trace
+    order: Array  # each call's place in the trace that it came from
+    lines: pd.MultiIndex  # workload and model: what costs are given by
+    line_of: Array  # by group
+    is_played: bool  # whether the trace's own times decide what expires; if not, reuse is assumed
+    period_s: Array  # by call: after how long its workload's calls start over,
+    rounds: Array  # and how often a day they do
     turns: Arrivals | None  # whichever times show the pauses within conversations
-    assumptions: tuple[str, ...]
-    share_seen: float = 1.0  # of a day's calls, where the volume is stretched from a few hours of arrivals
-    denser: float = 1.0  # than the arrivals, where `calls_per_day` says that they are only a part of production
+    notes: tuple[str, ...]
+    reused: bool = False  # prefixes that are seen in one conversation are taken to be shared all the same
 
-    @property
-    def names_prefixes(self) -> bool:
-        """Whether the real arrivals say which prefix each call had."""
-        return self.arrivals is not None and self.arrivals.has("prefix")
-
-    @property
-    def calls_per_month(self) -> float | None:
-        """Calls in a month, if the volume is known."""
-        return None if self.calls_per_day is None else self.calls_per_day * self.traffic.days_per_month
+    def by_line(self, values: Array) -> Array:
+        """The period's sum of something that each call has, for each workload and model."""
+        calls = self.trace.calls
+        return np.bincount(self.line_of[calls["group"]], values * calls["weight"], len(self.lines))
 
 
-def read_demand(config: Config, rows: list[Row], sample_path: str | Path | None = None) -> Demand:
-    """Read `[traffic]` and any arrivals file. Call it before sending, so that a mistake in them costs nothing."""
-    traffic = config.traffic or Traffic()
-    weights: dict[str, float] = defaultdict(float)
-    for row in rows:
-        weights[row.workload] += row.weight
-    if unknown := traffic.workloads.keys() - weights.keys():
-        raise CapkitError(
-            f"[traffic] workloads names `{min(unknown)}`, which the sample lacks. {suggest(min(unknown), weights)}"
+def with_counts(trace: Trace, measured: Trace) -> tuple[Trace, Array]:
+    """Give calls that lack counts the output, and the tokens a byte, of `measured` calls of their workload and model.
+
+    Returns the trace, and each call's tokens a byte.
+    """
+
+    def frame(of: Trace) -> pd.DataFrame:
+        lines = pd.DataFrame([(group.workload, group.model) for group in of.groups], columns=["workload", "model"])
+        size = np.where(of.calls["end"] * (of.calls["server_work"] == 0), of.size_bytes[of.calls["end"]], np.nan)
+        counts = pd.DataFrame(
+            {"output": of.calls["output_tokens"], "density": of.calls["input_tokens"] / size.clip(min=1)}
         )
-    if traffic.workloads and (missing := weights.keys() - traffic.workloads.keys()):
-        raise CapkitError(f"[traffic] workloads gives no share for `{min(missing)}`. Add it; 0 leaves it out.")
-    if isinstance(traffic.caches, dict) and config.routes and (unknown := traffic.caches.keys() - config.routes.keys()):
-        raise CapkitError(
-            f"[traffic] caches names `{min(unknown)}`, which is no route. {suggest(min(unknown), config.routes)}"
+        return lines.join(counts.astype(float).groupby(of.calls["group"]).agg(["sum", "count"]).set_axis(_SUMS, axis=1))
+
+    own = frame(trace)
+    known = pd.concat([own, frame(measured)])
+    means = pd.DataFrame(index=own.index, columns=["output", "density"], dtype=float)
+    for keys in (["workload", "model"], ["model"]):
+        sums = own[keys].join(known.groupby(keys)[_SUMS].sum(), on=keys)
+        means = means.fillna(pd.DataFrame({name: sums[name] / sums[f"{name}_calls"] for name in means}))
+    density = trace.per_call(means["density"].fillna(1 / BYTES_PER_TOKEN))
+    calls = trace.calls
+    if not (calls["input_tokens"] > 0).all() or np.isnan(calls["output_tokens"]).any():
+        calls = calls.copy()
+        calls["output_tokens"] = np.where(
+            np.isnan(calls["output_tokens"]), trace.per_call(means["output"]), calls["output_tokens"]
         )
-
-    beside = Path(sample_path).with_suffix(".arrivals.csv") if sample_path and traffic.calls_per_day is None else None
-    path = Path(traffic.log) if traffic.log else beside if beside and beside.is_file() else None
-    arrivals = read_arrivals(path) if path else None
-    calls_per_day, notes = volume(traffic, arrivals)
-    share_seen = denser = 1.0
-    if arrivals and calls_per_day:
-        logged_per_day = _logged_per_day(traffic, arrivals) or calls_per_day
-        if traffic.calls_per_day is None and arrivals.days is None:
-            share_seen = len(arrivals) / calls_per_day
-        elif calls_per_day > 2 * logged_per_day:
-            denser = calls_per_day / logged_per_day
-            notes.append(f"That is {denser:,.0f} times the log's rate, so its pauses are shortened to match.")
-    logged = {name: calls for name in weights if arrivals and (calls := arrivals.calls_of(name))}
-    if arrivals and logged and not traffic.workloads and (kept := sum(logged.values()) / len(arrivals)) < 1:
-        calls_per_day = calls_per_day and calls_per_day * kept
-        notes.append(f"{1 - kept:.1%} of the logged calls are in workloads that the sample lacks, and are not priced.")
-    amounts = traffic.workloads or logged or weights
-    if absent := [name for name in weights if not amounts.get(name)]:
-        notes.append(f"Production is taken to make no calls in {', '.join(f'`{name}`' for name in absent[:5])}.")
-    if len(weights) > 1:
-        source = (
-            "`[traffic]`" if traffic.workloads else "the arrivals" if logged else "the weights of the sample's rows"
-        )
-        notes.append(f"Each workload's share of production comes from {source}.")
-
-    turns = arrivals if arrivals and arrivals.has("conversation") else None
-    timed = [row for row in rows if row.conversation and row.timestamp_s is not None]
-    if turns is None and timed:
-        columns = {
-            name: np.array([getattr(row, name) for row in timed], object) for name in ("workload", "conversation")
-        }
-        turns = Arrivals("the sample", [row.timestamp_s for row in timed], columns)
-    shares = {name: amounts.get(name, 0) / sum(amounts.values()) for name in weights}
-    return Demand(traffic, calls_per_day, shares, arrivals, turns, tuple(notes), share_seen, denser)
+    return replace(trace, calls=calls), density
 
 
-def volume(traffic: Traffic, arrivals: Arrivals | None) -> tuple[float | None, list[str]]:
-    """Calls a day, if anything says, and sentences on where volume and timing come from."""
-    calls_per_day = traffic.calls_per_day
-    if arrivals is None and calls_per_day is None:
-        return None, [
-            "No traffic is given, so costs are per 1,000 calls, with calls close enough together that a shared "
-            "prefix never expires. Set `calls_per_day` under `[traffic]` for monthly figures."
-        ]
-    month = f"A month is {traffic.days_per_month:g} days."
-    if arrivals is None:
-        spread = "evenly" if traffic.arrivals == "even" else "at random"
-        bursts = f", in {traffic.bursts} bursts" if traffic.bursts > 1 else ""
-        return calls_per_day, [
-            f"{calls_per_day:,.0f} calls a day arrive {spread} over {traffic.hours_per_day:g} hours{bursts}. {month}"
-        ]
-    timing = f"Timing comes from the {counted(len(arrivals), 'call')} in {arrivals.name}"
-    if calls_per_day is not None:
-        return calls_per_day, [f"{timing}, and the volume, {calls_per_day:,.0f} calls a day, from `[traffic]`. {month}"]
-    calls_per_day = _logged_per_day(traffic, arrivals)
-    if arrivals.days:
-        return calls_per_day, [f"{timing}: {calls_per_day:,.0f} a day over {arrivals.days * 24:,.0f} hours. {month}"]
-    timing += f", which span only {duration(arrivals.span_s)}"
-    if calls_per_day is None or (traffic.log is None and traffic.hours_per_day == 24):
-        return None, [
-            f"{timing}. That shows no daily volume, so costs are per 1,000 calls. For monthly figures, set "
-            "`calls_per_day` under `[traffic]`, or `hours_per_day` for the hours a day that this rate holds."
-        ]
-    return calls_per_day, [
-        f"{timing}. That rate is assumed to hold for {traffic.hours_per_day:g} hours a day (`hours_per_day`), which "
-        f"makes {calls_per_day:,.0f} calls a day. {month}"
-    ]
+_SUMS = ["output", "output_calls", "density", "density_calls"]
 
 
-def _logged_per_day(traffic: Traffic, arrivals: Arrivals) -> float | None:
-    """Calls a day by the arrivals alone. Under a day of them is stretched to the active hours."""
-    if arrivals.days:
-        return len(arrivals) / arrivals.days
-    if arrivals.span_s < _SHORTEST_SPAN_S:
-        return None
-    return len(arrivals) * max(1.0, traffic.hours_per_day * 3600 / arrivals.span_s)
+def demand_of(production: Production, trace: Trace, is_logged: bool, share: float | None = None) -> Demand:
+    """Weigh a trace's calls by production's volume and shares. A logged trace is made as dense as production is.
+
+    `share` is the trace's part of all calls, where the rest is priced apart.
+    """
+    notes: tuple[str, ...] = ()
+    traffic, arrivals, calls = production.traffic, production.arrivals, trace.calls.copy()
+    unlogged = ~(calls["input_tokens"] > 0) & (calls["end"] > 0)
+    calls["input_tokens"][unlogged] = trace.tokens[calls["end"][unlogged]]
+    line_of, lines = pd.MultiIndex.from_tuples(
+        [(one.workload, shown_model(one.model)) for one in trace.groups]
+    ).factorize()
+    workload_of, workloads = pd.factorize(np.array([group.workload for group in trace.groups], object))
+    workload = workload_of[calls["group"]]
+    # A call that has neither a prompt nor counts is taken to cost what its like do.
+    weight = _passed_on(calls["weight"].astype(float), line_of[calls["group"]], calls["input_tokens"] > 0)
+    own = np.bincount(workload, weight, len(workloads))
+
+    logged = {name: arrivals.calls_of(name) for name in workloads} if arrivals and not is_logged else {}
+    given: Mapping[str, float] = traffic.workloads or (logged if any(logged.values()) else {})
+    amounts = np.array([given.get(name, 0) for name in workloads], float) if given else own
+    shares = amounts / (amounts.sum() or 1)
+    total = len(arrivals) if arrivals and given is logged else amounts.sum()
+    if is_logged and not given and production.trace is not None:
+        total = production.trace.calls["weight"].sum(dtype=float)
+    if (kept := amounts.sum() / (total or 1)) < 1 - 1e-6 and share is None:
+        notes += (f"{1 - kept:.1%} of the logged calls are in workloads that the sample lacks, and are not priced.",)
+    if absent := [f"`{name}`" for name in workloads[amounts == 0]]:
+        notes += (f"Production is taken to make no calls in {', '.join(absent[:5])}.",)
+    if len(workloads) > 1 and not is_logged:
+        source = "`[traffic]`" if traffic.workloads else "the arrivals" if given else "the weights of the sample's rows"
+        notes += (f"Each workload's share of production comes from {source}.",)
+    shares *= share or (kept if production.calls_per_day else 1)
+    calls["weight"] = production.period_calls * weight * (shares / own.clip(min=1e-300))[workload]
+
+    is_played = is_logged and trace.is_timed and traffic.writes_per_day is None
+    period_s, rounds, order = np.ones(len(calls)), np.ones(len(calls)), np.arange(len(calls))
+    if is_played and arrivals:
+        # Each workload's rate in production, as a multiple of its rate in the log.
+        logged_shares = np.bincount(workload, minlength=len(workloads)) / len(arrivals)
+        denser = (production.denser * (shares / logged_shares if traffic.workloads else shares > -1))[workload]
+        span_s = (arrivals.days or 0) * DAY_S or arrivals.span_s * (1 + 1 / len(arrivals)) or 1
+        daily = calls["weight"] / traffic.days_per_month if production.calls_per_day else DAY_S / span_s
+        period_s, rounds = span_s / denser.clip(min=1e-3), np.maximum(1, daily * np.ones(len(calls)))
+        if not np.allclose(denser, 1):
+            calls["time_s"] = _rescaled(calls, denser.clip(min=1e-3))
+            order = np.argsort(calls["time_s"], kind="stable")
+            calls, period_s, rounds = calls[order], period_s[order], rounds[order]
+            notes += (
+                f"That is {production.denser:,.3g} times the log's rate. Conversations start that much closer together, "
+                "with the same pauses inside each and the same shared prefixes.",
+            )
+    trace = replace(trace, calls=calls)
+    turns = arrivals if arrivals and arrivals.has("conversation") else arrivals_of(trace) if trace.is_timed else None
+    lines = pd.MultiIndex.from_tuples(lines, names=["workload", "model"])
+    return Demand(
+        production, trace, order, lines, line_of, is_played, period_s, rounds, turns, production.notes + notes
+    )
 
 
-def miss_rate(demand: Demand, clock: Clock, caches: int = 1) -> float:
-    """The share of production's calls that find this layer gone and write it again."""
-    arrivals, traffic = demand.arrivals, demand.traffic
-    if clock.kind == "conversation":
-        # Each turn makes a new entry, so only the pause since the last turn counts, whichever the rule.
-        expired = demand.turns and demand.turns.miss_rate(clock.workload, "conversation", clock.ttl_s, True)
-        return 1 - (1 - (expired or 0.0)) / caches
-    if arrivals and clock.is_head and demand.names_prefixes and traffic.writes_per_day is None:
-        missed = arrivals.miss_rate(clock.workload, "prefix", clock.ttl_s * demand.denser, clock.refresh, 1 / caches)
-        if missed is not None:
-            return missed
-    if clock.kind == "one-off":
-        return 1.0
-    of_all = clock.share * (demand.shares[clock.workload] if clock.workload else 1.0)
-    if arrivals and traffic.writes_per_day is None:
-        share = clock.share if arrivals.calls_of(clock.workload) else of_all
-        share = _SHARE_STEP ** round(log(max(share, 1e-9), _SHARE_STEP)) / caches
-        missed = arrivals.miss_rate(clock.workload, None, clock.ttl_s * demand.denser, clock.refresh, share)
-        return 1.0 if missed is None else missed
-    calls = (demand.calls_per_day or 0) * of_all
-    return daily_writes(calls, traffic, clock.ttl_s, clock.refresh, caches) / calls if calls else 0.0
+def _passed_on(weight: Array, line: Array, known: Array) -> Array:
+    """Weights, with those of the calls that are not known passed to the known ones of their line, if it has any."""
+    whole, kept = np.bincount(line, weight), np.bincount(line, weight * known)
+    return np.where(kept[line] > 0, weight * known * (whole / kept.clip(min=1e-300))[line], weight)
+
+
+def _rescaled(calls: Array, denser: Array) -> Array:
+    """Times at which conversations start so many times closer together, and keep their own pauses."""
+    _, first, conversation = np.unique(calls["conversation"], return_index=True, return_inverse=True)
+    start_s = calls["time_s"][first][conversation] - calls["time_s"][0]
+    return calls["time_s"] - start_s + start_s / denser[first][conversation]

@@ -1,104 +1,96 @@
-"""The expected tokens and cost of each row in production, from a route's profile and the traffic."""
-
-from functools import cache, partial
-from typing import Literal, NamedTuple
+"""The cost model: production's calls under each route's behaviour, from TTL windows to tokens and dollars."""
 
 import numpy as np
+import pandas as pd
+from msgspec import Struct
 from msgspec.structs import replace
 
-from capkit.apis.caching import LONG_TTL_S
-from capkit.cost.demand import Clock, Demand, miss_rate
-from capkit.cost.layers import Layers
-from capkit.cost.profiles import Floats, Profile
+from capkit.apis.models import Model
+from capkit.cache.charges import bill_of, priced
+from capkit.cache.model import Behaviour, Play
+from capkit.cost.demand import Demand
+from capkit.cost.windows import route_windows
+from capkit.prices import Bill, Rates
+from capkit.trace import Array
 
-BUCKETS = ("input", "cache_read", "cache_write", "cache_write_1h", "output")
-INPUT, READ, WRITE, LONG_WRITE, OUTPUT = range(len(BUCKETS))  # their columns
-PARTS = ("cache delivery", "cache lifetime", "extra input", "rates and fees")
-
-
-class Scenario(NamedTuple):
-    """What to assume in place of the headline's assumptions."""
-
-    refresh: bool | None = None  # None: each provider's own rule
-    lifetime: Literal["short", "long"] | None = None  # None: as the requests ask
-    reused: bool = False  # prefixes whose timing the sample cannot show are as warm as their whole workload
+KINDS = Bill._fields[:-1]  # of token
+TOKEN_COLUMNS = [f"{kind}_tokens" for kind in KINDS]
+USD_COLUMNS = [f"{kind}_usd" for kind in Bill._fields]
 
 
-class Expected(NamedTuple):
-    """Means for one call of each row."""
+class RouteModel(Struct, frozen=True):
+    """How one route treats each group of the demand's calls. A group without rates is not priced."""
 
-    tokens: Floats  # rows by BUCKETS
-    usd: Floats  # rows by BUCKETS
-    total_usd: Floats
-    missed: Floats  # the readable tokens that had expired
+    behaviours: list[Behaviour]
+    rules: list[Model]
+    rates: list[Rates | None]
+    # Of the reads of calls that were logged without their prompt. None: as the route does for the calls like them.
+    unlogged_read_share: float | None = None
+
+    def with_rules(self, **changes: object) -> "RouteModel":
+        """The same route, were its providers' rules different."""
+        return replace(self, rules=[replace(rule, **changes) for rule in self.rules])
 
 
-class CostModel:
-    """The layers of a sample under one traffic. Miss rates are worked out once, and shared by all routes."""
+def play_of(demand: Demand, route: RouteModel) -> Play:
+    """The demand's calls on a route."""
+    return Play(replace(demand.trace, rules=route.rules), route.behaviours)
 
-    def __init__(self, layers: Layers, demand: Demand) -> None:
-        self.layers, self.demand = layers, demand
-        self.miss_rate = cache(partial(miss_rate, demand))
 
-    def expected(self, profile: Profile, scenario: Scenario = Scenario()) -> Expected:  # noqa: B008
-        """Each row's tokens and cost: a layer that is still cached is read, and one that is not is written."""
-        layers = self.layers
-        ends = np.minimum(layers.sizes * profile.per_byte[:, None], profile.readable[:, None])
-        ends[:, -1] = profile.readable  # sizes are estimates, so the innermost layer takes what was really read
-        tokens = np.diff(ends, prepend=0)
-        asked = [self._changed(clock, scenario) for clock in layers.clocks]
-        long = np.array([clock.ttl_s > clock.usual_ttl_s and clock.ttl_s >= LONG_TTL_S for clock in asked] or [False])
-        long = long[layers.clock_of] & profile.honours_long[:, None]
-        miss = self._miss(asked, profile.caches)
-        if not profile.honours_long.all():
-            short = self._miss([clock._replace(ttl_s=clock.usual_ttl_s) for clock in asked], profile.caches)
-            miss = np.where(profile.honours_long[:, None], miss, short)
-        if self.demand.arrivals is None:
-            # A live inner entry holds the outer layers too. Real arrivals already count that.
-            miss = np.minimum.accumulate(miss[:, ::-1], axis=1)[:, ::-1]
+def line_costs(demand: Demand, route: RouteModel, windows: pd.DataFrame | None = None) -> pd.DataFrame:
+    """The period's calls, tokens and USD for each workload and model. Without `windows`, they are worked out."""
+    trace, calls = demand.trace, demand.trace.calls
+    windows = route_windows(play_of(demand, route), demand) if windows is None else windows
+    call, tokens = windows["call"].to_numpy(), windows["tokens"].to_numpy(float)
+    written = tokens * windows["write_chance"].to_numpy()
+    read, written, long = (
+        np.bincount(call, each, len(calls))
+        for each in (tokens - written, written, written * windows["long"].to_numpy())
+    )
+    _add_unlogged(demand, route, read, written, long)
+    # A cache that matches any prefix has no writes to bill.
+    pays = trace.per_call(rule.caches != "any prefix" for rule in route.rules)
+    factor, added, margin = trace.per_call(
+        (one.token_factor, one.added_tokens, one.price_factor) for one in route.behaviours
+    ).T
+    bill = bill_of(calls, read, written * pays, long * pays, calls["input_tokens"] * factor + added)
+    usd = priced(trace, bill, route.rates)
+    columns = {"calls": np.ones(len(calls))} | dict(zip(TOKEN_COLUMNS, bill, strict=False))
+    columns |= {name: amount * margin for name, amount in zip(USD_COLUMNS, usd, strict=True)}
+    weighed = calls["weight"] > 0
+    costs = pd.DataFrame(
+        {name: demand.by_line(np.where(weighed, each, 0)) for name, each in columns.items()}, demand.lines
+    )
+    return costs.assign(total_usd=costs[USD_COLUMNS].sum(axis=1, skipna=False))
 
-        missed = (tokens * miss).sum(axis=1)
-        anew_long = profile.honours_long * (
-            profile.anew_long if scenario.lifetime is None else scenario.lifetime == "long"
+
+def _add_unlogged(demand: Demand, route: RouteModel, read: Array, written: Array, long: Array) -> None:
+    """Calls without a prompt keep their logged counts, changed as the route changes those of the calls like them."""
+    calls = demand.trace.calls
+    unlogged, line = calls["end"] == 0, demand.line_of[calls["group"]]
+    if not unlogged.any():
+        return
+    names = ("cache_read_tokens", "cache_write_tokens", "long_write_tokens")
+    logged_read, logged_written, logged_long = (np.nan_to_num(calls[name]) for name in names)
+    models = demand.lines.codes[1][line]
+    for own in np.unique(line[unlogged]):
+        chosen = unlogged & (line == own)
+        like = ~unlogged & (line == own)
+        like = like if like.any() else ~unlogged & (models == models[chosen][0])
+        # Where the log's own route cached nothing, they are taken to cache as much of their input as the others.
+        counts = (
+            (logged_read, logged_read + logged_written)
+            if logged_read[like].any() or not like.any()
+            else [np.nan_to_num(calls["input_tokens"])] * 2
         )
-        long_writes = (tokens * miss * long).sum(axis=1) * profile.pays_to_write + profile.anew * anew_long
-        writes = missed * profile.pays_to_write + profile.anew
-        reads = profile.readable - missed
-        buckets = np.column_stack(
-            [profile.input - reads - writes, reads, writes - long_writes, long_writes, profile.output]
+        reads, stored = (
+            logged[chosen] * (modelled[like].sum() / logged[like].sum() if logged[like].any() else 1)
+            for logged, modelled in zip(counts, (read, read + written), strict=True)
         )
-        # A rate that is not needed may be unknown.
-        usd = np.where(np.abs(buckets) < 1e-6, 0.0, buckets * profile.prices)
-        return Expected(buckets, usd, usd.sum(axis=1) + profile.per_call_usd, missed)
-
-    def gap_parts(self, baseline: Profile, route: Profile) -> dict[str, Floats]:
-        """Each row's gap, split by turning the baseline into the route one difference at a time."""
-        surplus = route.input - baseline.input
-        in_reads = np.clip(route.readable - baseline.readable, np.minimum(surplus, 0), np.maximum(surplus, 0))
-        left = surplus - in_reads
-        in_writes = np.clip(route.anew - baseline.anew, np.minimum(left, 0), np.maximum(left, 0))
-        same_prices = replace(route, prices=baseline.prices, per_call_usd=baseline.per_call_usd)
-        same_input = replace(
-            same_prices, input=baseline.input, readable=route.readable - in_reads, anew=route.anew - in_writes
-        )
-        steps = (baseline, replace(same_input, honours_long=baseline.honours_long), same_input, same_prices, route)
-        return dict(zip(PARTS, np.diff([self.expected(step).total_usd for step in steps], axis=0), strict=True))
-
-    def _miss(self, clocks: list[Clock], caches: int) -> Floats:
-        return np.array([self.miss_rate(clock, caches) for clock in clocks] or [0.0])[self.layers.clock_of]
-
-    def _changed(self, clock: Clock, scenario: Scenario) -> Clock:
-        if scenario.refresh is not None:
-            clock = clock._replace(refresh=scenario.refresh)
-        if scenario.lifetime:
-            long = scenario.lifetime == "long" and clock.long_ttl_s
-            clock = clock._replace(ttl_s=long or clock.usual_ttl_s)
-        timed = clock.is_head and (clock.kind == "shared" or self.demand.names_prefixes)
-        if scenario.reused and clock.kind != "conversation" and not timed:
-            return clock._replace(kind="shared", share=1.0, is_head=False)
-        return clock
-
-
-def uncached(profile: Profile, rows: np.ndarray) -> Profile:
-    """The same profile with nothing cached on these rows."""
-    return replace(profile, readable=np.where(rows, 0.0, profile.readable), anew=np.where(rows, 0.0, profile.anew))
+        if route.unlogged_read_share is not None:
+            reads, stored = logged_read[chosen] * route.unlogged_read_share, (logged_read + logged_written)[chosen]
+        long_share = long[like].sum() / written[like].sum() if written[like].any() else logged_long[chosen].any()
+        stored = np.minimum(stored, np.nan_to_num(calls["input_tokens"][chosen]))
+        read[chosen] = np.minimum(reads, stored)
+        written[chosen] = stored - read[chosen]
+        long[chosen] = written[chosen] * long_share

@@ -7,16 +7,17 @@ from typing import Any
 
 from capkit.apis.requests import Body
 from capkit.apis.values import as_dict, parsed
+from capkit.calls import Call
 from capkit.errors import CapkitError
 from capkit.files import StrPath, json_rows
 from capkit.logs import exports
 from capkit.logs.entry import TRACE, Entry
 from capkit.logs.litellm import is_litellm, read_litellm
-from capkit.logs.logged import Logged, interpret
+from capkit.logs.logged import interpret
 from capkit.logs.names import WorkloadNamer
 from capkit.logs.plain import read_plain
 
-__all__ = ["Logged", "log_files", "read_logs"]
+__all__ = ["log_files", "read_logs"]
 
 BROKEN = "not valid JSON"
 NOT_A_CALL = "not a call to a chat model"
@@ -44,14 +45,13 @@ def log_files(paths: StrPath | Iterable[StrPath]) -> list[Path]:
 def read_logs(
     paths: StrPath | Iterable[StrPath],
     *,
-    answers: bool = True,
     workload_field: str | None = None,
     on_skip: OnSkip | None = None,
-) -> Iterator[Logged]:
+) -> Iterator[Call]:
     """Yield each call in the logs, in the order written.
 
-    `answers=False` leaves responses and usage unread. `workload_field` is the dotted path of the field that names the
-    workload. `on_skip(reason, where)` hears of entries that are no call; without it, a broken line is an error.
+    `workload_field` is the dotted path of the field that names the workload. `on_skip(reason, where)` hears of entries
+    that are no call; without it, a broken line is an error.
     """
     files = log_files(paths)
     namer, position, field_found = WorkloadNamer(), 0, False
@@ -66,7 +66,7 @@ def read_logs(
             seen.add(key)
         if entry and workload_field and isinstance(given := _field(value, workload_field), str | int):
             entry.workload, field_found = given, True
-        if call := entry and interpret(entry, where, position + 1, namer, answers):
+        if call := entry and interpret(entry, where, position + 1, namer):
             position += 1
             yield call
         else:

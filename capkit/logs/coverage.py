@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from capkit.apis.requests import LIVE_APIS
 from capkit.files import FORMAT
+from capkit.trace import trace_beside
 
 _SHAPES_SHOWN, _IDS_SHOWN = 20, 10
 
@@ -94,7 +95,7 @@ def describe(coverage: Coverage, output: Path) -> Iterator[str]:
     yield from _redaction(coverage)
     yield ""
     if coverage.arrivals:
-        yield f"{coverage.arrivals:,} arrival times for the monthly cost: {output.with_suffix('.arrivals.csv')}"
+        yield f"The times and prefixes of {coverage.arrivals:,} calls, for the monthly cost: {trace_beside(output)}"
     else:
         yield "The log does not give the time of every call. For a monthly cost, set [traffic] in capkit.toml."
     yield f"All of this, in full: {output.with_suffix('.coverage.json')}"

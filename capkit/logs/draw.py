@@ -4,18 +4,15 @@ Every run of consecutive turns gets a random priority, and the lowest priorities
 that rare shapes survive, and the rest across the whole log. Within a stratum all calls are equally likely to be kept.
 """
 
-import random
 from collections import Counter, defaultdict
-from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from xxhash import xxh3_64_intdigest
 
-from capkit.apis.outline import turn_keys
-from capkit.apis.requests import Body
+from capkit.trace import Conversation
 
 RUN_TURNS = 4
-_OPEN_CONVERSATIONS = 200_000
 
 
 class Stratum(Struct, frozen=True, cache_hash=True, gc=False):
@@ -27,48 +24,10 @@ class Stratum(Struct, frozen=True, cache_hash=True, gc=False):
     features: frozenset[str]
 
 
-class Conversation(Struct, gc=False):
-    """A conversation so far, with the priority of its current run of turns."""
-
-    number: int
-    turns: int = 0
-    priority: float = 0.0
-
-
-class Conversations:
-    """Follows conversations through a log: by their id, or else by each request continuing an earlier one."""
-
-    def __init__(self, seed: int) -> None:
-        self._random = random.Random(seed).random
-        self._open: dict[Any, Conversation] = {}
-        self._count = 0
-
-    def follow(self, workload: str, named: str | None, request: Body | None) -> Conversation:
-        """The conversation that a call belongs to, with that call counted."""
-        known = self._open
-        conversation = known.get(named)
-        if conversation is None and request is not None:
-            own, earlier = turn_keys(request)
-            # In a log that lists the newest call first, a turn waits for the one before it.
-            conversation = known.pop(hash((workload, earlier)), None) if earlier is not None else None
-            waiting = conversation is None
-            conversation = conversation or known.pop(hash((own, workload)), None) or self._new()
-            known[hash((workload, own))] = conversation
-            if waiting and earlier is not None:
-                known[hash((earlier, workload))] = conversation
-        conversation = conversation or self._new()
-        if named is not None:
-            known[named] = conversation
-        if len(known) > _OPEN_CONVERSATIONS:
-            self._open = dict(islice(known.items(), len(known) // 2, None))
-        if conversation.turns % RUN_TURNS == 0:
-            conversation.priority = self._random()
-        conversation.turns += 1
-        return conversation
-
-    def _new(self) -> Conversation:
-        self._count += 1
-        return Conversation(self._count)
+def priority(conversation: Conversation, seed: int) -> float:
+    """A seeded number from 0 to 1, the same for each run of a conversation's turns."""
+    run = b"%d %d %d" % (seed, conversation.number, (conversation.turns - 1) // RUN_TURNS)
+    return xxh3_64_intdigest(run) / 2**64
 
 
 class Drawn(NamedTuple):

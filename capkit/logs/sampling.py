@@ -1,4 +1,4 @@
-"""From logs to a sample, its arrival times and a record of what it covers."""
+"""From logs to a sample, the trace of all their calls, and a record of what the sample covers."""
 
 import re
 from collections import Counter
@@ -8,23 +8,21 @@ from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
 
 import orjson
+from msgspec.structs import replace
 
 from capkit.apis.http import is_sendable
-from capkit.apis.outline import prefix_key
 from capkit.apis.requests import features, has_signed_reasoning
+from capkit.calls import Call, Row
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY, StrPath, replacing, too_deep, write_json
-from capkit.logs import Logged, log_files, read_logs
+from capkit.logs import log_files, read_logs
 from capkit.logs.coverage import Coverage, Shape, Tally
-from capkit.logs.draw import Conversations, Draw, Drawn, Stratum
+from capkit.logs.draw import Draw, Drawn, Stratum, priority
 from capkit.logs.entry import RESULT_ONLY, TOO_DEEP, damage
 from capkit.logs.names import digest
 from capkit.logs.redact import Redactor
-
-FAILED = "the call failed, so it is no part of the bill"
-STORED_ANSWER = "a response cache answered, so no model was called"
-
-_TIMED_SHARE = 0.95  # with more calls missing, the arrivals would understate the traffic
+from capkit.logs.tracing import unbilled
+from capkit.trace import MOSTLY, Tracer, trace_beside, write_trace
 
 
 class _Held(NamedTuple):
@@ -47,18 +45,18 @@ def sample_logs(
     patterns: Sequence[re.Pattern[str]] = (),
     workload_field: str | None = None,
 ) -> Coverage:
-    """Write a sample to `output`, with `.arrivals.csv` and `.coverage.json` beside it."""
+    """Write a sample to `output`, with `.trace.npz`, `.arrivals.csv` and `.coverage.json` beside it."""
     files, sample_path = log_files(logs), Path(output)
     arrivals_path, coverage_path = sample_path.with_suffix(".arrivals.csv"), sample_path.with_suffix(".coverage.json")
-    for target in (sample_path, arrivals_path, coverage_path):
+    for target in (sample_path, trace_beside(sample_path), arrivals_path, coverage_path):
         if target.exists() and not target.is_file():
             raise CapkitError(f"{target}: not an ordinary file. Name a file for the sample, such as s.jsonl.")
         if target.exists() and any(file.exists() and target.samefile(file) for file in files):
             raise CapkitError(f"{target}: this is one of the logs, and would be overwritten. Name another output.")
-    coverage, draw = Coverage(seed=seed), Draw(size)
-    calls = read_logs(files, answers=False, workload_field=workload_field, on_skip=coverage.skip)
+    coverage, draw, tracer = Coverage(seed=seed), Draw(size), Tracer()
+    calls = read_logs(files, workload_field=workload_field, on_skip=coverage.skip)
     with replacing(arrivals_path, OWNER_ONLY) as arrivals, TemporaryFile(buffering=0) as bodies:
-        timed = _scan(calls, patterns, draw, Conversations(seed), coverage, arrivals, bodies)
+        timed = _scan(calls, patterns, draw, tracer, coverage, arrivals, bodies)
         if not (chosen := draw.chosen()):
             reasons = "; ".join(f"{tally.count:,}: {reason}" for reason, tally in coverage.unusable().items())
             raise CapkitError(f"{files[0]}: no call can be replayed, so no sample was written ({reasons}).")
@@ -70,7 +68,8 @@ def sample_logs(
                 if redactor:
                     _redact(row, redactor, coverage)
                 sample.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
-    if timed >= _TIMED_SHARE * coverage.calls:
+    write_trace(tracer.finish().in_order(), trace_beside(sample_path))
+    if timed >= MOSTLY * coverage.calls:
         coverage.arrivals = timed
     else:
         arrivals_path.unlink()
@@ -84,21 +83,21 @@ def sample_logs(
 
 
 def _scan(
-    calls: Iterable[Logged],
+    calls: Iterable[Call],
     patterns: Sequence[re.Pattern[str]],
     draw: Draw,
-    conversations: Conversations,
+    tracer: Tracer,
     coverage: Coverage,
     arrivals: IO[bytes],
     bodies: IO[bytes],
 ) -> int:
-    """Offer every call to the draw and write down when it arrived. Returns the number of arrivals."""
+    """Trace every call, offer it to the draw and write down when it arrived. Returns the number of arrivals."""
     arrivals.write(b"timestamp,workload,prefix,conversation\n")
-    timed = 0
+    timed, seed = 0, coverage.seed
     ids: set[int] = set()
     for position, call in enumerate(calls):
-        if call.failed or call.response_cached or call.problem == RESULT_ONLY:
-            coverage.skip(FAILED if call.failed else STORED_ANSWER if call.response_cached else RESULT_ONLY, call.where)
+        if reason := unbilled(call) or (call.problem == RESULT_ONLY and RESULT_ONLY):
+            coverage.skip(reason, call.where)
             continue
         if call.id_hash in ids:
             coverage.repeated_ids = coverage.repeated_ids or Tally(call.where)
@@ -107,38 +106,41 @@ def _scan(
             ids.add(call.id_hash)
         if call.alias and call.model and call.alias != call.model:
             coverage.aliases.setdefault(call.model, call.alias)
-        workload, request, problem, prefix = call.workload, call.request, call.problem, ""
-        if patterns and any(pattern.search(workload) for pattern in patterns):
-            workload = digest("workload", workload)
-        conversation = conversations.follow(workload, call.conversation, request)
-        if request is not None and problem is None:
-            stratum = Stratum(workload, call.api or "", call.model, features(request))
-            try:
-                prefix = prefix_key(call.model, request)
-                # Checking every call would double the time; a log in a known format has been checked already.
-                if draw.wants(stratum, conversation.priority) and not (problem := _unfit(call)):
-                    draw.add(Drawn(conversation.priority, position, stratum, _hold(call, conversation.number, bodies)))
-            except orjson.JSONEncodeError:
-                problem = TOO_DEEP
+        row, problem = call.row, call.problem
+        if patterns and any(pattern.search(row.workload) for pattern in patterns):
+            row = replace(row, workload=digest("workload", row.workload))
+        request = call.whole_request()
+        conversation = tracer.add(row, request, call)
+        if request:
+            stratum, rank = (
+                Stratum(row.workload, call.api, call.model, features(row.request)),
+                priority(conversation, seed),
+            )
+            # Checking every call would double the time; a log in a known format has been checked already.
+            if draw.wants(stratum, rank) and not (problem := _unfit(row)):
+                draw.add(Drawn(rank, position, stratum, _hold(row, conversation.number, bodies)))
             if problem is None:
-                draw.calls[stratum] += call.weight
+                draw.calls[stratum] += row.weight
+        elif problem is None:
+            problem = TOO_DEEP
         if problem is not None:
             coverage.unreplayable.setdefault(problem, Tally(call.where)).count += 1
-        coverage.calls += call.weight
-        if call.timestamp_s is not None:
-            arrivals.write(f"{call.timestamp_s:.3f},{workload},{prefix},{conversation.number}\n".encode())
+        coverage.calls += row.weight
+        if row.timestamp_s is not None:
+            prefix = f"{request.shared_digest() % 2**64:016x}" if request else ""
+            arrivals.write(f"{row.timestamp_s:.3f},{row.workload},{prefix},{conversation.number}\n".encode())
             timed += 1
     return timed
 
 
-def _unfit(call: Logged) -> str | None:
-    bodies = {"request": call.request, "requests": call.requests}
+def _unfit(row: Row) -> str | None:
+    bodies = {"request": row.request, "requests": row.requests}
     return TOO_DEEP if too_deep(bodies) else damage(bodies)
 
 
-def _hold(call: Logged, conversation: int, bodies: IO[bytes]) -> _Held:
-    data = orjson.dumps((call.headers, call.request, call.requests))
-    held = _Held(call.id, call.timestamp_s, conversation, bodies.tell(), len(data))
+def _hold(row: Row, conversation: int, bodies: IO[bytes]) -> _Held:
+    data = orjson.dumps((row.headers, row.request, row.requests))
+    held = _Held(row.id, row.timestamp_s, conversation, bodies.tell(), len(data))
     bodies.write(data)
     return held
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from statistics import mode
 from typing import Any
 
-from capkit.apis.models import model_name, same_model
+from capkit.apis.models import model_facts, model_name, same_model
 from capkit.prices.rates import Rates, Tier
 
 _CONTEXTS = {
@@ -16,8 +16,6 @@ _CONTEXTS = {
     "flex": {"service_tier": "flex"},
     "batch": {"processing": "batch"},
 }
-# The library has no output limits. These are upper bounds by family, for the spending cap.
-_OUTPUT_LIMITS = (("gpt-4o", 16_384), ("gpt-4.1", 32_768), ("gpt-5", 128_000), ("gemini", 65_536), ("claude", 128_000))
 
 
 @cache
@@ -93,7 +91,7 @@ def _rates(provider_id: str, entry: Any, day: date) -> Rates | None:
         request_usd=(_base(listed.get("requests_kcount")) or 0) / 1000,
         premium_factors=factors,
         peak_factor=peak_factor,
-        max_output_tokens=next((limit for family, limit in _OUTPUT_LIMITS if name.startswith(family)), None),
+        max_output_tokens=model_facts(name).max_output_tokens,
         context_tokens=entry.context_window,
         priced_as=f"{provider_id}: {entry.id}",
         source="genai-prices",

@@ -1,12 +1,14 @@
 """Rates, and the arithmetic that turns token counts into money."""
 
 from collections.abc import Iterable, Mapping
-from math import prod
-from typing import Any
+from math import isnan, nan, prod
+from typing import Any, NamedTuple
 
 import msgspec
 
 from capkit.apis.usage import Usage, premiums
+
+Amount = Any  # a number, or an array with one for each call
 
 DEAREST_WRITE_FACTOR = 2.5  # no provider charges more than this multiple of input for a cache write
 
@@ -48,24 +50,25 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
         return 1 + self.fee_percent / 100
 
 
-class TokenPrices(msgspec.Struct, frozen=True):
+class TokenPrices(NamedTuple):
     """USD for one token of each kind in one request, before the fee."""
 
-    input: float
-    output: float
-    read: float | None
-    write: float | None
-    long_write: float | None
+    input: Amount
+    output: Amount
+    read: Amount | None
+    write: Amount | None
+    long_write: Amount | None
 
 
-def token_prices(rates: Rates, input_tokens: float, named_premiums: Iterable[str] = ()) -> TokenPrices:
+def token_prices(rates: Rates, input_tokens: Amount, named_premiums: Iterable[str] = ()) -> TokenPrices:
     """The prices that a request of this size and service level pays."""
     scale = prod([rates.premium_factors.get(name, 1.0) for name in named_premiums]) / 1e6
     to_input = to_output = to_read = scale
     for tier in rates.tiers:
-        if input_tokens > tier.above_tokens:
-            to_input, to_output = scale * tier.input_factor, scale * tier.output_factor
-            to_read = scale * tier.read_factor
+        reached = input_tokens > tier.above_tokens
+        to_input = to_input + reached * (scale * tier.input_factor - to_input)
+        to_output = to_output + reached * (scale * tier.output_factor - to_output)
+        to_read = to_read + reached * (scale * tier.read_factor - to_read)
     return TokenPrices(
         rates.input * to_input,
         rates.output * to_output,
@@ -75,6 +78,37 @@ def token_prices(rates: Rates, input_tokens: float, named_premiums: Iterable[str
     )
 
 
+class Bill(NamedTuple):
+    """Tokens of each kind, or their cost. `fees` are web searches, or what is charged by the search and the call."""
+
+    uncached: Amount
+    read: Amount
+    write: Amount
+    long_write: Amount
+    output: Amount
+    fees: Amount
+
+
+def price(tokens: Bill, rates: Rates, named_premiums: Iterable[str] = ()) -> Bill:
+    """The one price function: USD for each kind of token, with the gateway's margin. NaN where a rate is not known."""
+    each = token_prices(rates, tokens.uncached + tokens.read + tokens.write + tokens.long_write, named_premiums)
+    fee = rates.fee_factor
+    return Bill(
+        tokens.uncached * each.input * fee,
+        _at_rate(tokens.read, each.read) * fee,
+        _at_rate(tokens.write, each.write) * fee,
+        _at_rate(tokens.long_write, each.long_write) * fee,
+        tokens.output * each.output * fee,
+        (tokens.fees * rates.search_usd + rates.request_usd) * fee,
+    )
+
+
+def _at_rate(tokens: Amount, each_usd: Amount | None) -> Amount:
+    if each_usd is not None:
+        return tokens * each_usd
+    return tokens * (nan if (tokens.any() if hasattr(tokens, "any") else tokens) else 0)
+
+
 def cost_usd(usage: Usage, rates: Rates | None) -> float | None:
     """What a call cost, fees included; None where a count or a rate that it needs is unknown.
 
@@ -82,15 +116,11 @@ def cost_usd(usage: Usage, rates: Rates | None) -> float | None:
     """
     if rates is None or usage.input_tokens is None or usage.output_tokens is None:
         return None
-    price = token_prices(rates, usage.input_tokens, usage.premiums)
     read, written, long = usage.cache_read_tokens or 0, usage.cache_write_tokens or 0, usage.long_write_tokens or 0
-    total = max(0, usage.input_tokens - read - written) * price.input + usage.output_tokens * price.output
-    for tokens, each_usd in ((read, price.read), (written - long, price.write), (long, price.long_write)):
-        if tokens:
-            if each_usd is None:
-                return None
-            total += tokens * each_usd
-    return _with_fees(total, usage.server_tool_uses, rates)
+    uncached = max(0, usage.input_tokens - read - written)
+    tokens = Bill(uncached, read, written - long, long, usage.output_tokens, usage.server_tool_uses)
+    total = sum(price(tokens, rates, usage.premiums))
+    return None if isnan(total) else total
 
 
 def worst_case_usd(
@@ -108,11 +138,11 @@ def worst_case_usd(
     sizes = [0, *(tier.above_tokens + 1 for tier in rates.tiers if input_tokens > tier.above_tokens)]
     total = 0.0
     for size in sizes:
-        price = token_prices(rates, size, dearer)
-        long_write = price.input * DEAREST_WRITE_FACTOR if price.long_write is None else price.long_write
-        each_usd = max(price.input, price.read or 0, price.write or 0, long_write)
-        total = max(total, input_tokens * each_usd + output_tokens * price.output)
-    return _with_fees(total * rates.peak_factor, server_tool_uses, rates)
+        each = token_prices(rates, size, dearer)
+        long_write = each.input * DEAREST_WRITE_FACTOR if each.long_write is None else each.long_write
+        each_usd = max(each.input, each.read or 0, each.write or 0, long_write)
+        total = max(total, input_tokens * each_usd + output_tokens * each.output)
+    return total * rates.peak_factor * rates.fee_factor + price(Bill(0, 0, 0, 0, 0, server_tool_uses), rates).fees
 
 
 def break_even_hit_rate(rates: Rates, *, long: bool = False) -> float | None:
@@ -121,8 +151,3 @@ def break_even_hit_rate(rates: Rates, *, long: bool = False) -> float | None:
     if write is None or rates.cache_read is None or rates.cache_read >= rates.input:
         return None
     return (write - rates.input) / (write - rates.cache_read) if write > rates.input else 0.0
-
-
-def _with_fees(tokens_usd: float, searches: int, rates: Rates) -> float:
-    """Add what is charged by the call, then the gateway's margin."""
-    return (tokens_usd + searches * rates.search_usd + rates.request_usd) * rates.fee_factor

@@ -10,10 +10,13 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from capkit.cache.replayed import fit_behaviours
 from capkit.config import Config
+from capkit.config.costs import Traffic
+from capkit.cost.production import read_production
+from capkit.cost.replayed import cost_model, monthly_costs, ttl_windows
 from capkit.cost.study import Study, study
 from capkit.findings import MAX_EXAMPLES, Finding, Severity, rank
-from capkit.prices import freeze_prices
 from capkit.probes.capabilities import CAPABILITIES
 from capkit.probes.differences import DIFF_COLUMNS, Tally, diff_sides, follow_sample
 from capkit.probes.evidence import gather, match_upstream
@@ -84,7 +87,7 @@ def analyse(folder: Path, manifest: Manifest, config: Config, runs: dict[str, Ru
     sample = None
     if SAMPLE in runs:
         sample_diffs, tallies, billed = follow_sample(runs[SAMPLE], evidence, extras)
-        sample = Followed(runs[SAMPLE], sample_diffs, tallies, study(_repriced(billed, config), config))
+        sample = Followed(runs[SAMPLE], sample_diffs, tallies, _studied(_repriced(billed, config), config))
     probed = Probed(
         path=folder,
         manifest=manifest,
@@ -101,13 +104,16 @@ def analyse(folder: Path, manifest: Manifest, config: Config, runs: dict[str, Ru
 
 def _repriced(run: Run, config: Config) -> Run:
     """Use the config's prices as they are now, which may have been added or mended since the run."""
-    if not config.prices and not config.routes:
-        return run
-    original = {call.row.id: call.model or "" for call in run.calls if call.route == run.baseline}
-    wanted: dict[str, dict[str, str]] = {route: {} for route in run.routes}
-    for call in run.calls:
-        wanted[call.route].setdefault(call.model or "", original.get(call.row.id, call.model or ""))
-    return replace(run, prices=freeze_prices(config, wanted))
+    return run.repriced(config) if config.prices or config.routes else run
+
+
+def _studied(run: Run, config: Config) -> Study:
+    """Price the sample as a replay would."""
+    production = read_production(
+        config.traffic or Traffic(), Path(run.plan.sample_path) if run.plan.sample_path else None
+    )
+    model = cost_model(fit_behaviours(run, config), production)
+    return study(model, monthly_costs(model, ttl_windows(model)))
 
 
 def _route_figures(route: str, probing: list[Run], cells: list[Cell], sample: Followed | None) -> dict[str, Any]:

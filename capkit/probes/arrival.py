@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from capkit.apis.asked import Asked, Marker
-from capkit.apis.caching import USUAL_TTL_S, cache_rule
+from capkit.apis.models import USUAL_TTL_S, model_facts
 from capkit.apis.names import SYSTEM_ROLES
 from capkit.probes.schemas import property_names, same_schema
 
@@ -21,7 +21,7 @@ _EDGE = 80  # characters by which a block is recognised after a gateway has merg
 
 
 def _takes_anthropic_fields(arrived: Asked) -> bool:
-    return arrived.api == "messages" or cache_rule(arrived.model).automatic is False
+    return arrived.api == "messages" or model_facts(arrived.model).caches == "at markers"
 
 
 def _anthropic_only(check: Check) -> Check:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capkit.apis.asked import Asked, comparable_headers, essentials, with_schemas, without_item_wrapping
-from capkit.apis.caching import USUAL_TTL_S
+from capkit.apis.models import USUAL_TTL_S
 from capkit.apis.requests import Body
 from capkit.apis.translate import Untranslatable, translate
 from capkit.apis.usage import read_usage
@@ -151,7 +151,7 @@ def _as_billed(call: Call, upstream: Upstream) -> Call:
         is_long = {marker.ttl_s > USUAL_TTL_S for marker in upstream.arrived.markers}
         if len(is_long) == 1:
             usage = replace(usage, long_write_tokens=usage.cache_write_tokens * is_long.pop())
-    return replace(call, usage=usage, headers={})
+    return replace(call, usage=usage, headers={}, charged_usd=None)
 
 
 def _tallied(call: Call, sent: Asked, upstream: Upstream, tallies: dict[tuple[str, str], Tally]) -> Seen:

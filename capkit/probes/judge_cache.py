@@ -3,7 +3,8 @@
 from itertools import pairwise
 from math import comb
 
-from capkit.apis.caching import TEMPLATE_TOKENS, USUAL_TTL_S, cache_rule
+from capkit.apis.models import USUAL_TTL_S, model_facts
+from capkit.apis.usage import TEMPLATE_TOKENS
 from capkit.probes.records import Seen, Verdict, lost, unverified
 
 EXPIRY_WAIT_S = USUAL_TTL_S + 60
@@ -30,7 +31,7 @@ def reads_prefix(seen: list[Seen], base: list[Seen]) -> Verdict:
         return unverified(f"{evidence} The baseline missed too.")
     verdict = _missed(seen, evidence)
     # Automatic caching is best effort, so a few misses prove less.
-    return verdict._replace(severity="review") if cache_rule(base[0].sent.model).automatic else verdict
+    return verdict._replace(severity="review") if model_facts(base[0].sent.model).automatic else verdict
 
 
 def survives_reminders(seen: list[Seen], base: list[Seen]) -> Verdict:
@@ -80,7 +81,7 @@ def lives_an_hour(seen: list[Seen], base: list[Seen]) -> Verdict:
 
 def _unjudgeable(pairs: list[Pair]) -> Verdict | None:
     for earlier, later in pairs:
-        if later.call.sitting != earlier.call.sitting or _idle_s(earlier, later) > 0.9 * USUAL_TTL_S:
+        if later.call.resume != earlier.call.resume or _idle_s(earlier, later) > 0.9 * USUAL_TTL_S:
             return _GONE_COLD
     return _NO_COUNTERS if all(later.billed.cache_read_tokens is None for _, later in pairs) else None
 

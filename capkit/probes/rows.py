@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from typing import NamedTuple
 
-from capkit.apis.caching import cache_rule
 from capkit.apis.compose import spelt_for
+from capkit.apis.models import model_facts
 from capkit.apis.requests import Body, with_model
 from capkit.apis.tags import route_tag, with_tag
 from capkit.config import Config
@@ -83,8 +83,8 @@ def _spelt(
 def _cached_from_tokens(model: str, config: Config) -> int:
     if config.traffic and config.traffic.min_cache_tokens:
         return config.traffic.min_cache_tokens
-    rule = cache_rule(model)
-    return LARGEST_MINIMUM_TOKENS if rule.automatic is None else rule.min_tokens
+    facts = model_facts(model)
+    return facts.min_tokens if facts.caches else LARGEST_MINIMUM_TOKENS
 
 
 def _rows(probe: Probe, trial: Trial, bodies: dict[str, list[Body]], config: Config, first_step: int) -> list[Row]:

@@ -8,7 +8,7 @@ from string import ascii_lowercase
 import orjson
 from msgspec.structs import replace
 
-from capkit.apis.caching import BYTES_PER_TOKEN
+from capkit.apis.prompt import BYTES_PER_TOKEN
 from capkit.apis.requests import (
     Body,
     answers_asked,

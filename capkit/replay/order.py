@@ -4,16 +4,13 @@ import random
 from itertools import chain, zip_longest
 
 from msgspec import Struct
-from xxhash import xxh3_64_intdigest
 
-from capkit.apis.caching import SHORTEST_CACHED_BYTES
-from capkit.apis.prompt import prompt_blocks
-from capkit.apis.requests import has_signed_reasoning, model_of
+from capkit.calls import CallKey, Row
 from capkit.config import Config
 from capkit.groups import grouped
-from capkit.replay.prepare import routes_of
-from capkit.runs.records import CallKey
-from capkit.sample import Row
+from capkit.logs.draw import RUN_TURNS
+from capkit.replay.prepare import routes_of, takes_tag
+from capkit.runs import Run
 
 MIN_REPEATED_ROWS = 5
 
@@ -28,7 +25,7 @@ class Job(Struct, eq=False):
     waits: int = 0
     followers: list["Job"] = []  # wait for this call's cache entry
     successors: list["Job"] = []  # come after it whatever happens: the next turn, the repeat
-    understudy: int = 0  # how many first calls of its prefix failed before it took their place
+    substitute: int = 0  # how many first calls of its prefix failed before it took their place
 
     @property
     def key(self) -> CallKey:
@@ -56,22 +53,19 @@ def plan_jobs(rows: list[Row], config: Config, runs: int, repeat: bool) -> list[
 
 
 def _in_order(rows: list[Row]) -> list[Row]:
-    """The sample's order, with each conversation's turns by time and each workload's first row brought forward."""
-    turns = grouped((row for row in rows if row.conversation is not None), lambda row: row.conversation)
-    timed = {
-        name: iter(sorted(group, key=lambda row: row.timestamp_s or 0))
-        for name, group in turns.items()
-        if all(row.timestamp_s is not None for row in group)
-    }
-    rows = [next(timed[row.conversation]) if row.conversation in timed else row for row in rows]
-    # The first calls then try every workload, and one that a route refuses does not look like a dead route.
-    openers: dict[str, Row] = {}
-    seen: set[str | None] = set()
-    for row in rows:
-        if row.conversation is None or row.conversation not in seen:
-            openers.setdefault(row.workload, row)
-        seen.add(row.conversation)
-    return [*openers.values(), *(row for row in rows if openers.get(row.workload) is not row)]
+    """Workloads take turns, a few consecutive turns of a conversation at a time.
+
+    Any first part of a run then shows how every workload is cached, and one that a route refuses does not look like a
+    dead route. Within a workload the sample's order stands, except that a conversation's turns go by time.
+    """
+    workloads: dict[str, list[list[Row]]] = {}
+    for turns in grouped(rows, lambda row: (row.conversation is None and row.id, row.conversation)).values():
+        if all(row.timestamp_s is not None for row in turns):
+            turns.sort(key=lambda row: row.timestamp_s or 0)
+        runs = [turns[start : start + RUN_TURNS] for start in range(0, len(turns), RUN_TURNS)]
+        workloads.setdefault(turns[0].workload, []).extend(runs)
+    rounds = [[turns for turns in runs if turns] for runs in zip_longest(*workloads.values())]
+    return [row for runs in rounds for row in chain.from_iterable(zip_longest(*runs)) if row]
 
 
 def _repeated_ids(rows: list[Row], config: Config) -> set[str]:
@@ -90,12 +84,12 @@ class Overlap(Struct):
     shared_bytes: int
 
 
-def link_jobs(jobs: list[Job], tagging: bool) -> dict[str, Overlap]:
+def link_jobs(jobs: list[Job], run: Run, config: Config) -> dict[str, Overlap]:
     """Make each job wait for the first call of its prefix, the turn before it, and its own earlier run.
 
     Only the jobs given count, so after a resume each prefix is written once again before the rest read it.
     """
-    prompts = _prompts(list({job.row.id: job.row for job in jobs}.values()), tagging)
+    prompts = _overlaps(list({job.row.id: job.row for job in jobs}.values()), run, config)
     latest: dict[tuple[str, str], Job] = {}
     first: dict[tuple[str | None, str], Job] = {}
     last_turn: dict[tuple[str | None, str, int], Job] = {}
@@ -117,23 +111,17 @@ def link_jobs(jobs: list[Job], tagging: bool) -> dict[str, Overlap]:
     return prompts
 
 
-def _prompts(rows: list[Row], tagging: bool) -> dict[str, Overlap]:
-    first_with: dict[int, str] = {}
-    prompts = {}
+def _overlaps(rows: list[Row], run: Run, config: Config) -> dict[str, Overlap]:
+    parent, size_bytes = run.trace.parent.tolist(), run.trace.size_bytes.tolist()
+    ends = zip(run.trace.calls["end"].tolist(), run.trace.calls["markers"].any(axis=1).tolist(), strict=True)
+    prompts = dict(zip((row.id for row in run.rows), ends, strict=False))
+    first_with: dict[tuple[int, bool, bool], str] = {}
+    overlaps = {}
     for row in rows:
-        prompt = prompts[row.id] = Overlap(None, 0, 0)
-        blocks = prompt_blocks(row.api, row.request)
+        (end, marked), tagged = prompts[row.id], takes_tag(row, config)
         # An unmarked row writes no entry for a marked one, nor a tagged row for one that goes untagged.
-        marked, untagged = any(block.ttl_s for block in blocks), tagging and has_signed_reasoning(row.request)
-        prefix = hash((model_of(row.request), marked, untagged))
-        for block in blocks:
-            steps = [(hash((prefix, block.digest)), block.size_bytes)]
-            # Automatic caches also match the start of one long text whose end varies.
-            if block.size_bytes > SHORTEST_CACHED_BYTES and (text := block.text):
-                head = xxh3_64_intdigest(text[:SHORTEST_CACHED_BYTES].encode())
-                steps.insert(0, (hash((prefix, head)), SHORTEST_CACHED_BYTES))
-            for prefix, size_bytes in steps:
-                if (leader := first_with.setdefault(prefix, row.id)) != row.id:
-                    prompt.leader, prompt.shared_bytes = leader, prompt.size_bytes + size_bytes
-            prompt.size_bytes += block.size_bytes
-    return prompts
+        prefix = end
+        while prefix and first_with.setdefault((prefix, marked, tagged), row.id) == row.id:
+            prefix = parent[prefix]
+        overlaps[row.id] = Overlap(first_with.get((prefix, marked, tagged)), size_bytes[end], size_bytes[prefix])
+    return overlaps

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from capkit.apis.models import model_facts
 from capkit.apis.requests import (
     Body,
     has_signed_reasoning,
@@ -58,9 +59,16 @@ def body_for(row: Row, name: str, config: Config, tag: str | None = None) -> tup
     if (model := route.model_for(model_of(body))) != model_of(body):
         body = with_model(body, model)
     body = _merged(body, route.body)
-    # A recent model's signature covers the text ahead of it, so a tag would void it.
-    tagged = with_tag(route.api, body, tag) if tag and not has_signed_reasoning(body) else body
+    tagged = with_tag(route.api, body, tag) if tag and takes_tag(row, config) else body
     return tagged, not_carried, tagged is not body
+
+
+def takes_tag(row: Row, config: Config) -> bool:
+    """Whether a tag leaves the row valid. Some models' signatures cover the text ahead of them, and an alias may be one."""
+    named = model_of(row.request)
+    models = [model_facts(route.model_for(named)) for route in config.routes.values()] + [model_facts(named)]
+    binds = any(model.binds_signatures for model in models) or not any(model.caches for model in models)
+    return not (binds and any(map(has_signed_reasoning, [row.request, *row.requests.values()])))
 
 
 def _needs_output_limit(row: Row, config: Config) -> bool:

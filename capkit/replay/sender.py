@@ -22,12 +22,12 @@ from capkit.runs.folder import Writer, serialise
 from capkit.runs.load import Run
 from capkit.runs.records import Call, Entry, Exchange, read_call
 
-_MAX_UNDERSTUDIES = 2
+_MAX_SUBSTITUTES = 2
 _MAX_PASSED_OVER = 25  # calls in a row on one route that do not fit under the cap
 
 
 class Sender:
-    """One sitting of a run. `calls`, `stopped` and `budget` may be read from another thread."""
+    """Sends what is left of a run. `calls`, `stopped` and `budget` may be read from another thread."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class Sender:
             job.row.id,
             job.route,
             job.repeat,
-            self._run.sittings,
+            self._run.starts,
             model,
             is_streamed(body),
             tagged,
@@ -202,10 +202,10 @@ class Sender:
 
     def _release(self, job: Job, cached: bool) -> None:
         followers = job.followers
-        if not cached and followers and job.understudy < _MAX_UNDERSTUDIES:
+        if not cached and followers and job.substitute < _MAX_SUBSTITUTES:
             # Nothing was cached, so the next call of this prefix goes alone in its place.
             followers[0].followers += followers[1:]
-            followers[0].understudy = job.understudy + 1
+            followers[0].substitute = job.substitute + 1
             followers = followers[:1]
         for waiting in (*followers, *job.successors):
             waiting.waits -= 1

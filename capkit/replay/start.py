@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from capkit.apis.requests import model_of
 from capkit.apis.tags import route_tag
 from capkit.config import Config, Route
-from capkit.config.routes import DEFAULT_MAX_USD
+from capkit.config.routes import FOLLOW_UP_SHARE
 from capkit.errors import CapkitError
-from capkit.files import StrPath
+from capkit.files import OWNER_ONLY, StrPath
 from capkit.notebook import resume_command, tell
 from capkit.prices import Rates, freeze_prices
 from capkit.replay.budget import Budget, expected_usd, require_prices
@@ -27,6 +27,7 @@ from capkit.replay.wire import endpoints_of
 from capkit.runs import Call, Plan, RouteInfo, Run, load_plan, load_run, recorded_run
 from capkit.runs.folder import (
     CALLS,
+    FOLLOW_UPS_DUE,
     Writer,
     fingerprint,
     holds_run,
@@ -63,13 +64,16 @@ def send(
     watch: Callable[[Call], None] | None = None,
     expect_errors: bool = False,
     quiet: bool = False,
+    nonce: str | None = None,
+    follow_ups: bool = False,
 ) -> Run:
     """Send each row down each route `runs` times, and return the run. Calls already in `run_dir` are not sent again.
 
     `repeat` sends a seeded subset twice. `tag` keeps the routes' caches apart. `spent_usd` is earlier spend under the
     same cap. `notes` go into the plan. `watch` sees each call, and stops the run by raising. With `expect_errors`,
     a route that fails every call does not stop it.
-    `quiet` leaves out the opening and closing lines, for a caller that prints its own.
+    `quiet` leaves out the opening and closing lines, for a caller that prints its own. `nonce` gives the tags of
+    another run. With `follow_ups`, a share of the cap is kept for the calls that `follow_up` may send afterwards.
     """
     sample = rows if isinstance(rows, Sample) else Sample(rows, "", "", Path())
     rows = sample.rows
@@ -94,7 +98,7 @@ def send(
         jobs = plan_jobs(found.rows, config, runs, repeat)
         settings = {name: getattr(config.replay, name) for name in _SHAPING_SETTINGS}
         plan = Plan(
-            nonce=secrets.token_hex(8),
+            nonce=nonce or secrets.token_hex(8),
             rows_sha256=rows_sha256(rows),
             routes={name: route_info(route, config) for name, route in config.routes.items()},
             settings=settings | {"runs": runs, "repeat": repeat, "tag": tag},
@@ -109,7 +113,7 @@ def send(
             if jobs := [job for job in jobs if job.key not in done]:
                 if found.without_usage:
                     tell(f"In {counted(found.without_usage, 'row')}, {_NO_USAGE}")
-                run = _sitting(run, jobs, config, writer, spent_usd, watch, expect_errors, quiet)
+                run = _send_jobs(run, jobs, config, writer, spent_usd, watch, expect_errors, quiet, follow_ups)
             return run
 
 
@@ -127,7 +131,7 @@ def _with_routes(config: Config, rows: list[Row]) -> Iterator[Config]:
 
 def route_info(route: Route, config: Config) -> RouteInfo:
     """What a plan keeps of a route: enough to show it, and to notice that it changed."""
-    # A stand-in's port changes between sittings.
+    # A stand-in's port changes when a run is resumed.
     identity = replace(route.identity(), base_url="http://sandbox" if route.simulated else route.base_url)
     digest = fingerprint([identity, config.sandbox if route.simulated else None])
     return RouteInfo(route.api, route.host, route.public_url, route.simulated, digest)
@@ -194,7 +198,7 @@ def _refuse_changes(folder: Path, stored: Plan, plan: Plan) -> None:
     refuse_changed(folder, ", ".join(changed))
 
 
-def _sitting(
+def _send_jobs(
     run: Run,
     jobs: list[Job],
     config: Config,
@@ -203,13 +207,15 @@ def _sitting(
     watch: Callable[[Call], None] | None,
     expect_errors: bool,
     quiet: bool,
+    follow_ups: bool,
 ) -> Run:
     """Announce the spend, send the jobs, and return the run with their calls."""
     endpoints = endpoints_of(config.routes)
     free = all(route.simulated for route in config.routes.values())
-    cap_usd = config.replay.max_usd
-    if cap_usd is None:
-        cap_usd = math.inf if free else DEFAULT_MAX_USD
+    cap_usd = config.replay.cap_usd(free)
+    kept_usd = FOLLOW_UP_SHARE * cap_usd if follow_ups and cap_usd < math.inf else 0.0
+    if follow_ups:
+        (writer.folder / FOLLOW_UPS_DUE).touch(OWNER_ONLY)
     spent_usd += run.spent_usd
     resume = resume_command(run.plan.kind, outermost(writer.folder))
 
@@ -218,20 +224,21 @@ def _sitting(
         return run.prices[job.route].get(config.routes[job.route].model_for(model) or "")
 
     tagging = run.plan.settings["tag"] and config.replay.isolate_caches
-    low_usd, high_usd = expected_usd(jobs, link_jobs(jobs, tagging), rates_of)
+    low_usd, high_usd = expected_usd(jobs, link_jobs(jobs, run, config), rates_of)
     announce = (lambda _: None) if quiet else tell
     where = " to the sandbox (simulated: nothing is charged)" if free else ""
     cap = f"; the cap is USD {cap_usd:,.2f}, of which USD {spent_usd:,.2f} is used" if cap_usd < math.inf else ""
+    cap += f" and USD {kept_usd:,.2f} is kept for follow-up calls, should a route's misses be unclear" * bool(kept_usd)
     announce(
         f"Sending {len(jobs):,} calls{where}. Expected spend: about USD {low_usd:,.2f} if shared prefixes are cached, "
         f"USD {high_usd:,.2f} if not{cap}.\nIf this run is interrupted, resume it with:\n  {resume}"
     )
     tags = {name: route_tag(run.plan.nonce, name) for name in config.routes if tagging}
-    budget = Budget(cap_usd, spent_usd, lambda amount: writer.note(Entry(usd=amount)))
+    budget = Budget(cap_usd - kept_usd, spent_usd, lambda amount: writer.note(Entry(usd=amount)))
     sender = Sender(run, jobs, config, endpoints, tags, writer, budget, watch, expect_errors)
     drive(sender, len(jobs), resume)
 
-    run = assemble_run(writer.folder, run.plan, run.rows, run.calls + sender.calls)
+    run = run.with_calls(sender.calls)
     if sender.refusal:
         route, why = sender.refusal
         raise CapkitError(

@@ -21,7 +21,8 @@ from capkit.runs.records import Entry, Exchange, Plan, Spans
 from capkit.sample import Row
 
 PLAN, ROWS, CALLS, JOURNAL, BODIES = "plan.json", "rows.jsonl", "calls.jsonl", "journal.jsonl", "bodies.bin"
-SUMMARY = "summary.json"
+SUMMARY, TRACE = "summary.json", "trace.npz"
+FOLLOW_UPS, FOLLOW_UPS_DUE = "follow-ups", "follow-ups-due"  # a folder of small runs, and a flag until they are sent
 _CHUNK_BYTES = 2048
 
 _defaults: dict[tuple[str, str, Path], Path] = {}

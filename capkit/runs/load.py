@@ -12,11 +12,15 @@ from msgspec.structs import replace
 
 from capkit.apis.answers import read_answer
 from capkit.apis.requests import Body, is_streamed, model_of
+from capkit.calls import Call, CallKey, Row
+from capkit.config import Config
 from capkit.errors import CapkitError
 from capkit.files import Stored, StrPath, read_record
-from capkit.runs.folder import BODIES, CALLS, JOURNAL, PLAN, ROWS
-from capkit.runs.records import Call, CallKey, Entry, Exchange, Plan, PriceBook, RouteInfo, Spans, read_call
-from capkit.sample import Row, with_shared_parts
+from capkit.prices import Rates, freeze_prices
+from capkit.runs.folder import BODIES, CALLS, FOLLOW_UPS, JOURNAL, PLAN, ROWS
+from capkit.runs.records import Entry, Exchange, Plan, PriceBook, RouteInfo, Spans, read_call
+from capkit.sample import with_shared_parts
+from capkit.trace import Trace, trace_rows
 
 
 class Run(Struct, frozen=True, dict=True):
@@ -29,8 +33,9 @@ class Run(Struct, frozen=True, dict=True):
     prices: PriceBook = {}
     prices_fingerprint: str = ""
     spent_usd: float = 0.0  # an upper bound: a call whose cost is unknown counts at its worst case
-    sittings: int = 0
+    starts: int = 0
     stopped: str | None = None  # why calls are missing: "cap", "refused" or "interrupted"
+    follow_ups: list["Run"] = []  # their calls are not among `calls`, but their cost is in `spent_usd`
 
     def __repr__(self) -> str:
         return f"<Run of {len(self.rows)} rows and {len(self.calls)} calls in {self.path}>"
@@ -64,6 +69,30 @@ class Run(Struct, frozen=True, dict=True):
     def not_carried(self) -> dict[str, dict[str, int]]:
         """Rows in which capkit's translation dropped a field, by route and field."""
         return self.plan.not_carried
+
+    @cached_property
+    def trace(self) -> Trace:
+        """The prefixes of the rows, and then of the follow-ups' rows."""
+        return trace_rows([row for run in (self, *self.follow_ups) for row in run.rows], self.baseline)
+
+    def with_calls(self, calls: list[Call]) -> "Run":
+        """The run as its folder stands, once these calls have been added."""
+        run = assemble_run(self.path or Path(), self.plan, self.rows, self.calls + calls)
+        if len(run.follow_ups) == len(self.follow_ups):
+            vars(run)["trace"] = self.trace  # parsing every prompt again would take longer than the analysis
+        return run
+
+    def rates(self, call: Call) -> Rates | None:
+        """The frozen prices of a call."""
+        return self.prices.get(call.route, {}).get(call.model or "")
+
+    def repriced(self, config: Config) -> "Run":
+        """The run under the config's prices as they are now. Nothing is stored."""
+        original = {call.row.id: call.model or "" for call in self.calls if call.route == self.baseline}
+        wanted: dict[str, dict[str, str]] = {route: {} for route in self.routes}
+        for call in self.calls:
+            wanted[call.route].setdefault(call.model or "", original.get(call.row.id, call.model or ""))
+        return replace(self, prices=freeze_prices(config, wanted))
 
     @cached_property
     def _succeeded(self) -> dict[CallKey, Call]:
@@ -117,22 +146,24 @@ def load_run(path: StrPath, rows: list[Row] | None = None) -> Run:
 def assemble_run(folder: Path, plan: Plan, rows: list[Row], calls: list[Call]) -> Run:
     """Join calls with what the journal says of them."""
     prices, prices_fingerprint = plan.prices, plan.prices_fingerprint
-    spent_usd, sittings, stopped = 0.0, 0, None
+    spent_usd, starts, stopped = 0.0, 0, None
     void: set[tuple[CallKey, int]] = set()
     for _, entry in _records(folder / JOURNAL, Entry):
         spent_usd += entry.usd
         if entry.began:
-            sittings, stopped = sittings + 1, None
+            starts, stopped = starts + 1, None
         stopped = entry.stopped or stopped
-        void.update((key, sittings - 1) for key in entry.void)
+        void.update((key, starts - 1) for key in entry.void)
         if entry.prices is not None:
             prices, prices_fingerprint = entry.prices, entry.prices_fingerprint
-    kept = {call.key: call for call in calls if (call.key, call.sitting) not in void}
+    kept = {call.key: call for call in calls if (call.key, call.resume) not in void}
     position = {row.id: index for index, row in enumerate(rows)}
     route_position = {route: index for index, route in enumerate(plan.routes)}
     calls = [kept[key] for key in sorted(kept, key=lambda key: (position[key[0]], key[2], route_position[key[1]]))]
     stopped = (stopped or "interrupted") if len(calls) < plan.calls else None
-    return Run(folder, plan, rows, calls, prices, prices_fingerprint, max(spent_usd, 0.0), sittings, stopped)
+    follow_ups = [load_run(file.parent) for file in sorted(folder.glob(f"{FOLLOW_UPS}/*/{PLAN}"))]
+    spent_usd = max(spent_usd, 0.0) + sum(run.spent_usd for run in follow_ups)
+    return Run(folder, plan, rows, calls, prices, prices_fingerprint, spent_usd, starts, stopped, follow_ups)
 
 
 def load_rows(folder: Path) -> list[Row]:

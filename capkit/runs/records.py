@@ -8,15 +8,15 @@ import orjson
 from msgspec import Struct, field
 
 from capkit.apis.answers import is_answered, is_error, response_api
+from capkit.apis.gateways import fell_back, gateway_retries, is_stored_answer
 from capkit.apis.requests import Body
 from capkit.apis.streams import read_stream
-from capkit.apis.usage import Usage, read_usage
+from capkit.apis.usage import charged_usd, read_usage
+from capkit.calls import Call, CallKey, Row
 from capkit.files import FORMAT, now_text, too_deep
 from capkit.prices import Rates
-from capkit.sample import Row
 
 Spans = list[tuple[int, int]]  # (offset, length) pieces of bodies.bin
-CallKey = tuple[str, str, int]  # row id, route, repeat
 PriceBook = dict[str, dict[str, Rates | None]]  # by route, then by model as sent
 
 
@@ -65,7 +65,7 @@ class Exchange(Struct, omit_defaults=True):
     row: str
     route: str
     repeat: int = 0
-    sitting: int = 0
+    resume: int = field(default=0, name="sitting")  # how often the run had been resumed
     model: str | None = None
     stream: bool = False
     tagged: bool = False
@@ -85,51 +85,11 @@ class Entry(Struct, omit_defaults=True):
     """One line of journal.jsonl."""
 
     usd: float = 0.0  # a call's worst case before it is sent, and the correction once its cost is known
-    began: str | None = None  # a sitting: the first, or a resume
+    began: str | None = None  # at the first start, and at each resume
     stopped: str | None = None
     void: list[CallKey] = []  # calls that a broken route turned away, to be sent again
     prices: PriceBook | None = None  # after the config's prices changed
     prices_fingerprint: str = ""
-
-
-class Call(Struct, frozen=True, kw_only=True, gc=False):
-    """One request on one route, and what came back."""
-
-    row: Row
-    route: str
-    repeat: int = 0
-    api: str
-    stream: bool = False
-    model: str | None = None  # as sent
-    status: int | None = 200
-    error: str | None = None  # a short kind that is safe to share; None if the call succeeded
-    attempts: int = 1
-    headers: dict[str, str] = {}
-    body: Body | None = None  # parsed, or assembled from the stream
-    usage: Usage = field(default_factory=Usage)
-    started_s: float | None = None  # epoch seconds
-    ttft_s: float | None = None  # to the first content; an unstreamed answer brings it all at total_s
-    total_s: float | None = None
-    content_events: int = 0
-    last_content_s: float | None = None
-    tagged: bool = False
-    sitting: int = 0  # 0, then one more for each resume
-    offset: int | None = None  # of its line in calls.jsonl
-
-    @property
-    def key(self) -> CallKey:
-        """What tells this call from the run's others."""
-        return self.row.id, self.route, self.repeat
-
-    @property
-    def request(self) -> Body:
-        """The row's request for this route, before any translation."""
-        return self.row.request_for(self.route)
-
-    @property
-    def spread_s(self) -> float:
-        """The time from a stream's first content to its last."""
-        return (self.last_content_s or 0) - (self.ttft_s or 0)
 
 
 def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int | None = None) -> Call:
@@ -143,6 +103,7 @@ def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int 
     times_s = (
         [exchange.total_s] if content_ends is None else _arrivals_s(exchange, content_ends[:1] + content_ends[-1:])
     )
+    usage, headers = read_usage(body), exchange.headers
     return Call(
         row=row,
         route=exchange.route,
@@ -153,16 +114,20 @@ def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int 
         status=status,
         error=error,
         attempts=len(exchange.attempts) or 1,
-        headers=exchange.headers,
+        headers=headers,
         body=body,
-        usage=read_usage(body),
+        usage=usage,
         started_s=exchange.started_s,
         ttft_s=times_s[0] if times_s and not error else None,
         total_s=exchange.total_s,
         content_events=1 if content_ends is None else len(content_ends),
         last_content_s=times_s[-1] if times_s and not error else None,
+        charged_usd=charged_usd(usage, headers),
+        route_retries=gateway_retries(headers),
+        fallback=fell_back(headers),
+        response_cached=is_stored_answer(headers),
         tagged=exchange.tagged,
-        sitting=exchange.sitting,
+        resume=exchange.resume,
         offset=offset,
     )
 

@@ -187,8 +187,6 @@ def run_facts(run: "Run") -> dict[str, str]:
     facts["Prices"] = "; ".join(sorted(sources)) or "unknown"
     if not plan.recorded:
         spent = "simulated, so nothing was charged" if run.simulated else f"costing at most {usd(run.spent_usd)}"
-        resumed = (
-            f", resumed {run.sittings - 1} times" if run.sittings > 2 else ", resumed once" if run.sittings == 2 else ""
-        )
+        resumed = f", resumed {run.starts - 1} times" if run.starts > 2 else ", resumed once" if run.starts == 2 else ""
         facts["Calls"] = f"{len(run.calls):,} of {plan.calls:,} planned, {spent}{resumed}"
     return facts

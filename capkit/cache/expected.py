@@ -7,7 +7,7 @@ from capkit.config.costs import Traffic
 DAY_S = 86_400
 
 
-def expected_writes(calls: float, active_s: float, ttl_s: float, refresh: bool = True, caches: int = 1) -> float:
+def expected_writes(calls: float, active_s: float, ttl_s: float, refresh: bool = True, caches: float = 1) -> float:
     """Expected writes of one prefix when `calls` arrive at random over `active_s` seconds, starting cold."""
     if calls <= 0:
         return 0.0
@@ -22,7 +22,9 @@ def expected_writes(calls: float, active_s: float, ttl_s: float, refresh: bool =
     return caches * sum(_more_than(j, per_lifetime * (lifetimes - j)) for j in range(ceil(lifetimes)))
 
 
-def daily_writes(calls_per_day: float, traffic: Traffic, ttl_s: float, refresh: bool = True, caches: int = 1) -> float:
+def daily_writes(
+    calls_per_day: float, traffic: Traffic, ttl_s: float, refresh: bool = True, caches: float = 1
+) -> float:
     """Writes a day for a prefix that gets this many calls, arriving as `[traffic]` says."""
     if traffic.writes_per_day is not None:
         return min(traffic.writes_per_day, calls_per_day)

@@ -1,6 +1,7 @@
 """Real arrival times, and how often they would find a prefix gone from the cache."""
 
 import warnings
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from functools import cached_property
 from math import ceil
@@ -9,20 +10,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pandas.tseries.api import guess_datetime_format
 
-from capkit.apis.outline import prefix_key
-from capkit.cost.expected import DAY_S
-from capkit.cost.ttl import TICKS_PER_S, tick_writes
+from capkit.cache.expected import DAY_S
 from capkit.errors import CapkitError
 from capkit.files import json_rows, open_bytes, parse_time
-from capkit.logs import Logged, read_logs
 from capkit.tables import match_columns, read_table
 from capkit.text import folded
+from capkit.trace import Trace
 
 Integers = NDArray[np.int64]
 
+TICKS_PER_S = 1_000_000  # whole microseconds make "exactly at expiry" exact, which differences of floats do not
 WHOLE_DAY_S = 20 * 3600  # a shorter log does not show a day's volume
 MAX_ARRIVALS = 50_000_000
 _TIME_HEADINGS = (
@@ -31,8 +31,49 @@ _TIME_HEADINGS = (
 )
 _LABELS = ("workload", "prefix", "conversation")
 _LONGEST_SPAN_S = 5 * 365 * DAY_S
+_LONGEST_S = 1e12
 _ENOUGH_CALLS = 200_000  # for the miss rate of a prefix that gets a random share of the calls
 _LONGEST_TTL_S = 2 * DAY_S
+
+
+def cache_writes(times_s: ArrayLike, ttl_s: float, refresh: bool = True) -> NDArray[np.bool_]:
+    """For the sorted arrival times of one prefix, which calls write the cache. An arrival at expiry misses.
+
+    With `refresh` every read restarts the lifetime; without it the lifetime runs from the write.
+    """
+    try:
+        times = np.asarray(times_s)
+        if times.dtype.kind in "mM":
+            times = (times - times[:1]) / np.timedelta64(1, "s")
+        times = times.astype(float, copy=False)
+    except (TypeError, ValueError):
+        raise CapkitError("cache_writes takes arrival times as numbers of seconds.") from None
+    if times.ndim != 1 or not (np.abs(times) < _LONGEST_S).all() or (times[1:] < times[:-1]).any():
+        raise CapkitError("cache_writes takes a flat list of arrival times in seconds, sorted, with none missing.")
+    if not ttl_s >= 0:
+        raise CapkitError("cache_writes takes a lifetime of zero or more seconds.")
+    ticks = np.rint(times * TICKS_PER_S).astype(np.int64)
+    return _tick_writes(ticks, round(min(ttl_s, 2 * _LONGEST_S) * TICKS_PER_S), refresh)
+
+
+def _tick_writes(ticks: NDArray[np.int64], ttl: int, refresh: bool) -> NDArray[np.bool_]:
+    """`cache_writes` on an integer clock. Prefixes laid end to end, over a lifetime apart, are one call of this."""
+    count = len(ticks)
+    writes = np.ones(count + 1, dtype=bool)  # the spare element stops every chain below
+    np.greater_equal(np.diff(ticks), ttl, out=writes[1:count])
+    if refresh:
+        return writes[:count]
+    # An idle lifetime forces a write under either rule. From each such write, hop from expiry to expiry.
+    latest = np.flatnonzero(writes[:count] & ~writes[1:])
+    while len(latest) > 8:
+        latest = np.searchsorted(ticks, ticks[latest] + ttl)
+        latest = latest[~writes[latest]]
+        writes[latest] = True
+    view = np.ascontiguousarray(ticks).data
+    for index in latest.tolist():
+        while not writes[index := bisect_left(view, view[index] + ttl, index)]:
+            writes[index] = True
+    return writes[:count]
 
 
 class Arrivals:
@@ -91,7 +132,7 @@ class Arrivals:
         if len(ticks) == firsts:
             return None
         ttl = round(min(ttl_s, _LONGEST_TTL_S) * TICKS_PER_S / coarser)
-        return (int(tick_writes(ticks, ttl, refresh).sum()) - firsts) / (len(ticks) - firsts)
+        return (int(_tick_writes(ticks, ttl, refresh).sum()) - firsts) / (len(ticks) - firsts)
 
     def _lay_out(self, workload: str | None, by: str | None, share: float) -> tuple[Integers, int, int]:
         """The groups' calls end to end on one clock, so that one sort and one pass serve every group."""
@@ -118,6 +159,15 @@ class Arrivals:
         return laid, int(np.count_nonzero(np.bincount(groups))) if by == "conversation" else 0, coarser
 
 
+def arrivals_of(trace: Trace) -> Arrivals:
+    """The times of a trace's calls, with their workloads and conversations."""
+    codes, workloads = pd.factorize(np.array([group.workload for group in trace.groups], object))
+    workload = pd.Categorical.from_codes(codes[trace.calls["group"]], pd.Index(workloads))
+    return Arrivals(
+        "the log", trace.calls["time_s"], {"workload": workload, "conversation": trace.calls["conversation"]}
+    )
+
+
 def days_covered(sorted_times_s: Any) -> float | None:
     """How many days of traffic a log stands for; None if it is too short to show a whole day.
 
@@ -127,13 +177,13 @@ def days_covered(sorted_times_s: Any) -> float | None:
     if span_s < WHOLE_DAY_S:
         return None
     whole_days = ceil(span_s / DAY_S)
-    lacks_a_pause = whole_days * DAY_S - span_s <= 1.25 * np.diff(sorted_times_s).max()
+    lacks_a_pause = whole_days * DAY_S - span_s <= 2 * np.diff(sorted_times_s).max()  # it lacks one at each end
     return whole_days if lacks_a_pause else span_s / DAY_S
 
 
 def read_arrivals(path: Path) -> Arrivals:
-    """Read a production log, a CSV or JSON Lines file with a `timestamp` field, or a bare list of times."""
-    start = "{" if path.is_dir() else next(_lines(path), (0, ""))[1]
+    """Read a CSV or JSON Lines file with a `timestamp` field, or a bare list of times."""
+    start = next(_lines(path), (0, ""))[1]
     if start.startswith(("{", "[")):
         table = _from_json(path)
     elif _time_or_nan(start) >= 0:
@@ -156,30 +206,16 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _from_json(path: Path) -> pd.DataFrame:
-    """A log in any known format, or JSON that holds times and names but no calls."""
-    try:
-        calls = [
-            (call.timestamp_s, call.workload, _prefix(call), call.conversation)
-            for call in read_logs(path, answers=False, on_skip=lambda reason, where: None)
-            if call.timestamp_s is not None and not (call.failed or call.response_cached)
-        ]
-        return pd.DataFrame(calls, columns=["timestamp", *_LABELS])
-    except CapkitError:
-        if path.is_dir():
-            raise
-        rows = [(line, row if isinstance(row, dict) else {"timestamp": row}) for line, row in json_rows(path)]
-        fields = list(rows[0][1]) if rows else []
-        places = match_columns(fields, {"timestamp": _TIME_HEADINGS} | dict.fromkeys(_LABELS, ()), path)
-        if "timestamp" not in places:
-            raise
+    """JSON that holds times and names but no calls."""
+    rows = [(line, row if isinstance(row, dict) else {"timestamp": row}) for line, row in json_rows(path)]
+    fields = list(rows[0][1]) if rows else []
+    places = match_columns(fields, {"timestamp": _TIME_HEADINGS} | dict.fromkeys(_LABELS, ()), path)
+    if "timestamp" not in places:
+        raise CapkitError(f"{path}: neither a log of calls nor a list of times. Give each line a `timestamp`.")
     columns = {name: [row.get(fields[place]) for _, row in rows] for name, place in places.items()}
     if "hash_ids" in fields:  # a Mooncake trace, which counts milliseconds from its start
         columns["timestamp"] = [time / 1000 if isinstance(time, int) else time for time in columns["timestamp"]]
     return pd.DataFrame(columns, index=[line for line, _ in rows], dtype=object).map(str, na_action="ignore")
-
-
-def _prefix(call: Logged) -> str | None:
-    return prefix_key(call.model, call.request) if call.request and not call.problem else None
 
 
 def _seconds(column: pd.Series, path: Path) -> NDArray[np.float64]:

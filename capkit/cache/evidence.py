@@ -1,0 +1,177 @@
+"""Set a route's reported counters beside what the cache model says of a behaviour, and weigh the misfit."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import log
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from scipy.special import xlog1py, xlogy
+
+from capkit.cache.model import Behaviour, Cache, Play
+from capkit.chance import LOSS_LEVEL, REVIEW_LEVEL
+from capkit.trace import Array, Trace
+
+# Misfit is a negative log likelihood. Of some thirty edits, one gains EDIT by chance less often than LOSS_LEVEL.
+EDIT = log(30 / LOSS_LEVEL)
+STILL_FITS = -log(REVIEW_LEVEL)  # a behaviour this close to the best is not ruled out
+RATE = EDIT + STILL_FITS + 1  # a free rate explains anything, so it never rivals an edit that fits as well
+USUAL_MISS_RATE = 0.05  # of a healthy cache, through eviction
+ROUNDING_TOKENS = 128  # the step in which most providers count what they cache
+LARGEST_STEP_TOKENS = 1024  # some hosts cache whole blocks of up to this size
+CACHE_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64)
+
+_NEVER = 1e-6  # the least rate of anything, so that one call cannot rule a behaviour out
+
+
+class Evidence:
+    """One route's calls in order of time, each with the counters that came back. NaN counters show nothing.
+
+    `cache` keeps apart calls that cannot read each other's entries. `surplus_tokens` is how far a call's input is from
+    the one that sized its prefixes. A call is `exposed` if calls outside the trace may have warmed its cache.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        cache: Array,
+        delay_s: Array,
+        surplus_tokens: Array | float = 0,
+        exposed: Array | bool = False,
+    ) -> None:
+        calls = trace.calls
+        self.trace, self.cache, self.delay_s, self.exposed = trace, cache, delay_s, exposed
+        self._surplus_tokens = surplus_tokens
+        own = calls["server_work"] == 0  # a provider caches what its tools fetched too, and that differs by chance
+        self.read = np.where(own, calls["cache_read_tokens"], np.nan)
+        hides_writes = (self.read > 0).any() and not (calls["cache_write_tokens"] > 0).any()
+        counts_writes = trace.per_call(rule.caches != "any prefix" and not hides_writes for rule in trace.rules)
+        self.stored = np.where(counts_writes, self.read + calls["cache_write_tokens"], np.nan)
+        self.long = np.where(counts_writes & own, calls["long_write_tokens"], np.nan)
+        whole = np.nan_to_num(self.read).astype(np.int64)
+        self.slack = np.clip(whole & -whole, ROUNDING_TOKENS, LARGEST_STEP_TOKENS) + np.abs(surplus_tokens)
+        self._checked: dict[tuple[Behaviour, ...], Checked] = {}
+
+    def without_counters(self, hidden: Array) -> "Evidence":
+        """The same evidence, in which the cache counters of some calls show nothing."""
+        calls = self.trace.calls.copy()
+        for kind in ("cache_read", "cache_write", "long_write"):
+            calls[f"{kind}_tokens"][hidden] = np.nan
+        return Evidence(replace(self.trace, calls=calls), self.cache, self.delay_s, self._surplus_tokens, self.exposed)
+
+    def check(self, behaviours: Sequence[Behaviour]) -> "Checked":
+        """Compare the counters with these behaviours, leaving chance aside."""
+        key = tuple(replace(one, caches=1, read_share=1, stored_share=1) for one in behaviours)
+        if key not in self._checked:
+            self._checked = dict(list(self._checked.items())[-2:])  # each holds arrays as long as the trace
+            self._checked[key] = Checked(self, Play(self.trace, key))
+        return self._checked[key]
+
+    @cached_property
+    def asked(self) -> "Checked":
+        """The comparison with caching as it was asked for."""
+        return self.check([Behaviour()] * len(self.trace.groups))
+
+    @cached_property
+    def lucky(self) -> Array:
+        """Calls that read more than their requests allow for: a slow call had written, or an unseen one."""
+        return self.read > self.asked.read + self.slack
+
+
+class Checked:
+    """What one behaviour predicts for each call, in tokens, and where the counters depart from that."""
+
+    def __init__(self, evidence: Evidence, play: Play) -> None:
+        self.evidence, self.play = evidence, play
+        self._cache = Cache(play, evidence.cache, evidence.delay_s)
+        self._hit = self._cache.hits()
+        self.read, self.stored = play.tokens(self._hit), play.tokens(play.longest())
+        self.long = np.maximum(play.tokens(play.longest(play.long)) - evidence.read, 0)
+        read, slack = evidence.read, evidence.slack
+        # A read of nothing is a miss, however little was due.
+        self.due = (self.read > 0) & ~np.isnan(read)
+        self.short = self.due & (read < self.read - np.minimum(slack, self.read / 2))
+        self.over = read > self.read + slack
+        self.stores_less = evidence.stored < self.stored - np.minimum(slack, self.stored / 2)
+        self.stores_more = np.fmax(evidence.stored, read) > self.stored + slack
+        self.shortened = (evidence.long < self.long - np.minimum(slack, self.long / 2)) & (self.long > slack)
+        # No eviction changes what a provider stores, or for how long.
+        self.misstored = self.stores_less | self.stores_more | self.shortened | (evidence.long > self.long + slack)
+
+    @cached_property
+    def _uses(self) -> Array:
+        """For each read that is due: the earlier calls that wrote its prefix, that used it, and that used it lately."""
+        play, call = self.play, np.flatnonzero(self.due)
+        wrote = self.evidence.read[play.call] < play.tokens(play.prefix, play.call) - ROUNDING_TOKENS
+        uses = np.ones((len(self.due), 3), np.uint8)
+        for column, ever in enumerate((wrote, np.ones_like(wrote), None)):
+            uses[call, column] = self._cache.uses(self._hit[call], call, ever).clip(1, 255)
+        return uses
+
+    def hit_chances(self, calls: Array, caches: Array) -> tuple[Array, Array, Array]:
+        """Sort the due reads into kinds. Return each kind's chance under each number of caches, its hits and misses.
+
+        Each write of a prefix warmed another cache. Of those, the ones that recent calls reached are still warm.
+        """
+        due = calls & self.due & ~self.stores_less
+        if not due.any() or (caches == 1).all():
+            return (
+                np.ones((len(caches), 1)),
+                (due & ~self.short).sum(keepdims=True),
+                (due & self.short).sum(keepdims=True),
+            )
+        uses = self._uses[due]
+        _, first, kind = np.unique(uses @ [1 << 16, 1 << 8, 1], return_index=True, return_inverse=True)
+        (wrote, ever, lately), count = uses[first].T.astype(float), caches[:, None]
+        elsewhere = 1 - 1 / count
+        chance = np.minimum(wrote, count) / count * (1 - elsewhere**lately) / (1 - elsewhere**ever)
+        return chance.clip(max=1), np.bincount(kind, ~self.short[due]), np.bincount(kind, self.short[due])
+
+
+class Chance(NamedTuple):
+    """What is left to chance once a behaviour's edits are made."""
+
+    caches: int = 1
+    miss_rate: float = 0.0
+    odd_rate: float = 0.0  # of calls whose counters the behaviour cannot produce at all
+
+    def misfit(self, checked: Checked, calls: Array) -> float:
+        """How badly these calls fit, with nothing left to choose."""
+        chance, hits, misses = checked.hit_chances(calls, np.array([self.caches]))
+        missing = _misfit(chance * (1 - self.miss_rate), hits, misses).sum()
+        odd, usual, luck = _oddities(checked, calls)
+        return float(missing + _misfit(self.odd_rate, odd, usual) + luck)
+
+
+def explanations(checked: Checked, calls: Array, usual_miss_rate: float) -> dict[Chance, float]:
+    """The best rates under each number of caches, with their misfit. Whatever a healthy route would not need is dear."""
+    caches = np.array(CACHE_COUNTS if (checked.short & calls).any() else CACHE_COUNTS[:1])
+    chance, hits, misses = checked.hit_chances(calls, caches)
+    measured = (1 - hits.sum() / (chance @ (hits + misses)).clip(min=_NEVER)).clip(min=0) * misses.any()
+    rates = np.stack([np.minimum(measured, usual_miss_rate), measured])
+    # Misses that scatter cannot explain are there whatever the total suggests.
+    rates = np.maximum(rates, np.minimum((chance == 1) @ misses / max(1, (hits + misses).sum()), usual_miss_rate))
+    misfits = _misfit(chance * (1 - rates[:, :, None]), hits, misses).sum(axis=2) + np.array([[0], [RATE]])
+    odd, usual, luck = _oddities(checked, calls)
+    odd_rate = odd / max(1, odd + usual)
+    rest = _misfit(odd_rate, odd, usual) + RATE * bool(odd) + luck
+    return {
+        Chance(int(count), float(rates[best, at]), odd_rate): float(misfits[best, at] + EDIT * (count > 1) + rest)
+        for at, (count, best) in enumerate(zip(caches, misfits.argmin(axis=0), strict=True))
+    }
+
+
+def _oddities(checked: Checked, calls: Array) -> tuple[int, int, float]:
+    """The calls that contradict a behaviour, those that do not, and the misfit of counts that it leaves unexplained."""
+    evidence = checked.evidence
+    odd = calls & (checked.misstored | (checked.over & ~evidence.lucky))
+    lucky = calls & checked.over & evidence.lucky & ~np.asarray(evidence.exposed)
+    # That nothing was cached says it all. Any other count is one more surprise.
+    unexplained = lucky | (odd & (evidence.stored != 0))
+    return int(odd.sum()), int((calls & ~odd).sum()), STILL_FITS * unexplained.sum()
+
+
+def _misfit(chance: Array | float, happened: Array | int, did_not: Array | int) -> Array:
+    chance = np.clip(chance, _NEVER, 1 - _NEVER)
+    return -xlogy(happened, chance) - xlog1py(did_not, -chance)

@@ -1,0 +1,64 @@
+"""The trace of a whole log."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from capkit.calls import Call
+from capkit.errors import CapkitError
+from capkit.files import StrPath
+from capkit.logs import read_logs
+from capkit.logs.entry import RESULT_ONLY
+from capkit.trace import Trace, Tracer
+
+FAILED = "the call failed, so it is no part of the bill"
+STORED_ANSWER = "a response cache answered, so no model was called"
+
+
+class Traced(NamedTuple):
+    """A log's billed calls, and what else it holds."""
+
+    trace: Trace
+    ids: list[str]  # by call
+    hosts: dict[str, str | None]  # by route
+    errors: Counter[str]  # by route
+    left_out: Counter[str]  # by reason
+    simulated: bool
+
+
+def unbilled(call: Call) -> str | None:
+    """Why a logged call is no part of the traffic, if it is not."""
+    return FAILED if call.error else STORED_ANSWER if call.response_cached else None
+
+
+def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
+    """Read logs once, keeping times, counts and prefixes but no prompt."""
+    tracer, ids, hosts, simulated = Tracer(), [], {}, False
+    errors: Counter[str] = Counter()
+    left_out: Counter[str] = Counter()
+    for call in read_logs(paths, on_skip=lambda reason, where: left_out.update([reason])):
+        hosts[call.route], simulated = call.host, simulated or call.simulated
+        if reason := unbilled(call):
+            errors[call.route] += bool(call.error)
+            left_out[reason] += 1
+        else:
+            tracer.add(call.row, call.whole_request(), call)
+            ids.append(call.row.id)
+    if not ids:
+        raise CapkitError(
+            f"{paths}: every call in it failed, or came from a response cache. Name a log of billed calls."
+        )
+    count, trace = len(ids), tracer.finish().in_order(ids)
+    left_out["without a time"] = count - len(ids)
+    return Traced(trace, ids, hosts, errors, +left_out, simulated)
+
+
+def is_log(path: Path) -> bool:
+    """Whether a file holds calls to a model, rather than times alone."""
+    try:
+        return any(call.problem != RESULT_ONLY for call in read_logs(path, on_skip=lambda reason, where: None))
+    except CapkitError:
+        if path.is_dir():
+            raise
+        return False
