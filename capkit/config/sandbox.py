@@ -43,7 +43,15 @@ LOOK_ALIKES: dict[str, str | None] = {
     "model-substituted": "model-resolved",
     "response-cached": None,
 }
-SWITCHES = (*LOOK_ALIKES, "unknown-fields-dropped", "thinking-retyped", *filter(None, LOOK_ALIKES.values()))
+# Faults that are variants of those kinds, or fall under none of them.
+_OTHER_FAULTS = (
+    "unknown-fields-dropped",
+    "thinking-retyped",
+    "system-merged",
+    "ttl-downgraded-on-messages",
+    "cache-split-hidden",
+)
+SWITCHES = (*LOOK_ALIKES, *_OTHER_FAULTS, *filter(None, LOOK_ALIKES.values()))
 DEMO_FAULTS = ("marker-stripped", "signature-dropped", "stop-reason-collapsed")
 
 

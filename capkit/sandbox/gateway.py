@@ -11,13 +11,11 @@ import xxhash
 from aiohttp import web
 
 from capkit.apis.http import is_credential
-from capkit.sandbox.answer_faults import AnswerEditor
-from capkit.sandbox.errors import MALFORMED, Json, Refused, error_body
-from capkit.sandbox.events import encode
-from capkit.sandbox.intake import as_messages, as_understood
-from capkit.sandbox.request_faults import EDITS
-from capkit.sandbox.serving import api_of_path, hang_up, listening, open_stream
-from capkit.sandbox.surfaces import body_for, stream_for
+from capkit.apis.translate import Untranslatable
+from capkit.sandbox.answers import body_for, encode, stream_for
+from capkit.sandbox.faults import EDITS, AnswerEditor
+from capkit.sandbox.requests import as_messages, as_provider_reads
+from capkit.sandbox.serving import MALFORMED, Json, Refused, api_of_path, error_body, hang_up, listening, open_stream
 
 HOSTS = 16
 ADDED_LATENCY_S = 0.02
@@ -58,12 +56,14 @@ class _Relay:
         raw = await http.read()
         try:
             body = orjson.loads(raw)
-            request = (as_understood if self.native else as_messages)(api, body)
+            request = (as_provider_reads if self.native else as_messages)(api, body)
             editor = AnswerEditor(self.on, api, str(request["model"]))
             key = _prompt_key(request) if "response-cached" in self.on else 0
             for edit in self.edits:
                 edit(request)
             headers, labels = self._headers(http, request)
+        except Untranslatable as untranslatable:
+            raise Refused(untranslatable.reason) from None
         except MALFORMED:
             raise Refused(f"The body is not a valid {api} request.") from None
         if "latency-added" in self.on:
@@ -97,19 +97,19 @@ class _Relay:
 
     async def _payloads(self, upstream: aiohttp.ClientResponse, key: int) -> AsyncIterator[list[bytes]]:
         """The JSON texts of an answer, as they arrive: one for a body, or those of each read of a stream."""
-        seen: list[bytes] = []
+        received: list[bytes] = []
         if upstream.content_type != "text/event-stream":
-            seen.append(await upstream.read())
-            yield seen
+            received.append(await upstream.read())
+            yield received
         else:
             rest = b""
             async for chunk in upstream.content.iter_any():
                 *lines, rest = (rest + chunk).split(b"\n")
                 batch = [line[5:] for line in lines if line.startswith(b"data:")]
-                seen += batch
+                received += batch
                 yield batch
         if key and len(self.stored) < _MAX_STORED:
-            self.stored[key] = seen
+            self.stored[key] = received
 
     async def _answer(
         self,

@@ -1,5 +1,7 @@
 """The simulated model. Each feature of a request has a visible effect, so a lost one shows in the answer."""
 
+import base64
+import hashlib
 import re
 from collections import Counter
 from random import Random
@@ -7,11 +9,11 @@ from typing import Any
 
 import msgspec
 import orjson
+import xxhash
 
-from capkit.sandbox import questions, schemas, signing
-from capkit.sandbox.chat import THINKING
-from capkit.sandbox.errors import Json, Refused
-from capkit.sandbox.prompt import CHARS_PER_TOKEN, Part, count_tokens, to_json
+from capkit.sandbox.content import exact_answer, fill_schema, is_closed, prose, words_wanted
+from capkit.sandbox.requests import CHARS_PER_TOKEN, THINKING, Part, count_tokens, to_json
+from capkit.sandbox.serving import Json, Refused
 
 FRAMING_TOKENS = 3  # what opens the assistant's turn; never cached
 INTERLEAVED_BETA = "interleaved-thinking-2025-05-14"
@@ -57,26 +59,25 @@ def check(task: Task) -> None:
     edits = task.request.get("context_management")
     if isinstance(edits, dict) and not any(beta.startswith(("context-man", "compact")) for beta in task.betas):
         raise Refused("context_management: Extra inputs are not permitted")
+    _check_signatures(task)
     enforces_strict = re.search("claude|gpt", task.request["model"])  # other makers take the flag and ignore it
     for index, part in enumerate(task.parts):
-        if part.kind in THINKING:
-            signing.check_block(part.block, f"messages.{part.turn}.content")
-        elif enforces_strict and part.block.get("strict") and not schemas.is_closed(part.block.get("input_schema")):
+        if enforces_strict and part.block.get("strict") and not is_closed(part.block.get("input_schema")):
             raise Refused(f"tools.{index}: For 'object' type, 'additionalProperties' must be explicitly false")
 
 
 def reply_to(task: Task, rng: Random) -> Reply:
     """The model's whole turn."""
     request, scripts = task.request, task.scripts
-    said = _last_user_parts([part for part in task.parts if part.kind == "text"])
-    question = _SCRIPT.sub("", "\n".join(part.text for part in said)[-_QUESTION_CHARS:]).strip()
+    user_parts = _last_user_parts([part for part in task.parts if part.kind == "text"])
+    question = _SCRIPT.sub("", "\n".join(part.text for part in user_parts)[-_QUESTION_CHARS:]).strip()
     calls = _tool_calls(task, question)
     if not calls:
         content = _text_blocks(task, question, rng)
     elif (request.get("tool_choice") or {}).get("type") in ("any", "tool"):
         content = calls
     else:
-        content = [{"type": "text", "text": f"Let me check. {questions.prose(0, rng)}"}, *calls]
+        content = [{"type": "text", "text": f"Let me check. {prose(0, rng)}"}, *calls]
     if "server-tool" in scripts or "pause" in scripts or (not calls and _may_search(request, question)):
         content = _with_search(content, task.stamp, paused="pause" in scripts)
     content = _with_thinking(content, task, rng)
@@ -84,7 +85,7 @@ def reply_to(task: Task, rng: Random) -> Reply:
     reply = _generate(content, ending or ("tool_use" if calls else "end_turn"), request)
     for index, block in enumerate(reply.content):
         if block["type"] == "thinking":
-            block["signature"] = signing.sign(block["thinking"], f"{task.stamp}{index}")
+            block["signature"] = _sign(block["thinking"], f"{task.stamp}{index}", _binding(task))
             if (request.get("thinking") or {}).get("display") == "omitted":
                 block["thinking"] = ""
     return reply
@@ -112,8 +113,8 @@ def _asked_values(question: str) -> Json:
 
 def _subjects(question: str) -> list[str]:
     """What the question is about: each item of a list, or else its last name or number."""
-    if found := _SUBJECTS.search(question):
-        return re.split(r",? and |, ", found[1])
+    if match := _SUBJECTS.search(question):
+        return re.split(r",? and |, ", match[1])
     return re.findall(r"(?<=[a-z] )[A-Z0-9][\w-]*", _SETTING.sub("", question))[-1:] or ["example"]
 
 
@@ -141,7 +142,7 @@ def _tool_calls(task: Task, question: str) -> list[Json]:
             "type": "tool_use",
             "id": f"toolu_{task.stamp}{index}",
             "name": tool["name"],
-            "input": schemas.fill({"type": "object", **tool["input_schema"]}, subject, asked, bool(tool.get("strict"))),
+            "input": fill_schema({"type": "object", **tool["input_schema"]}, subject, asked, bool(tool.get("strict"))),
             "caller": {"type": "direct"},
             **({"input_schema_strict": True} if "strict-flag" in task.scripts else {}),
         }
@@ -151,13 +152,13 @@ def _tool_calls(task: Task, question: str) -> list[Json]:
 
 def _text_blocks(task: Task, question: str, rng: Random) -> list[Json]:
     request = task.request
-    exact = questions.exact_answer(question, task.parts, "haiku" in request["model"], task.asked, task.caller)
+    exact = exact_answer(question, task.parts, "haiku" in request["model"], task.asked, task.caller)
     if wanted := (request.get("output_config") or {}).get("format") or request.get("output_format"):
         subject = exact or _subjects(question)[0]
-        value = schemas.fill(wanted.get("schema") or {"type": "object"}, subject, _asked_values(question), strict=True)
+        value = fill_schema(wanted.get("schema") or {"type": "object"}, subject, _asked_values(question), strict=True)
         return [{"type": "text", "text": to_json(value)}]
-    length = questions.words_wanted(question) * (0.5 + _effort(request) / 2)
-    block: Json = {"type": "text", "text": exact or questions.prose(length, rng)}
+    length = words_wanted(question) * (0.5 + _effort(request) / 2)
+    block: Json = {"type": "text", "text": exact or prose(length, rng)}
     if citation := _citation(task.parts, exact):
         block["citations"] = [citation]
     return [block]
@@ -172,9 +173,9 @@ def _citation(parts: list[Part], answer: str | None) -> Json | None:
     if not citable:
         return None
     index, part = next(((index, part) for index, part in citable if answer and answer in part.text), citable[0])
-    found = max(part.text.find(answer or ""), 0)
-    start = part.text.rfind(".", 0, found) + 1
-    end = part.text.find(".", found) + 1 or len(part.text)
+    answer_at = max(part.text.find(answer or ""), 0)
+    start = part.text.rfind(".", 0, answer_at) + 1
+    end = part.text.find(".", answer_at) + 1 or len(part.text)
     return {
         "type": "char_location",
         "cited_text": part.text[start:end],
@@ -196,8 +197,8 @@ def _with_search(content: list[Json], stamp: str, paused: bool) -> list[Json]:
     if paused:
         return [*content, call]
     page = {"url": "https://example.invalid/tides", "title": "Tide tables"}
-    hit = {"type": "web_search_result", **page, "encrypted_content": signing.sign("page", stamp), "page_age": None}
-    cited = {"cited_text": "High tide is at noon.", "encrypted_index": signing.sign("index", stamp)}
+    hit = {"type": "web_search_result", **page, "encrypted_content": _sign("page", stamp), "page_age": None}
+    cited = {"cited_text": "High tide is at noon.", "encrypted_index": _sign("index", stamp)}
     if content[0]["type"] == "text":
         content[0]["citations"] = [{"type": "web_search_result_location", **page, **cited}]
     return [call, {"type": "web_search_tool_result", "tool_use_id": call["id"], "content": [hit]}, *content]
@@ -223,14 +224,14 @@ def _with_thinking(content: list[Json], task: Task, rng: Random) -> list[Json]:
         return content
 
     def thought() -> Json:
-        text = f"{signing.OPENING} {questions.prose(words, rng)}"
+        text = f"{_THINKING_OPENING} {prose(words, rng)}"
         return {"type": "thinking", "thinking": to_json({"plan": text}) if "json-thinking" in task.scripts else text}
 
     opening = [thought()]
     if "redacted" in task.scripts:
-        opening.append({"type": "redacted_thinking", "data": signing.sign("", task.stamp)})
+        opening.append({"type": "redacted_thinking", "data": _sign("", task.stamp, _binding(task))})
     if "interleaved" in task.scripts:
-        return [*opening, {"type": "text", "text": f"First, a note. {questions.prose(0, rng)}"}, thought(), *content]
+        return [*opening, {"type": "text", "text": f"First, a note. {prose(0, rng)}"}, thought(), *content]
     if INTERLEAVED_BETA in task.betas and content[0]["type"] == "server_tool_use":
         return [*opening, *content[:2], thought(), *content[2:]]
     return [*opening, *content]
@@ -257,3 +258,68 @@ def _generate(content: list[Json], ending: str, request: Json) -> Reply:
         if cut or reply.stop_sequence:
             break
     return reply
+
+
+# Signatures on thinking. They are a checksum, not a secret: any sandbox accepts any other's
+
+_THINKING_OPENING = "Let me work through this step by step."
+_PREFIX = "EsBx"
+_SALT_CHARS, _DIGEST_CHARS = 12, 40
+_BINDING_MODELS = re.compile(r"(fable|mythos)-(5[-.][1-9]|[6-9])\b|(opus|sonnet|haiku)-(5[-.][5-9]|[6-9])\b")
+
+
+def _digest(text: str) -> str:
+    return base64.b64encode(hashlib.blake2s(text.encode(), digest_size=30).digest()).decode()
+
+
+def _sign(text: str, salt: str, binding: str = "") -> str:
+    """A signature over a text, different for every salt, and tied to a conversation if given its `binding`."""
+    signed = _PREFIX + _digest(salt)[:_SALT_CHARS] + binding + _digest(text)
+    return signed + _digest(signed)
+
+
+def _bindings(task: Task) -> list[str]:
+    """For each part, a digest of the conversation that its turn answers; empty where the model does not bind.
+
+    Markers, settings, the order of tools and earlier thinking are no part of it.
+    """
+    if not _BINDING_MODELS.search(task.request["model"]):
+        return [""] * len(task.parts)
+    chain = xxhash.xxh3_128(b"\0".join(sorted(part.key for part in task.parts if part.segment == "tools")))
+    bindings, binding = [], ""
+    for part in task.parts:
+        if part.segment != "tools" and part.kind not in THINKING:
+            chain.update(f"\0{part.segment}\0{part.role}\0".encode() + part.key)
+        if part.role != "assistant":
+            binding = chain.hexdigest()
+        bindings.append(binding)
+    return bindings
+
+
+def _binding(task: Task) -> str:
+    """What the thinking in this task's answer is bound to."""
+    return "".join(_bindings(task)[-1:])
+
+
+def _check_signatures(task: Task) -> None:
+    """Refuse thinking that is unsigned, or that a sandbox wrote and someone then edited or moved.
+
+    A real provider's signature cannot be checked here, so it passes and recorded conversations can be replayed.
+    """
+    for part, binding in zip(task.parts, _bindings(task), strict=True):
+        if part.kind not in THINKING:
+            continue
+        field, path = "signature" if part.kind == "thinking" else "data", f"messages.{part.turn}.content"
+        signature, text = part.block.get(field), part.block.get("thinking", "")
+        if not signature:
+            raise Refused(f"{path}.{part.kind}.{field}: Field required")
+        if not (signature.startswith(_PREFIX) or text.startswith(_THINKING_OPENING)):
+            continue
+        invalid = f"{path}: Invalid `{field}` in `{part.kind}` block"
+        signed, checksum = signature[:-_DIGEST_CHARS], signature[-_DIGEST_CHARS:]
+        # Empty text is what `display: "omitted"` returns, so it goes with any intact signature.
+        if checksum != _digest(signed) or (text and not signed.endswith(_digest(text))):
+            raise Refused(invalid)
+        bound_to = signed[len(_PREFIX) + _SALT_CHARS : -_DIGEST_CHARS]
+        if binding and bound_to and bound_to != binding:
+            raise Refused(f"{invalid}. The block is bound to a different conversation.")

@@ -12,13 +12,10 @@ from aiohttp import web
 
 from capkit.apis.http import MASK, is_credential
 from capkit.sandbox import model
-from capkit.sandbox.caching import PromptCache, Visit, caches_automatically
-from capkit.sandbox.errors import MALFORMED, Json, Refused
-from capkit.sandbox.events import MAX_PIECES, PIECE_CHARS, encode, events_of
-from capkit.sandbox.intake import as_understood
-from capkit.sandbox.prompt import CHARS_PER_TOKEN, read_parts
-from capkit.sandbox.serving import api_of_path, hang_up, open_stream
-from capkit.sandbox.surfaces import body_for, stream_for
+from capkit.sandbox.answers import MAX_PIECES, PIECE_CHARS, body_for, encode, events_of, stream_for
+from capkit.sandbox.caching import CacheUse, PromptCache
+from capkit.sandbox.requests import CHARS_PER_TOKEN, as_provider_reads, cache_rule, read_parts
+from capkit.sandbox.serving import MALFORMED, Json, Refused, api_of_path, hang_up, open_stream
 
 FIRST_TOKEN_S = 0.001
 UNCACHED_TOKEN_S = 0.5e-6
@@ -48,7 +45,7 @@ class _Answer(msgspec.Struct, frozen=True):
     stream: bool = False
     cut: bool = False
     wait_s: float = 0.0
-    visit: Visit | None = None
+    cache_use: CacheUse | None = None
 
 
 class Provider:
@@ -79,14 +76,16 @@ class Provider:
             path = request.path + (f"?{MASK}" if request.query_string else "")
             self._record(Exchange(path, _masked(request), raw, api, answer.status, sent, stamp))
         await self._pause(answer.wait_s)
-        if answer.visit:
-            self._cache.store(answer.visit, started_s)  # only now, so that concurrent cold requests all write
+        if answer.cache_use:
+            self._cache.store(answer.cache_use, started_s)  # only now, so that concurrent cold requests all write
         if not (answer.stream or answer.cut):
             (body,) = answer.pieces
             return web.Response(body=body, status=answer.status, headers=headers, content_type="application/json")
-        return await self._trickle(request, answer, headers)
+        return await self._send_pieces(request, answer, headers)
 
-    async def _trickle(self, request: web.BaseRequest, answer: _Answer, headers: dict[str, str]) -> web.StreamResponse:
+    async def _send_pieces(
+        self, request: web.BaseRequest, answer: _Answer, headers: dict[str, str]
+    ) -> web.StreamResponse:
         response = await open_stream(request, headers, "text/event-stream" if answer.stream else "application/json")
         for index, piece in enumerate(answer.pieces):
             await self._pause(PIECE_S if index else 0)
@@ -103,7 +102,7 @@ class Provider:
         if api is None or http.method != "POST":
             raise Refused("Not found. POST to /v1/messages, /v1/chat/completions or /v1/responses.", 404)
         body = orjson.loads(raw)
-        request = as_understood(api, body)
+        request = as_provider_reads(api, body)
         parts = read_parts(request)
         betas = ",".join([*http.headers.getall("anthropic-beta", []), *body.get("anthropic_beta", [])])
         scripts = model.read_scripts(parts)
@@ -115,14 +114,14 @@ class Provider:
         if "stream-error" in scripts and not body.get("stream"):
             raise Refused("Internal server error", 500)
         account = http.headers.get("x-api-key") or http.headers.get("authorization", "").removeprefix("Bearer ")
-        visit = self._cache.visit(request, parts, account, now_s)
-        message = _message(task, model.reply_to(task, self._rng), visit, stamped=bool(self._record))
-        uncached = sum(part.tokens for part in parts) - visit.read_tokens
+        cache_use = self._cache.look_up(request, parts, account, now_s)
+        message = _message(task, model.reply_to(task, self._rng), cache_use, stamped=bool(self._record))
+        uncached = sum(part.tokens for part in parts) - cache_use.read_tokens
         pieces = _stream(api, message, body, scripts) if body.get("stream") else _whole(api, message, body, scripts)
         wait_s = FIRST_TOKEN_S + uncached * UNCACHED_TOKEN_S
         if not body.get("stream"):  # the time that streaming it would have taken
             wait_s += PIECE_S * min(message["usage"]["output_tokens"] * CHARS_PER_TOKEN / PIECE_CHARS, MAX_PIECES)
-        return _Answer(pieces, 200, bool(body.get("stream")), "cut" in scripts, wait_s, visit)
+        return _Answer(pieces, 200, bool(body.get("stream")), "cut" in scripts, wait_s, cache_use)
 
 
 def _masked(request: web.BaseRequest) -> list[tuple[str, str]]:
@@ -143,26 +142,33 @@ def _stamp(content: list[Json], stamp: str) -> None:
         (texts or content)[-1]["text"] += f" {stamp}"
 
 
-def _message(task: model.Task, reply: model.Reply, visit: Visit, stamped: bool) -> Json:
+def _cache_counters(request: Json, cache_use: CacheUse) -> Json:
+    """The cache counters of a Messages usage. OpenAI's lifetimes have no place there, so they keep their own names."""
+    rule, short, long = cache_rule(request), cache_use.short_write_tokens, cache_use.long_write_tokens
+    if rule == "steps" and "prompt_cache_key" in request:  # in their own APIs these models report no writes
+        return {"cache_read_input_tokens": cache_use.read_tokens}
+    totals = {"cache_creation_input_tokens": short + long, "cache_read_input_tokens": cache_use.read_tokens}
+    if rule == "openai":
+        return totals | {"cache_write_tokens_details": {"ttl_30m_tokens": short, "ttl_12h_tokens": long}}
+    return totals | {"cache_creation": {"ephemeral_5m_input_tokens": short, "ephemeral_1h_input_tokens": long}}
+
+
+def _message(task: model.Task, reply: model.Reply, cache_use: CacheUse, stamped: bool) -> Json:
     """The Messages body for a reply."""
-    content, written = reply.content, visit.short_write_tokens + visit.long_write_tokens
+    content, written = reply.content, cache_use.short_write_tokens + cache_use.long_write_tokens
     if stamped:
         _stamp(content, task.stamp)
     usage: Json = {
-        "input_tokens": sum(part.tokens for part in task.parts) + model.FRAMING_TOKENS - visit.read_tokens - written,
-        "cache_creation_input_tokens": written,
-        "cache_read_input_tokens": visit.read_tokens,
-        "cache_creation": {
-            "ephemeral_5m_input_tokens": visit.short_write_tokens,
-            "ephemeral_1h_input_tokens": visit.long_write_tokens,
-        },
+        "input_tokens": sum(part.tokens for part in task.parts)
+        + model.FRAMING_TOKENS
+        - cache_use.read_tokens
+        - written,
+        **_cache_counters(task.request, cache_use),
         "output_tokens": reply.output_tokens,
         "output_tokens_details": {"thinking_tokens": reply.thinking_tokens},
         "service_tier": "standard",
         "inference_geo": "global",
     }
-    if "prompt_cache_key" in task.request and caches_automatically(task.request):
-        del usage["cache_creation_input_tokens"]  # in their own APIs these models report no writes
     if any(block["type"] == "web_search_tool_result" for block in content):
         usage["server_tool_use"] = {"web_search_requests": 1, "web_fetch_requests": 0}
     message = {

@@ -1,8 +1,11 @@
+import ast
 import json
 import re
+from pathlib import Path
 
 import pytest
 
+import capkit.sandbox
 from capkit.apis.answers import read_answer
 from capkit.apis.streams import assemble_stream
 from capkit.apis.translate import translate
@@ -63,7 +66,7 @@ def test_the_other_apis_carry_request_and_answer_whole(upstream, post, request_b
 @pytest.mark.parametrize("faults", [[], ["signature-wrapped", "tool-ids-rewritten"]])
 @pytest.mark.parametrize("api", ["chat", "responses"])
 def test_an_answer_handed_back_reaches_the_provider_as_it_left(upstream, post, request_body, api, faults):
-    first = translate(request_body, "messages", api, 0)[0]
+    first = translate(request_body | {"model": "claude-fable-5-1"}, "messages", api, 0)[0]  # it binds signatures
     with serve_gateway(upstream.url, faults) as gateway:
         answer = post(gateway.url, first, api).body
         said = json.loads(upstream.exchanges[-1].response)["content"]
@@ -110,3 +113,45 @@ def test_each_look_alike_really_changes_something(upstream, post, request_body, 
 
     plain = list(traces([]))[3:]
     assert plain == list(traces([]))[3:] != list(traces([switch]))[3:]
+
+
+def test_merged_system_blocks_keep_their_text_and_last_marker(upstream, post, asking):
+    def arrived(system):
+        post(gateway.url, asking("Hello", system=system))
+        return json.loads(upstream.exchanges[-1].raw)["system"]
+
+    one, two, three = ({"type": "text", "text": text} for text in ("One.", "Two.", "Three."))
+    short = {"cache_control": {"type": "ephemeral"}}
+    with serve_gateway(upstream.url, ["system-merged"]) as gateway:
+        merged = arrived([one | {"cache_control": MARKER}, two | short, three])
+        assert merged == [{"type": "text", "text": "One.\n\nTwo.\n\nThree.", **short}]
+        assert arrived([one, two]) == [{"type": "text", "text": "One.\n\nTwo."}]
+        assert arrived("One.") == "One."
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", ["messages", "chat", "responses"])
+def test_the_hour_can_be_lost_on_messages_alone_and_its_split_hidden(post, asking, api, stream):
+    block = {"type": "text", "text": "a" * 8000, "cache_control": MARKER}
+    body = translate(asking([block], system=[block], stream=stream), "messages", api, 0)[0]
+
+    def written(*faults):
+        with serve_provider(pace=0) as provider, serve_gateway(provider.url, faults) as gateway:
+            usage = read_usage(post(gateway.url, body, api).body)
+        return usage.cache_write_tokens, usage.long_write_tokens
+
+    assert written() == (4000, 4000)
+    assert written("ttl-downgraded-on-messages") == (4000, 2000)
+    assert written("cache-split-hidden") == (4000, None)
+
+
+def test_the_sandbox_shares_no_cache_code_or_model_facts_with_what_measures_it():
+    imported = {
+        f"{node.module}.{alias.name}"
+        for path in Path(capkit.sandbox.__file__).parent.glob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+    }
+    measuring = re.compile(r"capkit\.(cache|cost|models|apis\.(caching|prompt|outline|models))\b")
+    assert imported and not list(filter(measuring.match, imported))

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from capkit.sandbox import serve_provider
+from capkit.sandbox import serve_gateway, serve_provider
 
 SHORT, LONG = {"type": "ephemeral"}, {"type": "ephemeral", "ttl": "1h"}
 
@@ -115,3 +115,51 @@ def test_automatic_caching_goes_in_steps_from_a_minimum(cached):
     assert [read("b" * 6000 + "one"), read("b" * 6000 + "two")] == [0, 1408]
     assert read("b" * 6000, prompt_cache_key="other") == 0
     assert read("b" * 6000, at_s=301) == 0
+
+
+@pytest.mark.parametrize(("turns", "read"), [(9, 2000), (10, 0)])
+def test_a_run_of_tool_calls_or_results_counts_once_in_the_look_back(cached, turns, read):
+    calls = [{"type": "tool_use", "id": "a", "name": "look", "input": {}}] * 30
+    results = [{"type": "tool_result", "tool_use_id": "a", "content": "Done"}] * 30
+    loop = [{"role": "assistant", "content": calls}, {"role": "user", "content": results}]
+    cached([text(2000, SHORT)])
+    assert cached(messages=[{"role": "user", "content": [text(2000)]}, *loop * turns], cache_control=SHORT)[0] == read
+
+
+def attribution(serial):
+    return {"type": "text", "text": f"x-anthropic-billing-header: cc_version=2.1.{serial}; cch=0;"}
+
+
+def test_a_first_attribution_block_is_neither_cached_nor_billed(cached):
+    assert cached(system=[text(2000, SHORT)]) == (0, 2000)
+    uncached = cached.answer.body["usage"]["input_tokens"]
+    assert [cached(system=[attribution(serial), text(2000, SHORT)]) for serial in (1, 2)] == [(2000, 0)] * 2
+    assert cached.answer.body["usage"]["input_tokens"] == uncached
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda block: {"system": [text(1), block, text(2000)]},
+        lambda block: {"system": [block | {"text": f"{block['text']}\n{'a' * 8000}"}]},
+        lambda block: {"system": block["text"], "content": [text(2000)]},
+        lambda block: {"content": [block, text(2000)]},
+        lambda block: {"system": [block, text(2000)], "model": "gpt-6"},
+    ],
+    ids=["second", "merged", "string", "in a message", "not Claude"],
+)
+def test_attribution_is_otherwise_ordinary_prompt(cached, fields):
+    uses = [cached(**fields(attribution(serial)), cache_control=SHORT) for serial in (1, 2, 2)]
+    written = uses[0][1]
+    assert written > 2010 and uses == [(0, written), (0, written), (written, 0)]
+
+
+def test_merging_the_system_blocks_loses_the_cache_only_behind_an_attribution_block(post, asking):
+    def reads(faults, first_block):
+        with serve_provider(pace=0) as provider, serve_gateway(provider.url, faults) as gateway:
+            bodies = [asking("Hi", system=[first_block(serial), text(2000, SHORT)]) for serial in (1, 2)]
+            return [post(gateway.url, body).body["usage"]["cache_read_input_tokens"] for body in bodies]
+
+    assert reads([], attribution) == [0, 2000]
+    assert reads(["system-merged"], attribution) == [0, 0]
+    assert reads(["system-merged"], lambda _: text(10)) == [0, 2011]

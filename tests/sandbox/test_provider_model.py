@@ -141,3 +141,56 @@ def test_a_beta_feature_needs_its_flag(ask):
 def test_scripted_answers(ask, script, kinds, ending, stream):
     body = ask(f"Hello SANDBOX:{script}", stream=stream)
     assert ([block["type"] for block in body["content"]], body["stop_reason"]) == (kinds.split(), ending)
+
+
+@pytest.fixture
+def answered(ask, weather):
+    """The next request of a conversation in which that model has thought in two turns."""
+
+    def converse(model):
+        request = {"model": model, "system": "Be brief.", "tools": [weather, weather | {"name": "get_tides"}]}
+        messages = [{"role": "user", "content": "Why? SANDBOX:redacted"}]
+        for _ in range(2):
+            content = ask(None, **request, messages=messages, thinking=THINKING)["content"]
+            messages += [{"role": "assistant", "content": content}, {"role": "user", "content": "And then?"}]
+        return request | {"messages": messages}
+
+    return converse
+
+
+@pytest.mark.parametrize(
+    ("model", "binds"),
+    [
+        *((f"claude-{name}", True) for name in ("fable-5-1", "mythos-5-2", "opus-5-5", "sonnet-5.5")),
+        *((f"claude-{name}", False) for name in ("fable-5", "opus-5-20260601", "sonnet-4-6", "3-5-haiku-20241022")),
+        ("gpt-6", False),
+    ],
+)
+def test_the_newest_claude_models_bind_thinking_to_what_came_before(ask, answered, model, binds):
+    request = answered(model)
+    first, answer, second, *rest = request["messages"]
+    redacted_only = answer | {"content": answer["content"][1:]}
+    edits = [
+        {"system": "Be briefer."},
+        {"tools": request["tools"][:1]},
+        {"messages": [first, answer, second | {"content": "What next?"}, *rest]},
+        {"messages": [first | {"content": "How?"}, redacted_only, second]},
+    ]
+    assert "error" not in ask(None, **request)
+    errors = [ask(None, **request | edit).get("error", {}).get("message", "") for edit in edits]
+    assert ["bound to a different conversation" in error for error in errors] == [binds] * 4
+    assert any(errors) == binds
+
+
+def test_changes_that_leave_bound_thinking_valid(ask, answered):
+    request = answered("claude-fable-5-1")
+    first, answer, *rest = request["messages"]
+    marked = {"type": "text", "text": request["system"], "cache_control": {"type": "ephemeral"}}
+    edits = [
+        {"system": [{"type": "text", "text": "x-anthropic-billing-header: cch=1;"}, marked]},
+        {"tools": request["tools"][::-1], "output_config": {"effort": "low"}},
+        {"messages": [first, answer | {"content": answer["content"][2:]}, *rest]},
+        {"messages": [*request["messages"][:-1], {"role": "user", "content": "Something else."}]},
+        answered("claude-opus-5") | {"model": request["model"], "system": "An earlier model's thinking is unbound."},
+    ]
+    assert [ask(None, **request | edit).get("error") for edit in edits] == [None] * 5
