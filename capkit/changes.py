@@ -68,7 +68,9 @@ def _first_change(before: Request, after: Request, *, same_conversation: bool) -
         return Change(block.segment, f"root['{names[0]}']", SETTING) if names else None
     kind = _kind_of_change(before.blocks, after.blocks, at)
     block = min(block, was, key=lambda one: SEGMENTS.index(one.segment))
-    if block.segment == "messages" and not same_conversation and not _goes_on_alike(before.blocks, after.blocks, at):
+    # Two conversations differ in their histories as a matter of course, and two questions in their documents.
+    by_design = after.prefixes.earlier or not _goes_on_alike(before.blocks, after.blocks, at)
+    if block.segment == "messages" and not same_conversation and by_design:
         return None
     return Change(block.segment, block.path, kind)
 

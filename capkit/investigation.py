@@ -12,7 +12,7 @@ from capkit.checks import response_findings
 from capkit.config import Config
 from capkit.config.costs import Traffic
 from capkit.cost.production import Production, check_names, read_production
-from capkit.cost.replayed import CostModel, cost_model, lifetimes_that_matter, monthly_costs, ttl_windows
+from capkit.cost.replayed import CostModel, cost_model, doubts_that_matter, monthly_costs, ttl_windows
 from capkit.cost.study import Study, study
 from capkit.diff import diff_run
 from capkit.errors import CapkitError
@@ -74,7 +74,7 @@ def replay(sample: StrPath | None, config: Config, run_dir: StrPath | None = Non
 def measure(run: Run, production: Production, config: Config, pairs: pd.DataFrame | None = None) -> CostModel:
     """Fit each route's behaviour, measure again what that leaves open, and give production's calls the result."""
     model = cost_model(fit_behaviours(run, config, pairs), production)
-    followed = send_follow_ups(model.fitted, config, lifetimes_that_matter(model))
+    followed = send_follow_ups(model.fitted, config, doubts_that_matter(model))
     return model if followed is run else cost_model(fit_behaviours(followed, config, model.fitted.pairs), production)
 
 

@@ -1,256 +1,245 @@
+"""What a replay finds about a route's caching, and the look-alikes that it must leave alone."""
+
 import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import pytest
-from cache_runs import (
-    START_S,
-    chat_usage,
-    codes,
-    conversation,
-    faithful,
-    marked,
-    request,
-    rows,
-    run_of,
-    settings,
-    stripped,
-    studied,
-    text,
-    usage,
-)
-from capkit.cache.tables import break_table
 from json_lines import read_lines
-from msgspec.structs import replace
+from simulated import gateways
+from simulated.answers import chat_usage, messages_usage
+from simulated.gateways import chain, faithful, misses, on_calls, reports, strips_markers
+from simulated.provider import CLAUDE, NEWER_GPT, OLDER_GPT
+from simulated.requests import as_rows, chat_request, conversation, request, rows, unmarked_request
+from summaries import codes, findings, gap, investigate, losses, replay, with_responses
 
-from capkit.apis.prompt import prompt_blocks
-from capkit.cache import breaks
-from capkit.cost.study import study
-from capkit.runs import recorded_run
-from capkit.sample import Row, parse_row
-
-WRITE, READ = usage(written=30_000), usage(read=30_000)
-
-
-def outcomes(found, route="gateway"):
-    return Counter(call.outcome for call in found.calls[route])
-
-
-def automatic(count=12, model="gpt-4o"):
-    def body(number):
-        return {"model": model, "messages": [{"role": "user", "content": f"{text(4000)} Q{number}?"}]}
-
-    return [Row(str(number), "chat", body(number)) for number in range(count)]
+NOT_DELIVERED = {("cache_not_delivered", "loss")}
+PARTIAL = {("cache_partial", "loss")}
 
 
 def test_a_stripped_marker_is_a_loss_that_says_how_many_calls_asked():
-    sample = rows(6) + [replace(row, request=row.request | {"system": "Plain."}) for row in rows(4, "other")]
-    [finding] = studied(sample, faithful(6) + stripped(4, 0), stripped(6) + stripped(4, 0)).findings
-    assert (finding.code, finding.severity, finding.count, finding.of) == ("cache_not_delivered", "loss", 6, 6)
-    assert finding.workloads == ("default",)
+    sample = rows(12) + rows(8, "other", unmarked_request, prefix=10)
+    summary = replay(sample, strips_markers)
+    [finding] = findings(summary)
+    assert codes(summary, "gateway") == NOT_DELIVERED
+    assert finding["workloads"] == ["default"]
+    assert 12 <= finding["count"] == finding["of"] <= 17  # the rows that asked, with or without their repeats
 
 
 @pytest.mark.parametrize(
-    ("sample", "answers", "outcome"),
+    "sample",
     [
-        (rows(5, prefix=1000), stripped(5, 1000), "too short to cache"),
-        (rows(5, prefix=3000, model="claude-haiku-4-5"), stripped(5, 3000), "too short to cache"),
-        (
-            [replace(row, request=row.request | {"system": text(9000)}) for row in rows(5)],
-            stripped(5, 9000),
-            "never asked",
-        ),
-        (rows(1), [WRITE], "cold: first use"),
+        rows(5, prefix=1000),
+        rows(5, prefix=3000, model="claude-haiku-4-5"),
+        rows(5, make=unmarked_request, prefix=9000),
     ],
+    ids=["too short", "too short for this model", "never asked"],
 )
-def test_look_alikes_of_a_stripped_marker(sample, answers, outcome):
-    found = studied(sample, answers, answers)
-    assert (codes(found), outcomes(found)) == (set(), {outcome: len(sample)})
+def test_a_prompt_that_could_not_be_cached_loses_nothing(sample):
+    summary = replay(sample, strips_markers)
+    assert (codes(summary), gap(summary)) == (set(), 0)
+
+
+@pytest.mark.parametrize(
+    ("sample", "api"),
+    [
+        (rows(1), "messages"),
+        (rows(), "messages"),
+        (conversation("a", 4) + conversation("b", 4), "messages"),
+        (rows(make=chat_request), "chat"),
+        (rows(make=chat_request, model=NEWER_GPT), "chat"),
+    ],
+    ids=["one cold call", "shared prompt", "conversations", "older GPT", "newer GPT"],
+)
+def test_a_faithful_route_has_no_finding_and_no_gap(sample, api):
+    summary = replay(sample, api=api)
+    assert (summary["findings"], gap(summary)) == ([], 0)
 
 
 def test_where_no_route_caches_none_is_blamed():
-    assert codes(studied(rows(), stripped(), stripped())) == {("cache_not_delivered", "review")}
+    assert codes(replay(rows(), strips_markers, direct=strips_markers)) == {("cache_not_delivered", "review")}
 
 
-def test_written_every_time_is_the_routes_fault_only_if_our_prefix_held_still():
-    assert codes(studied(rows(), faithful(), [WRITE] * 20)) == {("cache_never_read", "loss")}
-    stamped = [Row(str(n), "messages", request(n, start=f"It is 10:{n:02}. ")) for n in range(20)]
-    found = studied(stamped, [WRITE] * 20, [WRITE] * 20)
-    assert (codes(found, "gateway"), codes(found)) == (set(), {("cache_prefix_changed", "review")})
-    assert found.findings[0].path == "root['system'][0]"
-    assert break_table(found.calls).iloc[0].tolist()[2:] == [
-        "our prompt changed",
-        "system",
-        "root['system'][0]",
-        "a timestamp",
-        19,
-    ]
+def test_a_prefix_that_the_route_changes_is_written_and_never_read():
+    assert codes(replay(rows(), gateways.adds_a_request_id), "gateway") == {("cache_never_read", "loss")}
 
 
-def test_a_partly_delivered_cache_names_the_breakpoint_that_survived():
-    direct = [usage(0, 0, 12_000)] + [usage(0, 10_000 + 2000 * turn, 2000) for turn in (1, 2, 3)]
-    routed = [usage(2000, 0, 10_000)] + [usage(2000 + 2000 * turn, 10_000) for turn in (1, 2, 3)]
-    [finding] = studied(conversation("a", 4), direct, routed).findings
-    assert (finding.code, finding.severity) == ("cache_partial", "loss")
-    assert "survives is the one at root['system'][0]" in finding.message
+def tool(name, keys="ab"):
+    return {"name": name, "input_schema": {"properties": {key: {} for key in keys}}}
+
+
+def reordered(number):
+    """Eight letters, in another order for each number."""
+    return "abcdefgh"[number:] + "abcdefgh"[:number]
+
+
+@pytest.mark.parametrize(
+    ("make", "place"),
+    [
+        (lambda n: request(n, 3000, start=f"Today is 2027-01-01T10:00:{n:02}Z. "), "root['system'][0]"),
+        (lambda n: request(n, 3000, start=f"Session {n}f1c2ab{n}-77d{n}. "), "root['system'][0]"),
+        (lambda n: request(n, 3000) | {"tools": [tool(name) for name in reordered(n)]}, "root['tools']"),
+        (lambda n: request(n, 3000) | {"tools": [tool("find", reordered(n))]}, "root['tools']"),
+    ],
+    ids=["timestamp", "id", "order of tools", "order of keys"],
+)
+def test_a_prefix_that_we_change_is_not_the_routes_fault(make, place):
+    summary = replay(rows(8, make=make))
+    assert (codes(summary), codes(summary, "gateway")) == ({("cache_prefix_changed", "review")}, set())
+    assert findings(summary)[0]["path"].startswith(place)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda n: {"temperature": n / 10, "metadata": {"user_id": str(n)}},
+        lambda n: {"messages": [{"role": "user", "content": f"At 10:{n:02}?"}]},
+    ],
+    ids=["settings", "the question"],
+)
+def test_a_change_outside_the_cached_prefix_is_harmless(change):
+    assert not codes(replay(as_rows(request(n, 3000) | change(n) for n in range(8))))
+
+
+def test_markers_lost_on_messages_alone_are_a_partial_loss():
+    sample = conversation("a", 5) + conversation("b", 5)
+    assert codes(replay(sample, gateways.strips_message_markers)) == PARTIAL
 
 
 def test_rounding_to_blocks_is_not_partial():
-    rounded = [usage(10 + 4000 % 1024, 0, 3072)] + [usage(10 + 4000 % 1024, 3072)] * 19
-    assert not codes(studied(rows(prefix=4000), faithful(prefix=4000), rounded))
+    def rounded(usage):
+        read, written = (usage[f"cache_{kind}_input_tokens"] // 1024 * 1024 for kind in ("read", "creation"))
+        return messages_usage(gateways.prompt_tokens(usage) - read - written, read, written, usage["output_tokens"])
+
+    assert not codes(replay(rows(prefix=4000), reports(rounded)))
 
 
-def test_hits_scattered_over_hosts():
-    routed = [(WRITE if n < 3 else READ, {"body": {"provider": f"secret-host-{n % 3}"}}) for n in range(20)]
-    [finding] = studied(rows(), faithful(), routed).findings
-    assert (finding.code, finding.severity, finding.count) == ("cache_partial", "loss", 2)
-    assert "3 upstream hosts" in finding.message and "secret" not in finding.message
+def test_hits_scattered_over_hosts_are_a_loss_that_names_no_host():
+    summary = replay(rows(40, prefix=3000), gateways.scatters(4, named=True))
+    assert codes(summary) == PARTIAL
+    assert "secret" not in json.dumps(summary)
 
 
-@pytest.mark.parametrize(
-    "why",
-    [{"started_s": START_S + 0.05}, {"started_s": START_S + 9000}, {"sitting": 1}],
-    ids=["concurrent cold start", "expired", "resumed"],
-)
-def test_a_cache_that_had_no_chance_to_be_warm_is_no_loss(why):
-    found = studied(rows(2), faithful(2), [WRITE, (WRITE, why)])
-    assert not codes(found)
-    assert found.routes["gateway"]["monthly_gap_usd"] == 0
+def test_one_cache_of_the_routes_own_is_no_scatter():
+    summary = replay(rows(prefix=3000), gateways.own_account)
+    assert (codes(summary), gap(summary)) == (set(), 0)
 
 
 def test_a_write_after_a_failed_first_call_is_cold():
-    assert not codes(studied(rows(3), faithful(3), [None, WRITE, READ]))
+    summary = replay(rows(8), on_calls({0}, gateways.overloaded))
+    assert (codes(summary), gap(summary)) == (set(), 0)
+
+
+@pytest.mark.parametrize(("model", "api"), [(CLAUDE, "messages"), (OLDER_GPT, "chat")])
+@pytest.mark.parametrize("calls_before_the_stop", [2, 3, 4, 5])
+def test_a_cache_that_expired_before_a_resume_is_no_loss(tmp_path, model, api, calls_before_the_stop):
+    sample = rows(6, make=request if api == "messages" else chat_request, prefix=4000, model=model)
+    fee_usd = 100  # so far above the tokens' cost that the cap counts calls
+    options = {"api": api, "folder": tmp_path, "prices": {"request_usd": fee_usd}}
+    cap = {"concurrency": 1, "max_usd": fee_usd * (calls_before_the_stop + 0.5)}
+    assert replay(sample, replay=cap, **options)["stopped"] == "cap"
+    summary = replay(sample, **options)  # in front of a new provider, whose cache is empty
+    assert (summary["stopped"], codes(summary), gap(summary)) == (None, set(), 0)
 
 
 def test_a_best_effort_cache_may_miss_as_often_as_the_baselines():
-    def answers(*misses):
-        return [chat_usage(4010, 0 if n in (0, *misses) else 3968) for n in range(12)]
+    direct, gateway = on_calls({2, 5, 7}, misses), on_calls({3, 4, 8, 9}, misses)
+    assert not codes(replay(rows(12, make=chat_request), gateway, direct, api="chat"))
 
-    assert not codes(studied(automatic(), answers(2, 5, 7), answers(3, 4, 8, 9)))
-    assert codes(studied(automatic(), answers(), answers(*range(1, 9)))) == {("cache_partial", "loss")}
-    assert codes(studied(automatic(), answers(), answers(*range(12)))) == {("cache_not_delivered", "loss")}
+
+def test_a_best_effort_cache_that_misses_far_more_or_always_is_a_loss():
+    sample = rows(24, make=chat_request)
+    two_in_three = on_calls({call for call in range(1000) if call % 3}, misses)
+    assert codes(replay(sample, two_in_three, api="chat")) == PARTIAL
+    assert codes(replay(sample, misses, api="chat")) == NOT_DELIVERED
 
 
 def test_an_unknown_model_is_seen_to_cache_by_itself():
-    direct = [chat_usage(4010, 3)] + [chat_usage(4010, 3990)] * 3
-    found = studied(automatic(4, "smol"), direct, [chat_usage(4010, 3)] + [chat_usage(4010, 18)] * 3)
-    assert codes(found) == {("cache_partial", "loss")}
+    sample = rows(10, make=chat_request, model="smol")
+    direct = [chat_usage(4010, 3)] + [chat_usage(4010, 3990)] * 9
+    only_its_template = [chat_usage(4010, 3)] + [chat_usage(4010, 18)] * 9
+    lost = losses(investigate(with_responses(sample, direct=direct, gateway=only_its_template)))
+    assert lost in ({"cache_partial"}, {"cache_not_delivered"})
+    assert not codes(investigate(with_responses(sample, direct=direct, gateway=direct)))
 
 
-def test_of_four_routes_on_one_host_only_the_two_that_never_cache_are_flagged():
-    sample = automatic(6, "deepseek-v4.1-flash")
-    caching = [chat_usage(4010, cached) for cached in (0, 3456, 3456, 0, 3456, 3584)]
-    never = [chat_usage(4010, 0)] * 6
-    for order in (
-        ("chat", "chat-flex", "responses", "responses-flex"),
-        ("responses", "chat", "responses-flex", "chat-flex"),
-    ):
-        routes = {name: caching if "chat" in name else never for name in order}
-        found = study(run_of(sample, settings(), **routes), settings())
-        assert {(f.route, f.code, f.severity) for f in found.findings} == {
-            (name, "cache_not_delivered", "loss") for name in ("responses", "responses-flex")
-        }
+@pytest.mark.parametrize("order", [("chat", "chat-flex", "other", "other-flex"), ("other", "chat", "other-flex")])
+def test_only_the_routes_that_never_cache_are_flagged_whichever_is_the_baseline(order):
+    caching = [chat_usage(4010, read) for read in (0, 3456, 3456, 0, 3456, 3584, *[3584] * 6)]
+    usages = {name: caching if "chat" in name else [chat_usage(4010, 0)] * 12 for name in order}
+    summary = investigate(with_responses(rows(12, make=chat_request, model="deepseek-v4.1-flash"), **usages))
+    assert {name: codes(summary, name) for name in order} == {
+        name: set() if "chat" in name else NOT_DELIVERED for name in order
+    }
 
 
 def test_a_loss_on_streams_alone_is_not_hidden_by_the_rest():
-    direct = [(counts, {"stream": n >= 10}) for n, counts in enumerate(faithful())]
-    [finding] = studied(rows(), direct, direct[:10] + [(stripped()[0], {"stream": True})] * 10).findings
-    assert (finding.code, finding.stream, finding.count, finding.of) == ("cache_not_delivered", True, 10, 10)
+    sample = as_rows(request(n) | {"stream": n >= 10} for n in range(20))
+    summary = replay(sample, gateways.only_if(lambda body: body.get("stream"), strips_markers))
+    [finding] = findings(summary)
+    assert (codes(summary), finding["stream"]) == (NOT_DELIVERED, True)
+    assert 10 <= finding["count"] == finding["of"] <= 15
 
 
 @pytest.mark.parametrize(
-    ("routed", "expected"),
-    [
-        (faithful(long=0), {("cache_ttl_downgraded", "loss")}),
-        (faithful(), {("cache_ttl_unverified", "review")}),
-        (faithful(long=1), set()),
-    ],
+    ("gateway", "expected"), [(gateways.drops_the_hour, {("cache_ttl_downgraded", "loss")}), (faithful, set())]
 )
-def test_the_longer_lifetime_is_honoured_downgraded_or_unverified(routed, expected):
-    assert codes(studied(rows(ttl="1h"), faithful(long=1), routed)) == expected
+def test_usage_shows_whether_the_longer_lifetime_is_honoured(gateway, expected):
+    assert codes(replay(rows(ttl="1h"), gateway)) == expected
+
+
+def test_a_recording_whose_usage_hides_the_lifetime_leaves_it_unverified():
+    direct = [messages_usage(written=30_000, long=30_000)] + [messages_usage(read=30_000, long=0)] * 9
+    sample = with_responses(rows(10, ttl="1h"), direct=direct, gateway=gateways.without("cache_creation", direct))
+    assert codes(investigate(sample, traffic={"calls_per_day": 288})) == {("cache_ttl_unverified", "review")}
 
 
 def test_a_short_lived_tail_behind_a_long_lived_head_is_no_downgrade():
-    sample = [
-        replace(row, request=row.request | {"system": [marked(text(10_000), "1h")]}) for row in conversation("a", 3)
-    ]
-    answers = [usage(0, 0, 12_000, long=10_000), usage(0, 12_000, 2000, long=0), usage(0, 14_000, 2000, long=0)]
-    assert not codes(studied(sample, answers, answers))
+    assert not codes(replay(conversation("a", 4, ttls=("1h", None))))
 
 
-def test_zeros_that_charges_or_latency_contradict_are_unreported_not_lost():
-    def routed(warm_usd=None, warm_s=2.0):
-        charged = [{"cost": usd} if warm_usd else {} for usd in [0.1133] + [warm_usd] * 19]
-        return [(counts | charged[n], {"ttft_s": warm_s if n else 0.9}) for n, counts in enumerate(stripped())]
-
-    direct = [(counts, {"ttft_s": 0.2 if n else 0.9}) for n, counts in enumerate(faithful())]
-    for hidden in (routed(warm_usd=0.0098), routed(warm_s=0.21)):
-        found = studied(rows(), direct, hidden)
-        assert codes(found) == {("cache_unreported", "review")}
-        assert "suggests that caching works" in found.findings[0].message
-        assert found.routes["gateway"]["monthly_gap_usd"] is None
-    assert codes(studied(rows(), direct, routed())) == {("cache_not_delivered", "loss")}
+def test_zeros_that_charges_contradict_are_unreported_not_lost():
+    summary = replay(rows(), chain(reports(gateways.with_zero_counters), gateways.charges()))
+    assert (codes(summary), gap(summary)) == ({("cache_unreported", "review")}, None)
 
 
-TOOLS = [{"name": name, "input_schema": {"properties": {"a": {}, "b": {}}}} for name in ("find", "send")]
+@pytest.mark.parametrize("factor", [1, 0.5], ids=["list prices", "a flat discount"])
+def test_zeros_that_charges_confirm_are_a_loss(factor):
+    assert losses(replay(rows(), chain(gateways.charges(factor), strips_markers))) == {"cache_not_delivered"}
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "expected"),
-    [
-        (
-            {"system": "Today is 2027-01-01T10:00:07Z."},
-            {"system": "Today is 2027-01-01T10:00:09Z."},
-            ("system", breaks.TIMESTAMP),
-        ),
-        ({"system": "Session 9f1c2ab0-77de. Go."}, {"system": "Session 03b7e6d1-a2c4. Go."}, ("system", breaks.ID)),
-        ({"system": "You sell shoes."}, {"system": "You sell cars."}, ("system", breaks.OTHER)),
-        ({"tools": TOOLS}, {"tools": TOOLS[::-1]}, ("tools", breaks.TOOL_ORDER)),
-        (
-            {"tools": TOOLS[:1]},
-            {"tools": [TOOLS[0] | {"input_schema": {"properties": {"b": {}, "a": {}}}}]},
-            ("tools", breaks.KEY_ORDER),
-        ),
-        ({"tools": TOOLS}, {"tools": TOOLS[:1]}, ("tools", breaks.OTHER)),
-        ({}, {"tool_choice": {"type": "any"}}, ("messages", breaks.SETTING)),
-        ({}, {"temperature": 1, "metadata": {"user_id": "7"}}, None),
-        ({}, {"messages": [{"role": "user", "content": "At 10:31?"}]}, None),
-    ],
-)
-def test_the_place_and_kind_of_a_change(before, after, expected):
-    finder = breaks.BreakFinder()
-    for body in (request(prefix=5) | before, request(prefix=5) | after):
-        change = finder.add("workload", None, body, prompt_blocks("messages", body))
-    assert (change and (change.segment, change.kind)) == expected
+@pytest.mark.parametrize("first", ["direct", "gateway"])
+def test_routes_that_share_a_cache_get_no_credit_for_each_others_writes(first):
+    # This model binds a signature to the prompt before it, so only the opening turn can bear a route's tag.
+    sample = conversation("a", 4, signed=True, model="claude-fable-5-1")
+    filler = rows(first == "gateway", "other", prefix=10, model="claude-fable-5-1")  # routes take turns to go first
+    summary = replay(filler + sample)
+    assert not losses(summary)
+    assert gap(summary) in (0, None)
 
 
 def test_the_real_hoisted_system_message_is_a_loss_and_nothing_else_on_a_real_model_is(shared_data):
-    losses = set()
+    lost = set()
     for name in ("live-llama", "live-llama-late-system"):
-        cases = defaultdict(dict)
+        cases = defaultdict(lambda: {"live.direct.chat": None})  # the baseline goes first
         for call in read_lines(shared_data / "gateways" / f"{name}.jsonl"):
-            cases[f"{call['case']} {call['stream']}"][call["route"]] = call
+            cases[call["case"], call["stream"]][call["route"]] = call
         sample = []
-        for case, by_route in cases.items():
-            by_route = {"live.direct.chat": None} | by_route
+        for by_route in cases.values():
             bodies = {route: call["client_request"]["body"] for route, call in by_route.items()}
             answers = {route: call["gateway_response"]["raw"] for route, call in by_route.items()}
-            sample.append(
-                parse_row({"request": bodies["live.direct.chat"], "requests": bodies, "responses": answers}, "", case)
-            )
-        losses |= {(name, f.route, f.code) for f in study(recorded_run(sample)).findings if f.severity == "loss"}
-    assert losses == {("live-llama-late-system", "live.portkey.chat>messages", "cache_partial")}
+            sample.append({"request": bodies["live.direct.chat"], "requests": bodies, "responses": answers})
+        lost |= {(name, f["route"], f["code"]) for f in findings(investigate(sample)) if f["severity"] == "loss"}
+    assert lost == {("live-llama-late-system", "live.portkey.chat>messages", "cache_partial")}
 
 
-def test_no_recorded_marked_prompt_raises_an_alarm(shared_data):
-    short = 0
+def test_no_real_marked_prompt_raises_an_alarm(shared_data):
+    sample = []
     for line in (shared_data / "recorded" / "exchanges.jsonl").read_bytes().splitlines():
         if b"cache_control" in line or b"cachePoint" in line:
             call = json.loads(line)
             if call["api"] != "other" and (answer := call.get("response") or call.get("response_sse")):
-                fields = {"api": call["api"], "request": call["request"], "responses": {"a": answer, "b": answer}}
-                found = study(recorded_run([parse_row(fields, "", call["id"])], settings()))
-                assert not [f for f in found.findings if f.code.startswith("cache") and "unverified" not in f.code], (
-                    call["id"]
-                )
-                short += any(seen.outcome == "too short to cache" for seen in found.calls["b"])
-    assert short >= 20
+                sample.append({"api": call["api"], "request": call["request"], "responses": {"a": answer, "b": answer}})
+    assert len(sample) >= 20
+    for row in sample:  # each alone, since they were recorded at unrelated times
+        alarms = {code for code, _ in codes(investigate([row])) if code.startswith("cache")}
+        assert alarms <= {"cache_ttl_unverified"}

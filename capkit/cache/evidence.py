@@ -49,7 +49,7 @@ class Evidence:
         counts_writes = trace.per_call(rule.caches != "any prefix" and not hides_writes for rule in trace.rules)
         self.stored = np.where(counts_writes, self.read + calls["cache_write_tokens"], np.nan)
         self.long = np.where(counts_writes & own, calls["long_write_tokens"], np.nan)
-        whole = np.nan_to_num(self.read).astype(np.int64)
+        whole = np.nan_to_num(np.fmax(self.read, self.stored)).astype(np.int64)
         self.slack = np.clip(whole & -whole, ROUNDING_TOKENS, LARGEST_STEP_TOKENS) + np.abs(surplus_tokens)
         self._checked: dict[tuple[Behaviour, ...], Checked] = {}
 

@@ -97,7 +97,7 @@ def _departures(judged: Judged, group: int, witnessed: bool) -> Iterator[Verdict
     else:
         usual = [Behaviour(ttl_s=one.ttl_s) for one in judged.behaviours]  # a best-effort lifetime is nobody's fault
         severity, against = (baseline.fits[group].severity if baseline else severity), "its requests ask for"
-        if severity == "loss" and (baseline or not witnessed):
+        if severity == "loss" and not witnessed:
             severity, doubt = "review", _NO_WITNESS
     if severity is None or group in judged.unknown:
         return

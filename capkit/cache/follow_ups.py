@@ -1,17 +1,21 @@
 """Measure again, rather than guess: a few small calls on fresh prefixes. The live cache probes are the same calls."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import cycle, islice
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from capkit.apis import compose
 from capkit.apis.compose import MARKED, MARKED_1H, request, text, turn
+from capkit.apis.models import Model
 from capkit.apis.prompt import PLACES
 from capkit.apis.requests import LIVE_APIS
 from capkit.apis.values import Body
 from capkit.cache.findings import FOLLOW_UP
+from capkit.cache.fit import Fit
 from capkit.cache.judge import Judged
 from capkit.cache.replayed import Fitted
 from capkit.calls import Row
@@ -24,9 +28,11 @@ from capkit.replay import send
 from capkit.runs import Run, load_run
 from capkit.runs.folder import FOLLOW_UPS, FOLLOW_UPS_DUE, fingerprint
 from capkit.text import counted, duration, listed, usd
+from capkit.trace import Array, Group
 
 # Two caches then show about ten misses, which the paired test calls a loss, and four are told from three or five.
 PREFIXES, SENDS = 10, 8
+CONVERSATIONS, TURNS = 4, 3  # eight chances to read a previous turn
 IDLE_PREFIXES = 5  # for each place of a marker: the fewest that make a loss even if one of them fails
 LONGEST_WAIT_S = 600  # nobody expects a replay to idle for longer
 _PAST_EXPIRY = 1.1  # times the lifetime, as clocks differ
@@ -38,6 +44,29 @@ _RULES = (
     "Cold goods are loaded last so that they are the first to come off",
     "The night shift counts the empty cages and tells the office before six",
 )
+
+
+class _Doubted(NamedTuple):
+    """One group of one route's calls."""
+
+    judged: Judged
+    at: int
+
+    @property
+    def group(self) -> Group:
+        return self.judged.groups[self.at]
+
+    @property
+    def fit(self) -> Fit:
+        return self.judged.fits[self.at]
+
+    @property
+    def rule(self) -> Model:
+        return self.judged.evidence.trace.rules[self.at]
+
+    @property
+    def calls(self) -> Array:
+        return self.judged.evidence.trace.calls[self.judged.calls_of([self.at])]
 
 
 def handbook(tokens: float, part: object = 0) -> str:
@@ -71,66 +100,62 @@ def marked_prompt(place: str, tokens: int, step: int, marker: Body = MARKED, par
     return request(turn("user", words), *later) | marker
 
 
-def send_follow_ups(fitted: Fitted, config: Config, unverified: Iterable[tuple[str, str]]) -> Run:
+def conversation_prompt(tokens: int, step: int, part: object = 0) -> Body:
+    """A conversation that gains a long turn at each step, with one marker on its system prompt and one rolling forward."""
+    turns = []
+    for earlier in range(step):
+        turns += [turn("user", handbook(tokens / 2, earlier + 1), echo(earlier)), turn("assistant", f"OK {earlier}")]
+    last = turn("user", handbook(tokens / 2, step + 1), text(echo(step)) | MARKED)
+    return request(*turns, last, system=[text(handbook(tokens, part)) | MARKED])
+
+
+def send_follow_ups(fitted: Fitted, config: Config, doubts: Iterable[tuple[str, str, str]]) -> Run:
     """Send the calls that a run still owes, and return it with them. A finished or recorded run owes none.
 
-    `unverified` names the routes and workloads whose hidden lifetime matters to the bill.
+    `doubts` names the routes and workloads where the `cause` of a loss, or a hidden `lifetime`, matters to the bill.
     """
     run = fitted.run
     if run.path is None or not (due := run.path / FOLLOW_UPS_DUE).exists():
         return run
-    unverified = set(unverified) if config.replay.wait_for_expiry and not run.simulated else set()
-    unclear, hidden = [], []
-    for judged in fitted.judged.values():
-        for at, (group, fit) in enumerate(zip(judged.groups, judged.fits, strict=True)):
-            if group.api in LIVE_APIS and group.workload != FOLLOW_UP:
-                unclear += [(judged, at)] * fit.unclear
-                can_wait = judged.evidence.trace.rules[at].ttl_s <= LONGEST_WAIT_S
-                hidden += [(judged, at)] * bool(
-                    fit.unverified and can_wait and (judged.route, group.workload) in unverified
-                )
-    if unclear:
-        routes = listed(sorted({judged.route for judged, _ in unclear}))
-        tell(
-            f"{routes} missed the cache more than the baseline. Repeating fresh prefixes, to tell scatter from chance."
-        )
-        _send(run, config, _rows(run, unclear, ["system"] * PREFIXES, MARKED, range(SENDS)))
-    if hidden:
-        calls = [judged.evidence.trace.calls[judged.calls_of([at])] for judged, at in hidden]
-        places = (
-            sorted({PLACES[place] for own in calls for place in own["places"][own["long"]]} or {"system"})
-            * IDLE_PREFIXES
-        )
-        written = _send(run, config, _rows(run, hidden, places, MARKED_1H, [0]))
-        wait_s = _PAST_EXPIRY * max(judged.evidence.trace.rules[at].ttl_s for judged, at in hidden)
+    doubted = set(doubts)
+    groups = [_Doubted(judged, at) for judged in fitted.judged.values() for at in range(len(judged.groups))]
+    groups = [one for one in groups if one.group.api in LIVE_APIS and one.group.workload != FOLLOW_UP and len(one.calls)]
+
+    def in_doubt(about: str) -> list[_Doubted]:
+        return [one for one in groups if (one.judged.route, one.group.workload, about) in doubted]
+
+    unclear = [one for one in groups if one.fit.unclear]
+    in_turns = [one for one in in_doubt("cause") if one.judged.baseline and one.calls["earlier"].any()]
+    if missing := sorted({one.judged.route for one in unclear + in_turns}):
+        tell(f"{listed(missing)} missed the cache more than the baseline. Sending fresh prefixes, to tell why.")
+        rows = _rows(run, unclear, "repeats", [partial(marked_prompt, "system", marker=MARKED)] * PREFIXES, range(SENDS))
+        _send(run, config, rows + _rows(run, in_turns, "turns", [conversation_prompt] * CONVERSATIONS, range(TURNS)))
+
+    hidden = [one for one in in_doubt("lifetime") if one.fit.unverified and one.rule.ttl_s <= LONGEST_WAIT_S]
+    if hidden := hidden if config.replay.wait_for_expiry and not run.simulated else []:
+        places = sorted({PLACES[place] for one in hidden for place in one.calls["places"][one.calls["long"]]})
+        prompts = [partial(marked_prompt, place, marker=MARKED_1H) for place in places or ["system"]] * IDLE_PREFIXES
+        written = _send(run, config, _rows(run, hidden, "idle", prompts, [0]))
+        wait_s = _PAST_EXPIRY * max(one.rule.ttl_s for one in hidden)
         if written and not written.stopped and _waited(max(call.started_s or 0 for call in written.calls) + wait_s):
-            _send(run, config, _rows(run, hidden, places, MARKED_1H, [1]))
+            _send(run, config, _rows(run, hidden, "idle", prompts, [1]))
     due.unlink()
-    return run.with_calls([]) if unclear or hidden else run
+    return run.with_calls([]) if missing or hidden else run
 
 
-def _rows(
-    run: Run, groups: list[tuple[Judged, int]], places: list[str], marker: Body, steps: Iterable[int]
-) -> list[Row]:
-    """A fresh prefix for each place, at each step, sent as these groups' rows are, on their routes and the baseline."""
+def _rows(run: Run, groups: list[_Doubted], kind: str, prompts: Sequence[Callable[..., Body]], steps: Sequence[int]) -> list[Row]:
+    """Each prompt on a fresh prefix, at each step, sent as these groups' rows are, on their routes and the baseline."""
     rows, by_id = [], {row.id: row for row in run.rows}
-    kinds = grouped(
-        groups, lambda one: (one[0].groups[one[1]].model, one[0].groups[one[1]].api, one[0].groups[one[1]].stream)
-    )
-    for (model, api, stream), alike in kinds.items():
-        judged, at = alike[0]
-        rule, like = judged.evidence.trace.rules[at], by_id[judged.ids[judged.calls_of([at])][0]]
-        routes = tuple(dict.fromkeys([run.baseline, *(one.route for one, _ in alike)]))
-        for number, place in enumerate(places):
-            name = f"{fingerprint([model, api, stream, routes, marker])[:6]}-{number}"
+    for (model, api, stream), alike in grouped(groups, lambda one: (one.group.model, one.group.api, one.group.stream)).items():
+        first = alike[0]
+        headers = by_id[first.judged.ids[first.judged.calls_of([first.at])][0]].headers
+        routes = tuple(dict.fromkeys([run.baseline, *(one.judged.route for one in alike)]))
+        for number, prompt in enumerate(prompts):
+            name = f"{kind}-{fingerprint([model, api, stream, routes, len(prompts)])[:6]}-{number}"
             for step in steps:
-                body = marked_prompt(place, max(rule.min_tokens, rule.step_tokens), step, marker, name)
+                body = prompt(max(first.rule.min_tokens, first.rule.step_tokens), step, part=name)
                 body = compose.spelt_for(api, model, body, stream, "thinking")
-                rows.append(
-                    Row(
-                        f"follow-up-{name}-{step}", api, body, FOLLOW_UP, name, headers=like.headers, only_routes=routes
-                    )
-                )
+                rows.append(Row(f"{name}-{step}", api, body, FOLLOW_UP, name, headers=headers, only_routes=routes))
     return rows
 
 

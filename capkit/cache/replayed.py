@@ -202,7 +202,8 @@ def _unmarked(run: Run, judged: Judged, calls: list[Call], *, translated: bool) 
 
 def _verdicts(run: Run, judged: Judged, calls: list[Call], others: dict[tuple[str, str], Judged]) -> list[Verdict]:
     """A route's verdicts, with what is capkit's or the sample's doing kept from being blamed on the route."""
-    witnessed = any(one.baseline is judged and any(fit.severity for fit in one.fits) for one in others.values())
+    alike = (one for one in others.values() if one.groups == judged.groups)
+    witnessed = any(fit.severity and fit.behaviour == Behaviour() for one in alike for fit in one.fits)
     own_bodies = set(_unmarked(run, judged, calls, translated=False))
     found = []
     for verdict in verdicts(judged, witnessed):

@@ -15,6 +15,7 @@ from capkit.trace import LONG_TTL_S, Array, Group, Trace
 
 FRAMING_TOKENS = 8  # what a provider counts after the last block, to open the answer
 SURELY_ENOUGH = 1.15  # times the minimum: sizes are estimates, and a prefix just too short must raise no alarm
+BEST_READS = 0.1  # even over ten caches, this share of a conversation's turns read all that they can
 LEAST_OF_ESTIMATE = 0.5  # text is never this much denser than the rest of its prompt, so a lower count is a loss
 
 
@@ -27,7 +28,7 @@ def rule_from(model: str | None, calls: Array) -> Model:
         return replace(rule, caches=caches, min_tokens=2 * TEMPLATE_TOKENS, best_effort=True, ttl_documented=False)
     if rule.caches is None:
         rule = replace(rule, long_ttl_s=LONG_TTL_S, ttl_documented=False)
-    return replace(rule, min_tokens=int((read + written)[written > TEMPLATE_TOKENS].min(initial=rule.min_tokens)))
+    return replace(rule, min_tokens=int((read + written)[(written > TEMPLATE_TOKENS) & (read >= 0)].min(initial=rule.min_tokens)))
 
 
 def rule_for(group: Group, rule: Model, traffic: Traffic) -> Model:
@@ -52,15 +53,18 @@ def count_tokens(traces: Sequence[Trace], tree: Trace, tokens_per_byte: Array | 
     tokens = _shared_out(tree, tokens)
 
     is_end = ~np.isnan(counted)
+    tails = np.full(len(tokens), np.nan)
     cached, doubted = np.zeros(len(tokens), bool), np.full(len(tokens), np.inf)
     for trace in traces:
         play = Play(replace(trace, tokens=tokens), [Behaviour()] * len(trace.groups))
-        _fill(counted, *_counts_by_prefix(play, is_end))
+        hit = Cache(play, np.zeros(len(trace.calls), int), np.zeros(len(trace.calls))).hits()
+        _fill(counted, *_counts_by_prefix(play, hit, is_end))
+        _fill(tails, *_unread_tails(play, hit, is_end))
         total = (trace.calls["cache_read_tokens"] + np.nan_to_num(trace.calls["cache_write_tokens"]))[play.call]
         cached[play.prefix[total > TEMPLATE_TOKENS]] = True
         silent = total <= TEMPLATE_TOKENS
         doubted[play.prefix[silent]] = play.by_rule(lambda rule: rule.min_tokens)[play.call[silent]]
-    tokens = np.where(np.isnan(counted), tokens, counted)
+    tokens = np.where(np.isnan(counted), tokens, counted - np.nan_to_num(tails))
     return np.where(~cached & (tokens < SURELY_ENOUGH * doubted), np.minimum(tokens, doubted - 1), tokens)
 
 
@@ -82,10 +86,21 @@ def _shared_out(tree: Trace, tokens: Array) -> Array:
     return np.where(np.isnan(tokens), np.nan_to_num(density, nan=1 / BYTES_PER_TOKEN) * tree.size_bytes, tokens)
 
 
-def _counts_by_prefix(play: Play, is_end: Array) -> tuple[Array, Array]:
+def _unread_tails(play: Play, hit: Array, is_end: Array) -> tuple[Array, Array]:
+    """Whole prompts, each with the tokens at its end that its model is never seen to read. Some keep only whole units."""
+    trace, tails = play.trace, np.full(len(hit), np.nan)
+    due, read = play.tokens(hit), trace.calls["cache_read_tokens"]
+    hits = is_end[hit] & (read > LEAST_OF_ESTIMATE * due) & play.by_rule(lambda rule: rule.caches == "any prefix")
+    models = trace.per_call(pd.factorize(np.array([group.model for group in trace.groups], object))[0])
+    for model in np.unique(models[hits]):
+        tails[models == model] = max(0, np.quantile((due - read)[hits & (models == model)], BEST_READS))
+    known = is_end[trace.calls["end"]] & ~np.isnan(tails)
+    return trace.calls["end"][known], tails[known]
+
+
+def _counts_by_prefix(play: Play, hit: Array, is_end: Array) -> tuple[Array, Array]:
     """Match counts of cached tokens with the prefix that each most nearly fits, unless a whole prompt explains it."""
     calls = play.trace.calls
-    hit = Cache(play, np.zeros(len(calls), int), np.zeros(len(calls))).hits()
     read = np.where(is_end[hit] | (hit == 0), np.nan, calls["cache_read_tokens"])
     stored = np.where(calls["cache_write_tokens"] > 0, calls["cache_read_tokens"] + calls["cache_write_tokens"], np.nan)
     stored[stored >= calls["input_tokens"] - FRAMING_TOKENS] = np.nan

@@ -1,7 +1,7 @@
 """Join a replay with production: the replay says how each route behaves, and the log says what the traffic is."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -30,8 +30,7 @@ class Doubt(NamedTuple):
     """Another way that a route may be, which the evidence leaves open."""
 
     route: RouteModel
-    voids: bool = False  # nothing speaks for the headline over this, so a wide doubt leaves no figure
-    is_lifetime: bool = False  # a wait could settle it
+    about: Literal["cause", "lifetime", "counters", "size"] = "size"
 
 
 class LoggedBill(NamedTuple):
@@ -196,6 +195,9 @@ def _route_model(
         rates = [one[0].rates[0] if one else None for one in measured]
         return RouteModel(behaviours, _rules(fitted, name, trace.groups, traffic), rates)
 
+    def rival(number: int) -> RouteModel:
+        return model(lambda fit, *_: fit.rivals[number] if number < len(fit.rivals) else None)
+
     def more_caches(by: float) -> RouteModel:
         def choose(fit: Fit, *_: object) -> Behaviour:
             counts = [one.caches for one in (fit.behaviour, *fit.rivals)]
@@ -207,11 +209,11 @@ def _route_model(
 
     own = model(lambda *_: None)
     rivals = max((len(judged.fits[at].rivals) for judged, at in filter(None, measured)), default=0)
-    doubts = [Doubt(model(lambda fit, *_, n=n: fit.rivals[n] if n < len(fit.rivals) else None)) for n in range(rivals)]  # type: ignore[misc]
+    doubts = [Doubt(rival(number), "cause") for number in range(rivals)]
     doubts += [Doubt(more_caches(by)) for by in (-UNEVEN_CACHES, UNEVEN_CACHES)]
-    doubts.append(Doubt(model(lambda fit, *_: fit.unverified), is_lifetime=True))
+    doubts.append(Doubt(model(lambda fit, *_: fit.unverified), "lifetime"))
     uncached = replace(Behaviour(), read_share=0, stored_share=0)
-    doubts.append(Doubt(model(lambda _, judged, at: uncached if at in judged.unknown else None), voids=True))
+    doubts.append(Doubt(model(lambda _, judged, at: uncached if at in judged.unknown else None), "counters"))
     unsure = [
         rule.best_effort and group.model not in lifetimes_s and not traffic.ttl_s
         for group, rule in zip(trace.groups, own.rules, strict=True)
@@ -225,13 +227,14 @@ def _route_model(
     return own, doubts
 
 
-def lifetimes_that_matter(model: CostModel) -> Iterator[tuple[str, str]]:
-    """The routes and workloads whose lifetime is unverified, where the shorter one would change the cost."""
+def doubts_that_matter(model: CostModel) -> Iterator[tuple[str, str, str]]:
+    """The doubts that more calls could settle and that would change a cost, as route, workload and what is doubted."""
     for name, route in model.routes.items():
-        for doubt in model.doubts[name]:
-            if doubt.is_lifetime and doubt.route != route:
-                now, shorter = (line_costs(model.demand, one)["total_usd"] for one in (route, doubt.route))
-                yield from ((name, workload) for workload, _ in now.index[(shorter - now).abs() > MATERIAL * now])
+        doubts = [doubt for doubt in model.doubts[name] if doubt.about in ("cause", "lifetime") and doubt.route != route]
+        now = line_costs(model.demand, route)["total_usd"] if doubts else pd.Series()
+        for doubt in doubts:
+            differs = (line_costs(model.demand, doubt.route)["total_usd"] - now).abs() > MATERIAL * now
+            yield from ((name, workload, doubt.about) for workload, _ in now.index[differs])
 
 
 def ttl_windows(model: CostModel) -> pd.DataFrame:

@@ -117,11 +117,11 @@ def _estimates(model: CostModel, name: str, usd: Pricer) -> _Estimates:
     for doubt in model.doubts[name]:
         shared = next((one for one in model.doubts[baseline] if one.route.behaviours == doubt.route.behaviours), None)
         costs.append(usd(doubt.route))
-        gaps.append(costs[-1] - (usd(shared.route) if shared and (not doubt.voids or name == baseline) else base_cost))
-        swing = swing + doubt.voids * np.abs(costs[-1] - cost)
+        gaps.append(costs[-1] - (usd(shared.route) if shared and (doubt.about != "counters" or name == baseline) else base_cost))
+        swing = swing + (doubt.about == "counters") * np.abs(costs[-1] - cost)
     for doubt in model.doubts[baseline] if name != baseline else ():
-        gaps.append(np.where(differs | doubt.voids, cost - usd(doubt.route), gap))
-        swing = swing + doubt.voids * np.abs(usd(doubt.route) - base_cost)
+        gaps.append(np.where(differs | (doubt.about == "counters"), cost - usd(doubt.route), gap))
+        swing = swing + (doubt.about == "counters") * np.abs(usd(doubt.route) - base_cost)
     for share in (0.0, 1.0) if (demand.trace.calls["end"] == 0).any() and differs.any() else ():
         costs.append(np.where(differs, usd(replace(route, unlogged_read_share=share)), cost))
         gaps.append(costs[-1] - base_cost)

@@ -1,0 +1,99 @@
+"""From a day's log, through `capkit sample` and a replay, to the dollars that the simulated provider really bills."""
+
+from functools import cache
+
+import pytest
+from simulated import days, gateways
+from simulated.days import log_of, true_gap_usd, true_monthly_usd
+from summaries import audit, codes, draw_sample, gap, gap_range, replay, replay_routes
+
+SAMPLE_ROWS = 60
+DAYS = {
+    "shared prompt": (days.shared_prompt, "messages"),
+    "tenants": (days.tenants, "messages"),
+    "agent": (days.agent, "messages"),
+    "common start": (days.gpt_common_start, "chat"),
+}
+GATEWAYS = {
+    "direct": gateways.faithful,
+    "stripped": gateways.strips_markers,
+    "scattered": gateways.scatters(4),
+    "volatile": gateways.adds_a_request_id,
+    "inflated": gateways.adds_instructions(256),
+}
+
+
+@pytest.fixture(scope="module")
+def replayed(tmp_path_factory):
+    """A day's calls, and the summary of its sample's replay down every gateway."""
+
+    @cache
+    def replay_day(name):
+        make, api = DAYS[name]
+        day = make()
+        sample = draw_sample(log_of(day), tmp_path_factory.mktemp("day"), SAMPLE_ROWS)
+        return day, replay_routes(sample, GATEWAYS, api=api, traffic=None)
+
+    return replay_day
+
+
+def is_within(usd, ends, slack):
+    """`slack` is a share of `usd`, for a route's tag and for the truth's own noise: an exact range is one point."""
+    return ends[0] - slack * abs(usd) <= usd <= ends[1] + slack * abs(usd)
+
+
+@pytest.mark.parametrize("route", list(GATEWAYS)[1:])
+@pytest.mark.parametrize("name", DAYS)
+def test_the_gap_is_the_true_one_and_its_range_holds_it(replayed, name, route):
+    day, summary = replayed(name)
+    plays, tolerance, slack = (12, 0.1, 0.03) if route == "scattered" else (1, 0.05, 0.01)
+    true_usd = true_gap_usd(day, GATEWAYS[route], plays)
+    assert gap(summary, route) == pytest.approx(true_usd, rel=tolerance)
+    assert is_within(true_usd, gap_range(summary, route), slack)
+
+
+@pytest.mark.parametrize("name", DAYS)
+def test_the_baseline_costs_what_the_log_was_billed_and_has_no_finding(replayed, name):
+    day, summary = replayed(name)
+    assert summary["routes"]["direct"]["monthly_usd"] == pytest.approx(true_monthly_usd(day), rel=0.05)
+    assert not codes(summary, "direct")
+
+
+@pytest.mark.parametrize(
+    ("make", "visits", "calls_in_each"),
+    [(days.shared_prompt, 300, 1), (days.tenants, 80, 4), (days.agent, 50, 6)],
+    ids=["shared prompt", "tenants", "agent"],
+)
+def test_ten_times_the_logs_volume_costs_what_a_day_ten_times_as_dense_does(tmp_path, make, visits, calls_in_each):
+    sample = draw_sample(log_of(make(visits)), tmp_path, SAMPLE_ROWS)
+    summary = replay(sample, gateways.strips_markers, traffic={"calls_per_day": 10 * visits * calls_in_each})
+    dense = make(10 * visits)
+    true_usd = {name: true_monthly_usd(dense, GATEWAYS[name]) for name in ("direct", "stripped")}
+    assert summary["routes"]["direct"]["monthly_usd"] == pytest.approx(true_usd["direct"], rel=0.1)
+    assert gap(summary) == pytest.approx(true_usd["stripped"] - true_usd["direct"], rel=0.1)
+
+
+def with_every_fifth_request_missing(log):
+    return [line if number % 5 else gateways.without("request", line) for number, line in enumerate(log, 1)]
+
+
+@pytest.mark.parametrize("make", [days.shared_prompt, days.agent])
+def test_calls_logged_without_their_request_still_count_in_a_replay(tmp_path, make):
+    day = make()
+    sample = draw_sample(with_every_fifth_request_missing(log_of(day)), tmp_path, SAMPLE_ROWS)
+    summary = replay(sample, gateways.strips_markers, traffic=None)
+    # What those calls kept warm cannot be known, so the ranges must hold the truth and still say something.
+    billed_usd, (low_usd, high_usd) = true_monthly_usd(day), summary["routes"]["direct"]["monthly_usd_range"]
+    assert is_within(billed_usd, (low_usd, high_usd), slack=0.01)
+    assert high_usd - low_usd < billed_usd
+    assert is_within(true_gap_usd(day, gateways.strips_markers), gap_range(summary), slack=0.01)
+    assert (codes(summary, "direct"), codes(summary, "gateway")) == (set(), {("cache_not_delivered", "loss")})
+
+
+@pytest.mark.parametrize("make", [days.shared_prompt, days.agent])
+def test_calls_logged_without_their_request_keep_their_cost_and_raise_no_alarm(make):
+    day = make()
+    summary = audit(with_every_fifth_request_missing(log_of(day)))
+    billed_usd = sum(route["monthly_usd"] for route in summary["routes"].values())
+    assert billed_usd == pytest.approx(true_monthly_usd(day), rel=0.01)
+    assert not codes(summary)
