@@ -4,22 +4,26 @@ from importlib import import_module
 from typing import Any
 
 # Loaded on first use, so that the CI gate never waits for pandas.
-_HOMES = {
-    "CapkitError": "errors",
-    "assemble_stream": "apis.streams",
-    "cache_writes": "cache.arrivals",
-    "diff_paths": "diff",
-    "evaluate": "evals.evaluation",
-    "gap_interval": "intervals",
-    "investigate": "investigation",
-    "load_config": "config",
-    "load_run": "runs",
-    "rate_interval": "intervals",
-    "read_sample": "sample",
-    "read_usage": "apis.usage",
-    "run_probes": "probes",
-    "send": "replay",
+_NAMES = {
+    "apis.streams": "assemble_stream",
+    "apis.usage": "read_usage",
+    "cache.arrivals": "cache_writes",
+    "config": "load_config",
+    "cost.audit": "audit",
+    "cost.model": "lifetime_costs monthly_costs ttl_windows",
+    "diff": "diff_paths diff_run",
+    "errors": "CapkitError",
+    "evals.evaluation": "evaluate",
+    "frames": "calls_frame pairs_frame",
+    "intervals": "gap_interval rate_interval",
+    "investigation": "behaviours conclude fit_routes investigate replay_sample",
+    "notebook": "hidden_error",
+    "probes": "run_probes",
+    "replay": "send",
+    "runs": "load_run",
+    "sample": "read_sample",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = list(_HOMES)
 
 

@@ -7,6 +7,10 @@ from difflib import get_close_matches
 class CapkitError(Exception):
     """Bad input or a stopped run. The message names the place and the remedy, and is safe to share."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback, which would only bury the remedy."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The remedy for a misspelt name: the closest known one, or else all of them."""

@@ -1,12 +1,14 @@
 """Evidence as tidy DataFrames. No frame holds prompt or answer text, and what was not reported is NA, never zero."""
 
-from collections.abc import Callable, Iterable
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from capkit.calls import Call
 from capkit.logs.names import shown_model
-from capkit.prices import Rates, cost_usd
+from capkit.prices import cost_usd
+from capkit.runs import Run
+from capkit.trace import Array, Trace
 
 TOKEN_COLUMNS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "long_write_tokens", "output_tokens")
 _CALL_COLUMNS = {
@@ -24,8 +26,8 @@ _CALL_COLUMNS = {
 _PAIRED_ON = ["row", "repeat"]
 
 
-def calls_frame(calls: Iterable[Call], rates_of: Callable[[Call], Rates | None]) -> pd.DataFrame:
-    """One row for each call, in their order."""
+def calls_frame(run: Run) -> pd.DataFrame:
+    """One row for each call of a run. Its index is the call's place in `run.calls`."""
     lines = [
         (
             call.row.id,
@@ -48,12 +50,47 @@ def calls_frame(calls: Iterable[Call], rates_of: Callable[[Call], Rates | None])
             call.usage.output_tokens,
             call.usage.reasoning_tokens,
             call.usage.server_work,
-            cost_usd(call.usage, rates_of(call)),
+            cost_usd(call.usage, run.rates(call)),
             call.charged_usd,
         )
-        for call in calls
+        for call in run.calls
     ]
     return pd.DataFrame(lines, columns=list(_CALL_COLUMNS)).astype(_CALL_COLUMNS)
+
+
+def logged_calls_frame(trace: Trace, ids: Array, cost_usd: Array) -> pd.DataFrame:
+    """The same frame for a log's billed calls."""
+    calls = trace.calls
+    groups = pd.DataFrame(trace.groups).assign(model=[shown_model(group.model) for group in trace.groups])
+    columns: dict[str, Any] = {name: calls[name] for name in _CALL_COLUMNS if name in (calls.dtype.names or ())}
+    columns |= {name: groups[name].to_numpy()[calls["group"]] for name in _CALL_COLUMNS if name in groups}
+    columns |= {
+        "row": ids,
+        "repeat": 0,
+        "attempts": 1,
+        "cost_usd": cost_usd,
+        "output_tokens": np.rint(calls["output_tokens"]),
+    }
+    return pd.DataFrame(columns).reindex(columns=list(_CALL_COLUMNS)).astype(_CALL_COLUMNS)
+
+
+def call_stats(calls: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    """Calls, errors, the share of input read from the cache, median times and mean tokens, for each group."""
+    # A byte-for-byte repeat can hit a cache that no real follow-up would, so it would flatter the route.
+    first = calls[calls["error"].isna() & (calls["repeat"] == 0)]
+    # An unstreamed call's first token comes with its last, so it counts only where nothing was streamed.
+    timed = first[first["stream"] | ~first.groupby(by)["stream"].transform("any")]
+    counted = first.dropna(subset=["cache_read_tokens", "input_tokens"]).groupby(by)
+    columns = {
+        "calls": calls.groupby(by).size(),
+        "errors": calls.groupby(by)["error"].count(),
+        "cached_share": (counted["cache_read_tokens"].sum() / counted["input_tokens"].sum()).astype(float),
+        "ttft_p50_s": timed.groupby(by)["ttft_s"].median(),
+        "total_p50_s": first.groupby(by)["total_s"].median(),
+        "input_tokens": first.groupby(by)["input_tokens"].mean().astype(float),
+        "output_tokens": first.groupby(by)["output_tokens"].mean().astype(float),
+    }
+    return pd.DataFrame(columns)
 
 
 def pairs_frame(calls: pd.DataFrame, baseline: str) -> pd.DataFrame:

@@ -1,63 +1,154 @@
-"""A whole replay: send a sample, judge what came back, and write the shareable files."""
+"""A whole replay: send a sample, judge what came back, and write the shareable files. replay.ipynb takes each step."""
 
 from pathlib import Path
-from statistics import fmean, median
+from typing import Any
 
+import msgspec
 import pandas as pd
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
+from capkit.cache.findings import behaviours_frame
 from capkit.cache.follow_ups import send_follow_ups
-from capkit.cache.replayed import fit_behaviours
+from capkit.cache.replayed import fit_behaviours, prefixes_frame
 from capkit.checks import response_findings
 from capkit.config import Config
-from capkit.config.costs import Traffic
-from capkit.cost.production import Production, check_names, read_production
-from capkit.cost.replayed import CostModel, cost_model, doubts_that_matter, monthly_costs, ttl_windows
+from capkit.config.costs import Traffic, check_prices
+from capkit.cost.model import Lifetime, asking_for, monthly_costs, ttl_windows
+from capkit.cost.production import Production, check_names, production_of, read_production
+from capkit.cost.replayed import ReplayModel, cost_model, doubts_that_matter
 from capkit.cost.study import Study, study
 from capkit.diff import diff_run
-from capkit.errors import CapkitError
-from capkit.examples import STARTER, example
+from capkit.errors import CapkitError, suggest
 from capkit.files import StrPath
 from capkit.findings import Finding, rank
-from capkit.frames import calls_frame, pairs_frame
-from capkit.groups import grouped, known
+from capkit.frames import call_stats, calls_frame, pairs_frame
+from capkit.notebook import STARTER, example, hides_errors, setting_advice
 from capkit.replay import send
 from capkit.runs import Run, load_plan
 from capkit.runs.folder import TRACE, holds_run
 from capkit.runs.load import load_rows
 from capkit.sample import Sample, read_sample
-from capkit.summary import call_stats, route_stats, write_csv, write_summary
+from capkit.summary import route_stats, write_csv, write_summary
 from capkit.trace import write_trace
 
 
+class Replayed(Struct, frozen=True):
+    """A sample that has been sent, with the traffic that it stands for and the settings that it was sent under."""
+
+    run: Run
+    production: Production
+    config: Config
+
+    def __repr__(self) -> str:
+        return repr(self.run)
+
+    @property
+    def baseline(self) -> str:
+        """The route that the others are compared with."""
+        return self.run.baseline
+
+    @property
+    def simulated(self) -> bool:
+        """Whether the sandbox answered in place of any route."""
+        return self.run.simulated
+
+
 class Investigation(Struct, frozen=True):
-    """What a replay found. Only `run` and `study` hold private text."""
+    """What a replay found. Only `run` and `study` lead to private text."""
 
     run: Run
     findings: list[Finding]
     calls: pd.DataFrame
-    diffs: pd.DataFrame  # one line for each path that differs
-    usage: pd.DataFrame  # calls, tokens and latency by route, workload and streaming
+    diffs: pd.DataFrame
     windows: pd.DataFrame
     costs: pd.DataFrame
     study: Study
+    config: Config
 
     def __repr__(self) -> str:
         return f"<Investigation with {len(self.findings)} findings in {self.run.path}>"
 
+    @property
+    def usage(self) -> pd.DataFrame:
+        """Calls, errors, cached share, median times and mean tokens, by workload, streaming and route."""
+        usage = call_stats(self.calls, ["workload", "stream", "route"]).reset_index()
+        order = usage["route"].map(list(self.run.routes).index)
+        usage = usage.assign(order=order).sort_values(["workload", "stream", "order"], ignore_index=True)
+        return usage.drop(columns="order").rename(columns={"stream": "streamed"})
+
+    @property
+    def pairs(self) -> pd.DataFrame:
+        """Each call on a compared route, beside the baseline's."""
+        return pairs_frame(self.calls, self.run.baseline)
+
+    @property
+    def prefixes(self) -> pd.DataFrame:
+        """Each call's cacheable prefixes."""
+        return prefixes_frame(self.study.model.fitted)
+
+    @property
+    def gaps(self) -> pd.DataFrame:
+        """Each route's cost and its gap to the baseline, with the gap's range, in a month or for 1,000 calls."""
+        cost, gap = (
+            ("monthly_usd", "monthly_gap_usd")
+            if self.calls_per_day
+            else ("usd_per_1000_calls", "gap_usd_per_1000_calls")
+        )
+        lines = [
+            (name, own[cost], own[gap], *(own[f"{gap}_range"] or (None, None)))
+            for name, own in self.study.routes.items()
+        ]
+        columns = ["route", "cost_usd", "gap_usd", "gap_low_usd", "gap_high_usd"]
+        return pd.DataFrame(lines, columns=columns).set_index("route").astype(float)
+
+    @property
+    def calls_per_day(self) -> float | None:
+        """The volume that the costs are for; None if it is unknown."""
+        return self.study.model.demand.production.calls_per_day
+
+    def what_if(
+        self, prices: dict[str, Any] | None = None, lifetime: Lifetime | None = None, **traffic: Any
+    ) -> "Investigation":
+        """The same run under other `[prices]`, `[traffic]` keys or cache lifetime. Nothing is sent or written."""
+        model = self.study.model
+        production, fitted, config = model.demand.production, model.fitted, self.config
+        if lifetime not in (None, "short", "long"):
+            raise CapkitError('what_if: `lifetime` must be "short" or "long".')
+        if unknown := traffic.keys() - set(Traffic.__struct_fields__):
+            raise CapkitError(f"what_if has no `{min(unknown)}`. {suggest(min(unknown), Traffic.__struct_fields__)}")
+        try:
+            changed = msgspec.convert(asdict(production.traffic) | traffic, Traffic)
+            check_prices(prices or {})
+        except ValueError as error:
+            raise CapkitError(f"what_if: {error}.") from None
+        check_names(changed, {row.workload for row in self.run.rows}, list(self.run.routes))
+        is_other_log = changed.log != production.traffic.log
+        production = (
+            read_production(changed) if is_other_log else production_of(changed, production.trace, production.arrivals)
+        )
+        if prices:
+            config = replace(config, prices=config.prices | prices)
+            fitted = replace(fitted, run=fitted.run.repriced(config))
+        model = cost_model(fitted, production)
+        model = replace(model, demand=asking_for(model.demand, lifetime)) if lifetime else model
+        windows = ttl_windows(model)
+        return _gathered(config, calls_frame(fitted.run), self.diffs, model, windows, monthly_costs(model, windows))
+
 
 def investigate(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> Investigation:
     """Replay a sample file and write summary.json. With no sample, take up `run_dir`, or replay the example."""
-    run, production = replay(sample, config, run_dir)
-    calls = calls_frame(run.calls, run.rates)
-    diffs = diff_run(run)
-    model = measure(run, production, config, pairs_frame(calls, run.baseline))
+    replayed = replay_sample(sample, config, run_dir)
+    calls = calls_frame(replayed.run)
+    diffs = diff_run(replayed.run)
+    model = fit_routes(replayed, pairs_frame(calls, replayed.baseline))
     windows = ttl_windows(model)
-    return conclude(calls, diffs, model, windows, monthly_costs(model, windows))
+    return conclude(replayed, calls, diffs, model, windows, monthly_costs(model, windows))
 
 
-def replay(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> tuple[Run, Production]:
-    """Check everything, then send the sample down each route. Returns the run, and the traffic that it stands for."""
+@hides_errors
+def replay_sample(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> Replayed:
+    """Check everything, so that a mistake costs nothing, and then send the sample down each route."""
     folder = Path(str(run_dir)) if run_dir else None
     rows, traffic = _choose_sample(sample, config, folder), config.traffic or Traffic()
     if len(config.routes) == 1 and not all(row.responses for row in rows.rows):
@@ -68,25 +159,68 @@ def replay(sample: StrPath | None, config: Config, run_dir: StrPath | None = Non
     # The run keeps the trace, so that its figures outlive the next `capkit sample`.
     if run.path and production.trace is not None and not traffic.log and not (run.path / TRACE).exists():
         write_trace(production.trace, run.path / TRACE)
-    return run, production
+    return Replayed(run, production, config)
 
 
-def measure(run: Run, production: Production, config: Config, pairs: pd.DataFrame | None = None) -> CostModel:
+@hides_errors
+def fit_routes(replayed: Replayed, pairs: pd.DataFrame) -> ReplayModel:
     """Fit each route's behaviour, measure again what that leaves open, and give production's calls the result."""
-    model = cost_model(fit_behaviours(run, config, pairs), production)
-    followed = send_follow_ups(model.fitted, config, doubts_that_matter(model))
-    return model if followed is run else cost_model(fit_behaviours(followed, config, model.fitted.pairs), production)
+    run, production = replayed.run, replayed.production
+    model = cost_model(fit_behaviours(run, pairs, production.traffic), production)
+    followed = send_follow_ups(model.fitted, replayed.config, doubts_that_matter(model))
+    return model if followed is run else cost_model(fit_behaviours(followed, pairs, production.traffic), production)
 
 
+def behaviours(model: ReplayModel) -> pd.DataFrame:
+    """What each route does to each workload's calls, in words."""
+    return behaviours_frame(model.fitted.judged.values(), model.fitted.billed_as)
+
+
+@hides_errors
 def conclude(
-    calls: pd.DataFrame, diffs: pd.DataFrame, model: CostModel, windows: pd.DataFrame, costs: pd.DataFrame
+    replayed: Replayed,
+    calls: pd.DataFrame,
+    diffs: pd.DataFrame,
+    model: ReplayModel,
+    windows: pd.DataFrame,
+    costs: pd.DataFrame,
 ) -> Investigation:
     """Gather the frames of a replay, rank its findings, and write the shareable files."""
+    found = _gathered(replayed.config, calls, diffs, model, windows, costs)
+    run, folder = found.run, found.run.path or Path()
+    stats = route_stats(calls, run.routes, stopped=bool(run.stopped))
+    write_summary(
+        folder,
+        run.simulated,
+        {name: stats[name] | figures for name, figures in found.study.routes.items()},
+        found.findings,
+        baseline=run.baseline,
+        workloads=found.study.workloads,
+        planned_calls=run.plan.calls,
+        follow_up_calls=sum(len(stage.calls) for stage in run.follow_ups),
+        logged_bill_error=model.logged_bill and round(model.logged_bill.error, 4),
+        stopped=run.stopped,
+        skipped=run.skipped,
+        not_carried=run.not_carried,
+        added_by_capkit=run.plan.added,
+    )
+    tables = {"paths": diffs, "usage": found.usage, "costs": pd.DataFrame(found.study.workloads), "working": costs}
+    for name, frame in tables.items():
+        write_csv(frame.assign(simulated=run.simulated), folder / f"{name}.csv")
+    return found
+
+
+def _gathered(
+    config: Config,
+    calls: pd.DataFrame,
+    diffs: pd.DataFrame,
+    model: ReplayModel,
+    windows: pd.DataFrame,
+    costs: pd.DataFrame,
+) -> Investigation:
     run, priced = model.fitted.run, study(model, costs)
     findings = rank(response_findings(run, diffs) + priced.findings)
-    found = Investigation(run, findings, calls, diffs, usage_table(run), windows, costs, priced)
-    _write_outputs(found)
-    return found
+    return Investigation(run, findings, calls, diffs, windows, costs, priced, config)
 
 
 def _choose_sample(sample: StrPath | None, config: Config, folder: Path | None) -> Sample:
@@ -94,7 +228,9 @@ def _choose_sample(sample: StrPath | None, config: Config, folder: Path | None) 
     if folder and plan and not sample:
         return Sample(load_rows(folder), plan.sample_sha256, plan.sample_name, Path(plan.sample_path))
     if not sample and config.routes:
-        raise CapkitError("No sample is named. Pass `-p sample FILE`; `capkit sample` makes one from your logs.")
+        raise CapkitError(
+            f"No sample is named: {setting_advice('sample', 's.jsonl')}. `capkit sample` makes one from your logs."
+        )
     # A checkout keeps the example in data/, where `capkit init` puts it beside the notebooks.
     in_checkout = Path.cwd() == (STARTER / "notebooks").resolve()
     if sample == "s.jsonl" and in_checkout and not config.routes and not Path(sample).exists():
@@ -103,43 +239,3 @@ def _choose_sample(sample: StrPath | None, config: Config, folder: Path | None) 
     stored = [route.api for route in plan.routes.values() if not route.simulated] if plan and not plan.recorded else []
     apis = [route.api for route in config.routes.values()] or stored
     return read_sample(str(sample or example("s.jsonl")), apis[0] if apis else None)
-
-
-def usage_table(run: Run) -> pd.DataFrame:
-    """Calls, errors, mean tokens, cached share and median latency, by workload, streaming and route."""
-    groups = grouped(run.calls, lambda call: (call.row.workload, call.stream, call.route))
-    order = list(run.routes)
-    lines = []
-    for workload, stream, route in sorted(groups, key=lambda key: (*key[:2], order.index(key[2]))):
-        calls = groups[workload, stream, route]
-        done = [call for call in calls if not call.error and not call.repeat]
-        lines.append(
-            {"workload": workload, "streamed": stream, "route": route}
-            | call_stats(calls)
-            | {
-                "total_p50_s": known(median, [call.total_s for call in done]),
-                "input_tokens": known(fmean, [call.usage.input_tokens for call in done]),
-                "output_tokens": known(fmean, [call.usage.output_tokens for call in done]),
-            }
-        )
-    return pd.DataFrame(lines)
-
-
-def _write_outputs(found: Investigation) -> None:
-    run, folder = found.run, found.run.path or Path()
-    write_summary(
-        folder,
-        run.simulated,
-        {name: stats | found.study.routes[name] for name, stats in route_stats(run).items()},
-        found.findings,
-        baseline=run.baseline,
-        workloads=found.study.workloads,
-        planned_calls=run.plan.calls,
-        stopped=run.stopped,
-        skipped=run.skipped,
-        not_carried=run.not_carried,
-        added_by_capkit=run.plan.added,
-    )
-    tables = {"paths": found.diffs, "usage": found.usage, "costs": pd.DataFrame(found.study.workloads)}
-    for name, frame in tables.items():
-        write_csv(frame.assign(simulated=run.simulated), folder / f"{name}.csv")

@@ -1,4 +1,4 @@
-"""What capkit needs from the kernel that runs a notebook: its parameters, and a way to the terminal."""
+"""What capkit needs from the kernel that runs a notebook: its parameters, who is watching, and the terminal."""
 
 import ast
 import contextlib
@@ -7,27 +7,39 @@ import shlex
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from capkit.errors import CapkitError, suggest
-from capkit.examples import STARTER
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries the notebooks and examples inside the package; a checkout keeps them beside it.
+STARTER = _PACKAGE / "starter" if (_PACKAGE / "starter").is_dir() else _PACKAGE.parent
 _INJECTED = "# Parameters\n"  # how papermill starts the cell that it adds
 
 _current: dict[str, Any] = {}  # the running notebook's name and parameters
+_hidden: list[Exception] = []
+
+
+def example(name: str) -> Path:
+    """The path of a shipped example input."""
+    return STARTER / "data" / name
 
 
 def _shell() -> Any:
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
-def begin(name: str) -> None:
-    """Call this in the cell after the parameters. It refuses misspelt ones, and keeps a failed cell shareable."""
+def read_parameters(name: str) -> None:
+    """Call this in the cell after the parameters. It refuses misspelt ones, and remembers the others for advice."""
     shell = _shell()
     if shell is None:
         return
-    _hide_private_errors(shell)
     cells = [cell for cell in shell.user_ns["In"][:-1] if cell]
     passed = _assigned(cells.pop()) if cells and cells[-1].startswith(_INJECTED) else []
     declared = next((names for cell in reversed(cells) if "run_dir" in (names := _assigned(cell))), [])
@@ -47,19 +59,42 @@ def _assigned(source: str) -> list[str]:
     return [target.id for target in targets if isinstance(target, ast.Name)]
 
 
-def _hide_private_errors(shell: Any) -> None:
-    """An unexpected error's message can quote a prompt, so a cell shows only its type and where it arose."""
-    show = type(shell)._showtraceback
+def hides_errors(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For code that touches raw bodies. An unexpected error can quote a prompt, so a notebook gets only its place."""
 
-    def show_safely(kind: type, error: BaseException, lines: list[str]) -> None:
-        if isinstance(error, CapkitError | KeyboardInterrupt):
-            return show(shell, kind, error, [f"{kind.__name__}: {error}"])
-        frames = traceback.extract_tb(error.__traceback__)
-        places = [f"  {Path(frame.filename).name}, line {frame.lineno}, in {frame.name}" for frame in frames]
-        message = "The message is hidden, as it may quote a prompt. In JupyterLab, `sys.last_value` holds it."
-        return show(shell, kind, message, [*places, f"{kind.__name__}: {message}"])
+    @wraps(function)
+    def hiding(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)[1:]  # none if the caller's own arguments were wrong
+            if isinstance(error, CapkitError) or not frames or _shell() is None:
+                raise
+            _hidden[:] = [error]
+        place = f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}, in {frames[-1].name}"
+        raise CapkitError(
+            f"{type(_hidden[0]).__name__} at {place}. Its message is hidden, as it may quote a prompt. To see it, run "
+            "`raise capkit.hidden_error()` in JupyterLab, and clear that cell before you share the notebook."
+        )
 
-    shell._showtraceback = show_safely
+    return hiding
+
+
+def hidden_error() -> Exception:
+    """The last error whose message was hidden. Private."""
+    return _hidden[0] if _hidden else CapkitError("No error has been hidden in this kernel.")
+
+
+def rerun_advice(kind: str, folder: Path) -> str:
+    """How to run the notebook on `folder`: a cell to edit where a person is in JupyterLab, or else a command."""
+    if _shell() is not None and is_watched():
+        return f'set `run_dir = "{folder.as_posix()}"` in the first cell, and run all cells'
+    return f"run `{resume_command(kind, folder)}`"
+
+
+def setting_advice(name: str, value: str) -> str:
+    """How to give a notebook a parameter, likewise."""
+    return f'set `{name} = "{value}"` in the first cell' if _shell() and is_watched() else f"pass `-p {name} {value}`"
 
 
 def resume_command(kind: str, folder: Path) -> str:
@@ -69,7 +104,7 @@ def resume_command(kind: str, folder: Path) -> str:
     if _current and not Path(notebook).exists():  # papermill does not tell a kernel which file it runs
         notebook = str(STARTER / "notebooks" / notebook).removeprefix(os.getcwd() + os.sep)
     words = ["papermill", notebook, "out.ipynb"]
-    for name, value in (parameters | {"run_dir": parameters.get("run_dir") or folder}).items():
+    for name, value in (parameters | {"run_dir": folder}).items():
         if value not in (None, ""):
             words += ["-p", name, str(value)]
     # Windows' command prompt takes single quotes as part of a name.
@@ -79,7 +114,7 @@ def resume_command(kind: str, folder: Path) -> str:
 def is_watched() -> bool:
     """Whether a person sees output as it comes, in JupyterLab or a terminal, rather than in a log."""
     kernel = getattr(_shell(), "kernel", None)
-    return bool(getattr(kernel, "_allow_stdin", False)) if kernel else sys.stderr.isatty()
+    return bool(kernel.get_parent().get("content", {}).get("allow_stdin")) if kernel else sys.stderr.isatty()
 
 
 def tell(message: str) -> None:

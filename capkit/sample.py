@@ -17,6 +17,7 @@ from capkit.apis.requests import APIS, certain_api, is_request, request_api
 from capkit.calls import DEFAULT_WORKLOAD, Row
 from capkit.errors import CapkitError, suggest
 from capkit.files import MAX_NESTING, StrPath, file_sha256, json_rows, parse_time, too_deep
+from capkit.notebook import hides_errors
 
 _SHARED_FROM_BYTES = 512
 _LONG_LIST_ITEMS = 16
@@ -43,6 +44,7 @@ class Sample(Struct, frozen=True):
     path: Path
 
 
+@hides_errors
 def read_sample(path: StrPath, default_api: str | None = None, values: Iterable[tuple[int, Any]] = ()) -> Sample:
     """Read a sample, or take its `values` by line from a caller that has read it.
 

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from statistics import median
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import asdict
 
-from capkit.apis.usage import cached_share
 from capkit.files import FORMAT, StrPath, write_json, write_text
 from capkit.findings import Finding, rank
-from capkit.groups import grouped, known
-from capkit.runs import Call, Run
 from capkit.runs.folder import SUMMARY
 
 if TYPE_CHECKING:
@@ -34,30 +30,16 @@ def write_summary(
     return path
 
 
-def call_stats(calls: list[Call]) -> dict[str, Any]:
-    """Calls, errors, the share of input read from the cache, and the median time to first token."""
-    # A byte-for-byte repeat can hit a cache that no real follow-up would, so it would flatter the route.
-    done = [call for call in calls if not call.error and not call.repeat]
-    # An unstreamed call's first token comes with its last, so it counts only where nothing was streamed.
-    timed = [call for call in done if call.stream] or done
-    return {
-        "calls": len(calls),
-        "errors": sum(bool(call.error) for call in calls),
-        "cached_share": cached_share(call.usage for call in done),
-        "ttft_p50_s": known(median, [call.ttft_s for call in timed]),
-    }
+def route_stats(calls: "pd.DataFrame", routes: Iterable[str], *, stopped: bool = False) -> dict[str, dict[str, Any]]:
+    """What summary.json says of each route's calls, given their frame."""
+    from capkit.frames import call_stats  # The CI gate writes a summary too, and need not wait for pandas.
 
-
-def route_stats(run: Run) -> dict[str, dict[str, Any]]:
-    """`call_stats` for each route."""
-    by_route = grouped(run.calls, lambda call: call.route)
-    stats = {route: call_stats(by_route.get(route, [])) for route in run.routes}
-    if run.stopped:
-        # A route that got a few rows further would otherwise seem to cache better.
-        common = set.intersection(*({call.row.id for call in by_route.get(route, [])} for route in run.routes))
-        for route, calls in by_route.items():
-            stats[route]["cached_share"] = call_stats([call for call in calls if call.row.id in common])["cached_share"]
-    return stats
+    stats = call_stats(calls, ["route"]).reindex(list(routes)).fillna({"calls": 0, "errors": 0})
+    if stopped:  # A route that got a few rows further would otherwise seem to cache better.
+        common = calls[calls.groupby("row")["route"].transform("nunique") == len(stats)]
+        stats["cached_share"] = call_stats(common, ["route"])["cached_share"]
+    stats = stats[["calls", "errors", "cached_share", "ttft_p50_s"]].astype({"calls": int, "errors": int})
+    return stats.astype(object).where(stats.notna(), None).to_dict("index")  # type: ignore[call-overload]
 
 
 def write_csv(frame: "pd.DataFrame", path: StrPath) -> None:

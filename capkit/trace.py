@@ -117,6 +117,8 @@ class Trace(Struct, frozen=True, dict=True):
 
     def of_groups(self, chosen: list[int]) -> "Trace":
         """Only these groups, and their calls."""
+        if len(chosen) == len(self.groups):
+            return self
         number = np.full(len(self.groups), -1, np.int32)
         number[chosen] = np.arange(len(chosen))
         calls = self.calls[number[self.calls["group"]] >= 0]

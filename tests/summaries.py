@@ -72,15 +72,11 @@ def investigate(sample, folder=None, **sections):
 
 def audit(log, **sections):
     """The summary that cache.ipynb writes for a log's lines or file, without the seconds that a kernel takes."""
-    from capkit.cost.audit import audit
-    from capkit.summary import write_summary
-
     with _scratch() as folder:
         if not isinstance(log, Path):
             log = write_lines(folder / "log.jsonl", log)
-        found = audit(log, _config(folder, {"prices": PRICES} | sections))
-        write_summary(folder, found.simulated, found.routes, found.findings)
-        return read_summary(folder)
+        capkit.audit(log, _config(folder, {"prices": PRICES} | sections), folder / "run")
+        return read_summary(folder / "run")
 
 
 def draw_sample(log, folder, size):

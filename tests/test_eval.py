@@ -14,10 +14,10 @@ from capkit.errors import CapkitError
 from capkit.evals.evaluation import evaluate
 from capkit.evals.outputs import write_outputs
 from capkit.evals.tasks import read_tasks
-from capkit.examples import example
-from capkit.plots import evals as plots
+from capkit.notebook import example
 from capkit.sandbox import serve_provider
 from capkit.show import decision, evals
+from capkit.show import eval_plots as plots
 
 RULE = "[rule]\nmargin_points = 5\n"
 SANDBOX = "[sandbox]\npace = 0\n"

@@ -13,7 +13,7 @@ from capkit.config.probes import Probe
 from capkit.config.sandbox import LOOK_ALIKES, Sandbox
 from capkit.cost.study import study
 from capkit.diff import diff_run
-from capkit.examples import example
+from capkit.notebook import example
 from capkit.probes import run_probes
 from capkit.replay import send
 from capkit.sample import parse_row, read_sample

@@ -15,7 +15,7 @@ from capkit.cli import main
 from capkit.cli.init import NOTEBOOKS
 from capkit.config import Config, Replay
 from capkit.config.sandbox import Sandbox
-from capkit.examples import STARTER
+from capkit.notebook import STARTER
 from capkit.report import write_report
 
 

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from json_lines import write_lines
 
 from capkit.cli import main
-from capkit.examples import example
 from capkit.logs import read_logs
 from capkit.logs.sampling import sample_logs
+from capkit.notebook import example
 from capkit.sample import read_sample
 
 START_S = 1_800_000_000

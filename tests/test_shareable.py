@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from scripted import MODEL, PREFIX, events, message, serve, streamed
 
-from capkit.examples import STARTER, example
+from capkit.notebook import STARTER, example
 from capkit.report import write_report
 
 MARK = "zq7marker"

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from scripted import PREFIX, config_for, message, request_body, rows, serve
 
 from capkit import CapkitError, load_config, send
+from capkit.frames import calls_frame
 from capkit.runs import recorded_run
 from capkit.sample import Row
 from capkit.summary import route_stats
@@ -155,8 +156,8 @@ def test_a_stopped_run_compares_cached_shares_on_the_same_rows():
     warm = message(cache_read_input_tokens=900)
     answers = [{"direct": message(), "gateway": message()}, {"direct": warm}]
     run = recorded_run([replace(row, responses=answer) for row, answer in zip(rows(2), answers, strict=True)])
-    assert route_stats(run)["direct"]["cached_share"] == 0.9
-    assert route_stats(replace(run, stopped="cap"))["direct"]["cached_share"] is None
+    assert route_stats(calls_frame(run), run.routes)["direct"]["cached_share"] == 0.9
+    assert route_stats(calls_frame(run), run.routes, stopped=True)["direct"]["cached_share"] is None
 
 
 def test_an_unknown_price_is_asked_for_and_zero_is_one(tmp_path):

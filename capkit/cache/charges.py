@@ -12,13 +12,26 @@ from capkit.trace import Array, Trace
 
 TOLERANCE = 0.01  # of a charge; gateways round rates and counts
 _ROUNDING_USD = 0.00006  # some routes round to four places
-# Each is a rate, the rate that a route may apply in its place, and how to say so.
-MIX_UPS = (
-    ("cache_read", "input", "cache reads at the uncached rate"),
-    ("cache_write_1h", "cache_write", "long-lived writes at the usual write rate"),
-    ("cache_write", "cache_write_1h", "usual writes at the long-lived rate"),
-    ("cache_write", "input", "cache writes at the uncached rate"),
-    ("cache_read", "cache_write", "cache reads at the write rate"),
+
+
+class MixUp(NamedTuple):
+    """A rate, the rate that a route may apply in its place, and how to say so."""
+
+    rate: str
+    applied: str
+    words: str
+
+    def of(self, rates: Rates | None) -> Rates | None:
+        """Rates with this mistake in them."""
+        return rates and replace(rates, **{self.rate: getattr(rates, self.applied)})
+
+
+_MIX_UPS = (
+    MixUp("cache_read", "input", "cache reads at the uncached rate"),
+    MixUp("cache_write_1h", "cache_write", "long-lived writes at the usual write rate"),
+    MixUp("cache_write", "cache_write_1h", "usual writes at the long-lived rate"),
+    MixUp("cache_write", "input", "cache writes at the uncached rate"),
+    MixUp("cache_read", "cache_write", "cache reads at the write rate"),
 )
 
 
@@ -28,7 +41,7 @@ class Charges(NamedTuple):
     wrong: Array  # the calls whose charge does not fit
     ratio: float = 1.0  # of those charges to capkit's figure
     flat: bool = False  # every charge differs by that one factor
-    mix_up: tuple[str, str, str] | None = None  # the one of MIX_UPS that explains them
+    mix_up: MixUp | None = None  # if one explains them
 
 
 def bill_of(calls: Array, read: Array, written: Array, long: Array, input_tokens: Array | None = None) -> Bill:
@@ -44,8 +57,11 @@ def priced(trace: Trace, tokens: Bill, rates: Sequence[Rates | None]) -> Bill:
     order = np.argsort(trace.calls["group"], kind="stable")
     bounds = np.cumsum(np.bincount(trace.calls["group"], minlength=len(rates)))[:-1]
     for group, own, at in zip(trace.groups, rates, np.split(order, bounds), strict=True):
-        for column, amount in zip(usd, price(Bill(*(each[at] for each in tokens)), own, group.premiums) if own else ()):  # noqa: B905
-            column[at] = amount
+        if own:
+            for column, amount in zip(
+                usd, price(Bill(*(each[at] for each in tokens)), own, group.premiums), strict=True
+            ):
+                column[at] = amount
     return usd
 
 
@@ -82,9 +98,9 @@ def check_charges(checked: Checked, rates: Sequence[Rates | None], trusted: Arra
     if not wrong.any():
         return Charges(wrong)
     ratio = float(charged[wrong].sum() / ours[1, wrong].sum())
-    for mix_up in MIX_UPS:
-        mixed = [one and replace(one, **{mix_up[0]: getattr(one, mix_up[1])}) for one in rates]
-        if fits(usd := sum(priced(trace, bills[1], mixed)), usd)[wrong].all():
+    for mix_up in _MIX_UPS:
+        usd = sum(priced(trace, bills[1], [mix_up.of(one) for one in rates]))
+        if fits(usd, usd)[wrong].all():
             return Charges(wrong, ratio, mix_up=mix_up)
     for usd in ours:
         factor = float(np.median(charged[judged] / usd[judged]))

@@ -1,15 +1,16 @@
 """Put a fitted behaviour into words. The behaviour that wins is the finding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from msgspec.structs import replace
 
 from capkit.apis.prompt import PLACES
 from capkit.apis.usage import PROBLEMS, RECOVERABLE, TEMPLATE_TOKENS
 from capkit.cache.evidence import Checked
-from capkit.cache.judge import Judged
+from capkit.cache.judge import Judged, JudgedGroup
 from capkit.cache.model import Behaviour, Unstable
 from capkit.findings import CODES, MAX_EXAMPLES, Finding, Severity
 from capkit.groups import grouped
@@ -50,7 +51,7 @@ class Verdict(NamedTuple):
     remedy: str | None = None
 
 
-def describe(behaviour: Behaviour, usual: Behaviour = Behaviour()) -> list[str]:  # noqa: B008
+def describe(behaviour: Behaviour, usual: Behaviour) -> list[str]:
     """How a behaviour departs from the usual one, in clauses."""
     clauses = []
     for fate, what in (
@@ -80,6 +81,28 @@ def describe(behaviour: Behaviour, usual: Behaviour = Behaviour()) -> list[str]:
         if getattr(behaviour, name) not in (getattr(usual, name), getattr(Behaviour(), name))
     ]
     return clauses + [str(departures[name]) for name in differs]
+
+
+def behaviours_frame(
+    judged: Iterable[Judged], billed_as: Callable[[JudgedGroup, Behaviour], Behaviour] = lambda _, caching: caching
+) -> pd.DataFrame:
+    """One row for each route, workload, model and way of streaming, with what the route does to its calls in words."""
+    lines = []
+    for one in (one for each in judged for one in each.each_group() if one.group.workload != FOLLOW_UP):
+        calls, asks = one.mask & one.judged.counted, one.judged.evidence.asked.stored > 0
+        clauses = describe(
+            billed_as(one, one.fit.behaviour if asks[calls].any() or one.fit.behaviour.added else Behaviour()),
+            Behaviour(),
+        )
+        if one.at in one.judged.unknown:
+            clauses = ["its caching is unknown"]
+        words = "; ".join(clauses) or ("caches as asked" if asks[calls].any() else "nothing to cache")
+        group = (one.judged.route, one.group.workload, shown_model(one.group.model), one.group.stream)
+        lines.append((*group, int(calls.sum()), int(asks[calls].sum()), words))
+    columns = ["route", "workload", "model", "stream", "calls", "cacheable", "behaviour"]
+    return pd.DataFrame(lines, columns=columns).sort_values(
+        ["workload", "model", "stream"], kind="stable", ignore_index=True
+    )
 
 
 def verdicts(judged: Judged, witnessed: bool) -> list[Verdict]:
@@ -190,7 +213,7 @@ def _mispricing(judged: Judged) -> Iterator[Verdict]:
             "price_differs", "review" if ratio > 1 else "info", f"{message} The costs include that.", groups, wrong
         )
     elif mix_up:
-        message = f"Charges do not fit the token counts: the route prices {mix_up[2]}. {amount}"
+        message = f"Charges do not fit the token counts: the route prices {mix_up.words}. {amount}"
         yield Verdict("cost_mispriced", "loss" if ratio > 1 else "review", message, groups, wrong)
     elif groups:
         message = f"Reported costs disagree with usage times the prices used here. {amount}"
@@ -198,7 +221,7 @@ def _mispricing(judged: Judged) -> Iterator[Verdict]:
         yield Verdict("cost_mispriced", "review", message, groups, wrong, remedy)
 
 
-def to_findings(judged: Judged, found: list[Verdict], *, name_model: bool) -> list[Finding]:
+def to_findings(judged: Judged, found: Iterable[Verdict], *, name_model: bool) -> list[Finding]:
     """One finding for the verdicts that read alike."""
     findings = []
     trace, asks = judged.evidence.trace, judged.evidence.asked.stored > 0

@@ -4,19 +4,16 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import cycle, islice
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from capkit.apis import compose
 from capkit.apis.compose import MARKED, MARKED_1H, request, text, turn
-from capkit.apis.models import Model
 from capkit.apis.prompt import PLACES
 from capkit.apis.requests import LIVE_APIS
 from capkit.apis.values import Body
 from capkit.cache.findings import FOLLOW_UP
-from capkit.cache.fit import Fit
-from capkit.cache.judge import Judged
+from capkit.cache.judge import JudgedGroup
 from capkit.cache.replayed import Fitted
 from capkit.calls import Row
 from capkit.config import Config
@@ -26,9 +23,8 @@ from capkit.groups import grouped
 from capkit.notebook import tell
 from capkit.replay import send
 from capkit.runs import Run, load_run
-from capkit.runs.folder import FOLLOW_UPS, FOLLOW_UPS_DUE, fingerprint
+from capkit.runs.folder import FOLLOW_UPS, FOLLOW_UPS_DUE, fingerprint, mark_finished
 from capkit.text import counted, duration, listed, usd
-from capkit.trace import Array, Group
 
 # Two caches then show about ten misses, which the paired test calls a loss, and four are told from three or five.
 PREFIXES, SENDS = 10, 8
@@ -44,29 +40,6 @@ _RULES = (
     "Cold goods are loaded last so that they are the first to come off",
     "The night shift counts the empty cages and tells the office before six",
 )
-
-
-class _Doubted(NamedTuple):
-    """One group of one route's calls."""
-
-    judged: Judged
-    at: int
-
-    @property
-    def group(self) -> Group:
-        return self.judged.groups[self.at]
-
-    @property
-    def fit(self) -> Fit:
-        return self.judged.fits[self.at]
-
-    @property
-    def rule(self) -> Model:
-        return self.judged.evidence.trace.rules[self.at]
-
-    @property
-    def calls(self) -> Array:
-        return self.judged.evidence.trace.calls[self.judged.calls_of([self.at])]
 
 
 def handbook(tokens: float, part: object = 0) -> str:
@@ -118,17 +91,21 @@ def send_follow_ups(fitted: Fitted, config: Config, doubts: Iterable[tuple[str, 
     if run.path is None or not (due := run.path / FOLLOW_UPS_DUE).exists():
         return run
     doubted = set(doubts)
-    groups = [_Doubted(judged, at) for judged in fitted.judged.values() for at in range(len(judged.groups))]
-    groups = [one for one in groups if one.group.api in LIVE_APIS and one.group.workload != FOLLOW_UP and len(one.calls)]
+    groups = [one for judged in fitted.judged.values() for one in judged.each_group()]
+    groups = [
+        one for one in groups if one.group.api in LIVE_APIS and one.group.workload != FOLLOW_UP and len(one.calls)
+    ]
 
-    def in_doubt(about: str) -> list[_Doubted]:
+    def in_doubt(about: str) -> list[JudgedGroup]:
         return [one for one in groups if (one.judged.route, one.group.workload, about) in doubted]
 
     unclear = [one for one in groups if one.fit.unclear]
     in_turns = [one for one in in_doubt("cause") if one.judged.baseline and one.calls["earlier"].any()]
     if missing := sorted({one.judged.route for one in unclear + in_turns}):
         tell(f"{listed(missing)} missed the cache more than the baseline. Sending fresh prefixes, to tell why.")
-        rows = _rows(run, unclear, "repeats", [partial(marked_prompt, "system", marker=MARKED)] * PREFIXES, range(SENDS))
+        rows = _rows(
+            run, unclear, "repeats", [partial(marked_prompt, "system", marker=MARKED)] * PREFIXES, range(SENDS)
+        )
         _send(run, config, rows + _rows(run, in_turns, "turns", [conversation_prompt] * CONVERSATIONS, range(TURNS)))
 
     hidden = [one for one in in_doubt("lifetime") if one.fit.unverified and one.rule.ttl_s <= LONGEST_WAIT_S]
@@ -140,15 +117,21 @@ def send_follow_ups(fitted: Fitted, config: Config, doubts: Iterable[tuple[str, 
         if written and not written.stopped and _waited(max(call.started_s or 0 for call in written.calls) + wait_s):
             _send(run, config, _rows(run, hidden, "idle", prompts, [1]))
     due.unlink()
+    if not run.stopped:
+        mark_finished(run.path)
     return run.with_calls([]) if missing or hidden else run
 
 
-def _rows(run: Run, groups: list[_Doubted], kind: str, prompts: Sequence[Callable[..., Body]], steps: Sequence[int]) -> list[Row]:
+def _rows(
+    run: Run, groups: list[JudgedGroup], kind: str, prompts: Sequence[Callable[..., Body]], steps: Sequence[int]
+) -> list[Row]:
     """Each prompt on a fresh prefix, at each step, sent as these groups' rows are, on their routes and the baseline."""
     rows, by_id = [], {row.id: row for row in run.rows}
-    for (model, api, stream), alike in grouped(groups, lambda one: (one.group.model, one.group.api, one.group.stream)).items():
+    for (model, api, stream), alike in grouped(
+        groups, lambda one: (one.group.model, one.group.api, one.group.stream)
+    ).items():
         first = alike[0]
-        headers = by_id[first.judged.ids[first.judged.calls_of([first.at])][0]].headers
+        headers = by_id[first.judged.ids[first.mask][0]].headers
         routes = tuple(dict.fromkeys([run.baseline, *(one.judged.route for one in alike)]))
         for number, prompt in enumerate(prompts):
             name = f"{kind}-{fingerprint([model, api, stream, routes, len(prompts)])[:6]}-{number}"

@@ -1,11 +1,13 @@
 """Judge how a route caches one model's calls: which counters to believe, the behaviour, and the charges."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from capkit.apis.models import Model
 from capkit.apis.usage import TEMPLATE_TOKENS
 from capkit.cache.charges import Charges, charged_as_cached, check_charges
 from capkit.cache.evidence import Checked, Evidence
@@ -42,9 +44,50 @@ class Judged(Struct, frozen=True):
         """Each group's behaviour."""
         return [fit.behaviour for fit in self.fits]
 
+    @property
+    def is_paired(self) -> Array:
+        """Which calls the baseline answered too."""
+        return np.zeros(len(self.ids), bool) if self.twin is None else self.twin >= 0
+
     def calls_of(self, groups: Sequence[int]) -> Array:
         """Which calls belong to these groups."""
         return np.isin(self.evidence.trace.calls["group"], groups)
+
+    def each_group(self) -> list["JudgedGroup"]:
+        """The groups that have calls on this route."""
+        return [JudgedGroup(self, at) for at in np.unique(self.evidence.trace.calls["group"]).tolist()]
+
+
+class JudgedGroup(NamedTuple):
+    """One group of one route's calls."""
+
+    judged: Judged
+    at: int
+
+    @property
+    def group(self) -> Group:
+        """What its calls have in common."""
+        return self.judged.groups[self.at]
+
+    @property
+    def fit(self) -> Fit:
+        """How the route caches them."""
+        return self.judged.fits[self.at]
+
+    @property
+    def rule(self) -> Model:
+        """How their provider does."""
+        return self.judged.evidence.trace.rules[self.at]
+
+    @property
+    def mask(self) -> Array:
+        """Which of the route's calls they are."""
+        return self.judged.evidence.trace.calls["group"] == self.at
+
+    @property
+    def calls(self) -> Array:
+        """The calls themselves."""
+        return self.judged.evidence.trace.calls[self.mask]
 
 
 def judge(

@@ -28,7 +28,9 @@ def rule_from(model: str | None, calls: Array) -> Model:
         return replace(rule, caches=caches, min_tokens=2 * TEMPLATE_TOKENS, best_effort=True, ttl_documented=False)
     if rule.caches is None:
         rule = replace(rule, long_ttl_s=LONG_TTL_S, ttl_documented=False)
-    return replace(rule, min_tokens=int((read + written)[(written > TEMPLATE_TOKENS) & (read >= 0)].min(initial=rule.min_tokens)))
+    return replace(
+        rule, min_tokens=int((read + written)[(written > TEMPLATE_TOKENS) & (read >= 0)].min(initial=rule.min_tokens))
+    )
 
 
 def rule_for(group: Group, rule: Model, traffic: Traffic) -> Model:

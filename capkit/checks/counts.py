@@ -48,7 +48,7 @@ class AddedInput(NamedTuple):
 class Counts(NamedTuple):
     """What a run's pairs show of its token counts."""
 
-    miscounts: pd.Series  # by the index of `calls`: the kind, for each call whose input count is wrong
+    miscounts: dict[int, tuple[str, int]]  # by a call's place in the run: how its input is wrong, and the baseline's
     added: dict[tuple[str, str, str], AddedInput]  # by route, model and workload
     findings: list[Finding]
 
@@ -58,14 +58,16 @@ def check_counts(run: Run, pairs: pd.DataFrame) -> Counts:
     numbers = [name for name in pairs if name.endswith("_tokens")]
     pairs = pairs[pairs["error"].isna() & pairs["base_error"].isna()].astype(dict.fromkeys(numbers, float))
     pairs = pairs[pairs["base_input_tokens"] > 0]
-    counts = Counts(pd.Series(pd.NA, pairs.index, "str"), {}, [])
+    counts = Counts({}, {}, [])
     for (route, model), own in pairs.groupby(["route", "model"], sort=False):
         calls = [run.calls[at] for at in own.index]
         twins = [run.calls[at] for at in own["base_call"]]
         alike = np.array([_same_prompt(call, twin) for call, twin in zip(calls, twins, strict=True)])
         comparable = alike & _same_model(run, calls[0], twins[0])
         kinds = miscounts(own, comparable, _owes_usage(run, own, calls))
-        counts.miscounts[own.index] = np.where(kinds == "", None, kinds)
+        for at, kind, twin in zip(own.index, kinds, twins, strict=True):
+            if kind:
+                counts.miscounts[at] = (kind, twin.usage.input_tokens or 0)
         for kind, (severity, message) in _MISCOUNTS.items():
             if wrong := [call for call, its in zip(calls, kinds, strict=True) if its == kind]:
                 counts.findings.append(finding_of("usage_inconsistent", severity, message, wrong, calls))

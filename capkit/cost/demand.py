@@ -1,6 +1,6 @@
 """The calls that a month's cost is worked out over: production's trace, or else the sample standing in for it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,9 @@ from capkit.cache.arrivals import Arrivals, arrivals_of
 from capkit.cache.expected import DAY_S
 from capkit.cost.production import Production
 from capkit.logs.names import shown_model
-from capkit.trace import Array, Trace
+from capkit.trace import Array, Group, Trace
+
+_SPARSEST = 1e-3  # times the log's rate; nothing outlives such pauses, and a workload may be given no share at all
 
 
 class Demand(Struct, frozen=True):
@@ -20,123 +22,135 @@ class Demand(Struct, frozen=True):
 
     production: Production
     trace: Trace
-    order: Array  # each call's place in the trace that it came from
     lines: pd.MultiIndex  # workload and model: what costs are given by
     line_of: Array  # by group
-    is_played: bool  # whether the trace's own times decide what expires; if not, reuse is assumed
-    period_s: Array  # by call: after how long its workload's calls start over,
-    rounds: Array  # and how often a day they do
-    turns: Arrivals | None  # whichever times show the pauses within conversations
     notes: tuple[str, ...]
+    turns: Arrivals | None = None  # whichever times show the pauses within conversations
     reused: bool = False  # prefixes that are seen in one conversation are taken to be shared all the same
 
-    def by_line(self, values: Array) -> Array:
+    # Where the trace's own times decide what expires. Otherwise reuse is assumed.
+    is_played: bool = False
+    order: Array | slice = slice(None)  # each call's place in the trace that it came from
+    period_s: Array | None = None  # by call, if the trace is less than a day of production: when it starts over,
+    rounds: Array | None = None  # and how often a day
+
+    def by_line(self, values: Array | float) -> Array:
         """The period's sum of something that each call has, for each workload and model."""
-        calls = self.trace.calls
-        return np.bincount(self.line_of[calls["group"]], values * calls["weight"], len(self.lines))
-
-
-def with_counts(trace: Trace, measured: Trace) -> tuple[Trace, Array]:
-    """Give calls that lack counts the output, and the tokens a byte, of `measured` calls of their workload and model.
-
-    Returns the trace, and each call's tokens a byte.
-    """
-
-    def frame(of: Trace) -> pd.DataFrame:
-        lines = pd.DataFrame([(group.workload, group.model) for group in of.groups], columns=["workload", "model"])
-        size = np.where(of.calls["end"] * (of.calls["server_work"] == 0), of.size_bytes[of.calls["end"]], np.nan)
-        counts = pd.DataFrame(
-            {"output": of.calls["output_tokens"], "density": of.calls["input_tokens"] / size.clip(min=1)}
+        weight = self.trace.calls["weight"].astype(float)
+        return np.bincount(
+            self.line_of[self.trace.calls["group"]], np.where(weight, values * weight, 0), len(self.lines)
         )
-        return lines.join(counts.astype(float).groupby(of.calls["group"]).agg(["sum", "count"]).set_axis(_SUMS, axis=1))
-
-    own = frame(trace)
-    known = pd.concat([own, frame(measured)])
-    means = pd.DataFrame(index=own.index, columns=["output", "density"], dtype=float)
-    for keys in (["workload", "model"], ["model"]):
-        sums = own[keys].join(known.groupby(keys)[_SUMS].sum(), on=keys)
-        means = means.fillna(pd.DataFrame({name: sums[name] / sums[f"{name}_calls"] for name in means}))
-    density = trace.per_call(means["density"].fillna(1 / BYTES_PER_TOKEN))
-    calls = trace.calls
-    if not (calls["input_tokens"] > 0).all() or np.isnan(calls["output_tokens"]).any():
-        calls = calls.copy()
-        calls["output_tokens"] = np.where(
-            np.isnan(calls["output_tokens"]), trace.per_call(means["output"]), calls["output_tokens"]
-        )
-    return replace(trace, calls=calls), density
 
 
-_SUMS = ["output", "output_calls", "density", "density_calls"]
+def with_outputs(trace: Trace, measured: Trace) -> Trace:
+    """Give calls that have no output count the mean of those like them, here or among the `measured` calls."""
+    if not (unknown := np.isnan(trace.calls["output_tokens"])).any():
+        return trace
+    calls = trace.calls.copy()
+    calls["output_tokens"][unknown] = _typical(trace, measured, lambda of: of.calls["output_tokens"])[unknown]
+    return replace(trace, calls=calls)
 
 
-def demand_of(production: Production, trace: Trace, is_logged: bool, share: float | None = None) -> Demand:
-    """Weigh a trace's calls by production's volume and shares. A logged trace is made as dense as production is.
+def tokens_per_byte(trace: Trace, measured: Trace) -> Array:
+    """For each call, the density of the counted prompts like it."""
 
-    `share` is the trace's part of all calls, where the rest is priced apart.
-    """
-    notes: tuple[str, ...] = ()
-    traffic, arrivals, calls = production.traffic, production.arrivals, trace.calls.copy()
-    unlogged = ~(calls["input_tokens"] > 0) & (calls["end"] > 0)
-    calls["input_tokens"][unlogged] = trace.tokens[calls["end"][unlogged]]
-    line_of, lines = pd.MultiIndex.from_tuples(
-        [(one.workload, shown_model(one.model)) for one in trace.groups]
-    ).factorize()
-    workload_of, workloads = pd.factorize(np.array([group.workload for group in trace.groups], object))
-    workload = workload_of[calls["group"]]
+    def density(of: Trace) -> Array:
+        plain = (of.calls["end"] > 0) & (of.calls["server_work"] == 0)
+        return np.where(plain, of.calls["input_tokens"] / of.size_bytes[of.calls["end"]].clip(min=1), np.nan)
+
+    return np.nan_to_num(_typical(trace, measured, density), nan=1 / BYTES_PER_TOKEN)
+
+
+def _typical(trace: Trace, measured: Trace, value: Callable[[Trace], Array]) -> Array:
+    """For each call, the mean over both traces' calls of its workload and model, or failing that of its model."""
+    keys: tuple[Callable[[Group], Hashable], ...] = (lambda one: (one.workload, one.model), lambda one: one.model)
+    sums: dict[Hashable, Array] = {}
+    for of in (trace, measured):
+        values = value(of)
+        totals = [np.bincount(of.calls["group"], each, len(of.groups)) for each in (np.nan_to_num(values), values >= 0)]
+        for group, total in zip(of.groups, np.transpose(totals), strict=True):
+            for key in keys if total[1] else ():
+                sums[key(group)] = sums.get(key(group), 0) + total
+    found = (next((sums[key(group)] for key in keys if key(group) in sums), (np.nan, 1)) for group in trace.groups)
+    return trace.per_call(total / count for total, count in found)
+
+
+def unweighed(production: Production, trace: Trace) -> Demand:
+    """A trace as it stands: each call at its own weight and time."""
+    names = [(group.workload, shown_model(group.model)) for group in trace.groups]
+    lines = sorted(set(names))
+    line_of = np.array([lines.index(name) for name in names])
+    index = pd.MultiIndex.from_tuples(lines, names=["workload", "model"])
+    return Demand(production, trace, index, line_of, production.notes, is_played=trace.is_timed)
+
+
+def demand_of(production: Production, trace: Trace, *, is_logged: bool) -> Demand:
+    """Weigh calls by production's volume and shares. They are the sample's rows, or all or part of the logged calls."""
+    calls = trace.calls.copy()
+    demand = unweighed(production, replace(trace, calls=calls))
+    uncounted = ~(calls["input_tokens"] > 0) & (calls["end"] > 0)
+    calls["input_tokens"][uncounted] = trace.tokens[calls["end"][uncounted]]
     # A call that has neither a prompt nor counts is taken to cost what its like do.
-    weight = _passed_on(calls["weight"].astype(float), line_of[calls["group"]], calls["input_tokens"] > 0)
+    line, known = demand.line_of[calls["group"]], calls["input_tokens"] > 0
+    whole, kept = demand.by_line(1.0), demand.by_line(known)
+    weight = np.where(kept[line], known * (whole / np.where(kept, kept, 1))[line], 1) * calls["weight"]
+
+    workloads, workload = demand.lines.levels[0], demand.lines.codes[0][line]
     own = np.bincount(workload, weight, len(workloads))
+    shares, notes = _shares(production, workloads, own, is_logged=is_logged)
+    calls["weight"] = production.period_calls * weight * (shares / own)[workload]
+    demand = replace(demand, notes=demand.notes + notes, is_played=False)
+    arrivals = production.arrivals
+    if is_logged and arrivals and trace.is_timed and production.traffic.writes_per_day is None:
+        reweighed = (
+            shares * len(arrivals) / np.bincount(workload) if production.traffic.workloads else np.ones(len(own))
+        )
+        return _as_dense_as_production(demand, arrivals, (production.denser * reweighed).clip(min=_SPARSEST)[workload])
+    has_turns = arrivals and arrivals.has("conversation")
+    return replace(demand, turns=arrivals if has_turns else arrivals_of(trace) if trace.is_timed else None)
 
-    logged = {name: arrivals.calls_of(name) for name in workloads} if arrivals and not is_logged else {}
-    given: Mapping[str, float] = traffic.workloads or (logged if any(logged.values()) else {})
-    amounts = np.array([given.get(name, 0) for name in workloads], float) if given else own
-    shares = amounts / (amounts.sum() or 1)
-    total = len(arrivals) if arrivals and given is logged else amounts.sum()
-    if is_logged and not given and production.trace is not None:
-        total = production.trace.calls["weight"].sum(dtype=float)
-    if (kept := amounts.sum() / (total or 1)) < 1 - 1e-6 and share is None:
-        notes += (f"{1 - kept:.1%} of the logged calls are in workloads that the sample lacks, and are not priced.",)
+
+def _shares(
+    production: Production, workloads: pd.Index, own: Array, *, is_logged: bool
+) -> tuple[Array, tuple[str, ...]]:
+    """Each workload's share of production, given its `own` weight in the trace, and sentences on where that is from."""
+    arrivals, given = production.arrivals, production.traffic.workloads
+    logged = np.array([arrivals.calls_of(name) if arrivals else 0 for name in workloads], float)
+    if given:
+        amounts, source = np.array([given.get(name, 0) for name in workloads], float), "`[traffic]`"
+        total = sum(given.values())
+    elif is_logged and production.trace is not None:
+        amounts, total, source = own, production.trace.calls["weight"].sum(dtype=float), None
+    elif arrivals and logged.any():
+        amounts, total, source = logged, len(arrivals), "the arrivals"
+    else:
+        amounts, total, source = own, own.sum(), "the weights of the sample's rows"
+    notes = [f"Each workload's share of production comes from {source}."] if source and len(own) > 1 else []
+    if round(left_out := 1 - amounts.sum() / total, 4):
+        notes.append(f"{left_out:.1%} of the logged calls are in workloads that the sample lacks, and are not priced.")
     if absent := [f"`{name}`" for name in workloads[amounts == 0]]:
-        notes += (f"Production is taken to make no calls in {', '.join(absent[:5])}.",)
-    if len(workloads) > 1 and not is_logged:
-        source = "`[traffic]`" if traffic.workloads else "the arrivals" if given else "the weights of the sample's rows"
-        notes += (f"Each workload's share of production comes from {source}.",)
-    shares *= share or (kept if production.calls_per_day else 1)
-    calls["weight"] = production.period_calls * weight * (shares / own.clip(min=1e-300))[workload]
-
-    is_played = is_logged and trace.is_timed and traffic.writes_per_day is None
-    period_s, rounds, order = np.ones(len(calls)), np.ones(len(calls)), np.arange(len(calls))
-    if is_played and arrivals:
-        # Each workload's rate in production, as a multiple of its rate in the log.
-        logged_shares = np.bincount(workload, minlength=len(workloads)) / len(arrivals)
-        denser = (production.denser * (shares / logged_shares if traffic.workloads else shares > -1))[workload]
-        span_s = (arrivals.days or 0) * DAY_S or arrivals.span_s * (1 + 1 / len(arrivals)) or 1
-        daily = calls["weight"] / traffic.days_per_month if production.calls_per_day else DAY_S / span_s
-        period_s, rounds = span_s / denser.clip(min=1e-3), np.maximum(1, daily * np.ones(len(calls)))
-        if not np.allclose(denser, 1):
-            calls["time_s"] = _rescaled(calls, denser.clip(min=1e-3))
-            order = np.argsort(calls["time_s"], kind="stable")
-            calls, period_s, rounds = calls[order], period_s[order], rounds[order]
-            notes += (
-                f"That is {production.denser:,.3g} times the log's rate. Conversations start that much closer together, "
-                "with the same pauses inside each and the same shared prefixes.",
-            )
-    trace = replace(trace, calls=calls)
-    turns = arrivals if arrivals and arrivals.has("conversation") else arrivals_of(trace) if trace.is_timed else None
-    lines = pd.MultiIndex.from_tuples(lines, names=["workload", "model"])
-    return Demand(
-        production, trace, order, lines, line_of, is_played, period_s, rounds, turns, production.notes + notes
-    )
+        notes.append(f"Production is taken to make no calls in {', '.join(absent[:5])}.")
+    return amounts / total, tuple(notes)
 
 
-def _passed_on(weight: Array, line: Array, known: Array) -> Array:
-    """Weights, with those of the calls that are not known passed to the known ones of their line, if it has any."""
-    whole, kept = np.bincount(line, weight), np.bincount(line, weight * known)
-    return np.where(kept[line] > 0, weight * known * (whole / kept.clip(min=1e-300))[line], weight)
-
-
-def _rescaled(calls: Array, denser: Array) -> Array:
-    """Times at which conversations start so many times closer together, and keep their own pauses."""
-    _, first, conversation = np.unique(calls["conversation"], return_index=True, return_inverse=True)
-    start_s = calls["time_s"][first][conversation] - calls["time_s"][0]
-    return calls["time_s"] - start_s + start_s / denser[first][conversation]
+def _as_dense_as_production(demand: Demand, arrivals: Arrivals, denser: Array) -> Demand:
+    """Start each call's conversation so many times closer to the others, with its own pauses and shared prefixes."""
+    production, calls = demand.production, demand.trace.calls
+    span_s = (arrivals.days or 0) * DAY_S or arrivals.span_s * (1 + 1 / len(arrivals)) or 1
+    rounds = calls["weight"] / production.traffic.days_per_month if production.calls_per_day else DAY_S / span_s
+    order: Array | slice = slice(None)
+    notes = demand.notes
+    if not np.allclose(denser, 1):
+        _, first, conversation = np.unique(calls["conversation"], return_index=True, return_inverse=True)
+        start_s = calls["time_s"][first][conversation] - calls["time_s"][0]
+        calls["time_s"] += start_s / denser[first][conversation] - start_s
+        order = np.argsort(calls["time_s"], kind="stable")
+        notes += (
+            f"That is {production.denser:,.3g} times the log's rate. Conversations start that much closer together, "
+            "with the same pauses inside each and the same shared prefixes.",
+        )
+    demand = replace(demand, trace=replace(demand.trace, calls=calls[order]), notes=notes, is_played=True, order=order)
+    if np.max(rounds) < 1.001:  # weights are single precision
+        return demand
+    rounds = np.maximum(rounds, np.ones(len(calls)))
+    return replace(demand, period_s=(span_s / denser)[order], rounds=rounds[order])

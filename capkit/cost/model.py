@@ -1,5 +1,7 @@
 """The cost model: production's calls under each route's behaviour, from TTL windows to tokens and dollars."""
 
+from typing import Literal
+
 import numpy as np
 import pandas as pd
 from msgspec import Struct
@@ -10,12 +12,16 @@ from capkit.cache.charges import bill_of, priced
 from capkit.cache.model import Behaviour, Play
 from capkit.cost.demand import Demand
 from capkit.cost.windows import route_windows
-from capkit.prices import Bill, Rates
-from capkit.trace import Array
+from capkit.groups import grouped
+from capkit.prices import Bill, Rates, break_even_hit_rate
+from capkit.trace import LONG_TTL_S, Array
 
 KINDS = Bill._fields[:-1]  # of token
 TOKEN_COLUMNS = [f"{kind}_tokens" for kind in KINDS]
 USD_COLUMNS = [f"{kind}_usd" for kind in Bill._fields]
+UNCACHED = Behaviour(read_share=0, stored_share=0)
+
+Lifetime = Literal["short", "long"]
 
 
 class RouteModel(Struct, frozen=True):
@@ -27,70 +33,141 @@ class RouteModel(Struct, frozen=True):
     # Of the reads of calls that were logged without their prompt. None: as the route does for the calls like them.
     unlogged_read_share: float | None = None
 
+    def behaving(self, **changes: object) -> "RouteModel":
+        """The same route, were its behaviour different."""
+        return replace(self, behaviours=[replace(one, **changes) for one in self.behaviours])
+
     def with_rules(self, **changes: object) -> "RouteModel":
         """The same route, were its providers' rules different."""
         return replace(self, rules=[replace(rule, **changes) for rule in self.rules])
 
 
-def play_of(demand: Demand, route: RouteModel) -> Play:
-    """The demand's calls on a route."""
-    return Play(replace(demand.trace, rules=route.rules), route.behaviours)
+class CostModel(Struct, frozen=True):
+    """Everything that a month's cost follows from."""
+
+    demand: Demand
+    routes: dict[str, RouteModel]  # baseline first
+
+    def __repr__(self) -> str:
+        return f"<Cost model of {len(self.demand.trace.calls):,} calls on {len(self.routes)} routes>"
+
+    @property
+    def days(self) -> float | None:
+        """How many days the costs cover; None if the volume is unknown, and they are for 1,000 calls."""
+        production = self.demand.production
+        return production.traffic.days_per_month if production.calls_per_day else None
+
+    @property
+    def period(self) -> str:
+        """The same, in words."""
+        return "a month" if self.days else "per 1,000 calls"
+
+
+def ttl_windows(model: CostModel) -> pd.DataFrame:
+    """One row for each route, call and prefix: the tokens that it adds, and the chance that they must be written."""
+    demand, calls = model.demand, model.demand.trace.calls
+    alike = grouped(model.routes, lambda name: (*model.routes[name].behaviours, *model.routes[name].rules))
+    played = {names[0]: _windows(demand, model.routes[names[0]]) for names in alike.values()}
+    by_route = [played[next(names[0] for names in alike.values() if name in names)] for name in model.routes]
+    windows = pd.concat(by_route, ignore_index=True)
+    call = windows["call"].to_numpy()
+    route = np.repeat(np.arange(len(by_route), dtype=np.int16), [len(frame) for frame in by_route])
+    columns: dict[str, object] = {"route": pd.Categorical.from_codes(route, pd.Index(model.routes))}
+    for names, codes in zip(demand.lines.levels, demand.lines.codes, strict=True):
+        columns[str(names.name)] = pd.Categorical.from_codes(codes[demand.line_of][calls["group"]][call], names)
+    time_s = calls["time_s"] - calls["time_s"][0] if demand.is_played else np.full(len(calls), np.nan)
+    columns |= {"time_s": time_s.astype(np.float32)[call], "calls": calls["weight"][call]}
+    return pd.DataFrame(columns | dict(windows.items()), copy=False)
+
+
+def monthly_costs(model: CostModel, windows: pd.DataFrame | None = None) -> pd.DataFrame:
+    """One row for each route, workload and model: calls, and tokens and USD of each kind, in a month or 1,000 calls."""
+    costs = {}
+    for name, route in model.routes.items():
+        own = (
+            None
+            if windows is None
+            else windows.loc[windows["route"] == name, ["call", "tokens", "long", "write_chance"]]
+        )
+        costs[name] = line_costs(model.demand, route, own)
+    return pd.concat(costs, names=["route"]).reset_index()
+
+
+def lifetime_costs(model: CostModel) -> pd.DataFrame:
+    """What each workload that has a choice would cost on the first route with no cache, and with either lifetime."""
+    demand, route = model.demand, next(iter(model.routes.values()))
+    choices = {"no_cache_usd": line_costs(demand, route.behaving(read_share=0, stored_share=0))["total_usd"]}
+    for lifetime in ("short", "long"):
+        choices[f"{lifetime}_usd"] = line_costs(asking_for(demand, lifetime), route)["total_usd"]
+    rates = dict(zip(demand.line_of.tolist(), route.rates, strict=True))
+    hit_rates = {
+        f"{lifetime}_break_even_share": [
+            own and break_even_hit_rate(own, long=long) for _, own in sorted(rates.items())
+        ]
+        for lifetime, long in (("short", False), ("long", True))
+    }
+    costs = pd.DataFrame(choices).assign(**hit_rates)
+    return costs[(costs["short_usd"] - costs["long_usd"]).abs() > 0].reset_index()
+
+
+def asking_for(demand: Demand, lifetime: Lifetime) -> Demand:
+    """The same calls, had every request asked for this lifetime."""
+    calls, is_long = demand.trace.calls.copy(), lifetime == "long"
+    calls["long"] = is_long
+    groups = [group._replace(ttl_s=LONG_TTL_S if is_long else None) for group in demand.trace.groups]
+    return replace(demand, trace=replace(demand.trace, calls=calls, groups=groups))
 
 
 def line_costs(demand: Demand, route: RouteModel, windows: pd.DataFrame | None = None) -> pd.DataFrame:
     """The period's calls, tokens and USD for each workload and model. Without `windows`, they are worked out."""
     trace, calls = demand.trace, demand.trace.calls
-    windows = route_windows(play_of(demand, route), demand) if windows is None else windows
+    windows = _windows(demand, route) if windows is None else windows
     call, tokens = windows["call"].to_numpy(), windows["tokens"].to_numpy(float)
     written = tokens * windows["write_chance"].to_numpy()
-    read, written, long = (
-        np.bincount(call, each, len(calls))
-        for each in (tokens - written, written, written * windows["long"].to_numpy())
-    )
-    _add_unlogged(demand, route, read, written, long)
+    kinds = (tokens - written, written, written * windows["long"].to_numpy())
+    read, written, long = (np.bincount(call, each, len(calls)).astype(float) for each in kinds)
+    for line in np.unique(demand.line_of[calls["group"][calls["end"] == 0]]):
+        _add_unlogged(demand, route, line, read, written, long)
+
     # A cache that matches any prefix has no writes to bill.
     pays = trace.per_call(rule.caches != "any prefix" for rule in route.rules)
-    factor, added, margin = trace.per_call(
-        (one.token_factor, one.added_tokens, one.price_factor) for one in route.behaviours
-    ).T
+    factor, added = trace.per_call((one.token_factor, one.added_tokens) for one in route.behaviours).T
     bill = bill_of(calls, read, written * pays, long * pays, calls["input_tokens"] * factor + added)
-    usd = priced(trace, bill, route.rates)
-    columns = {"calls": np.ones(len(calls))} | dict(zip(TOKEN_COLUMNS, bill, strict=False))
-    columns |= {name: amount * margin for name, amount in zip(USD_COLUMNS, usd, strict=True)}
-    weighed = calls["weight"] > 0
-    costs = pd.DataFrame(
-        {name: demand.by_line(np.where(weighed, each, 0)) for name, each in columns.items()}, demand.lines
+    margin = trace.per_call(one.price_factor for one in route.behaviours)
+    sums = [demand.by_line(each) for each in (1.0, *bill[:-1])]
+    sums += [demand.by_line(each * margin) for each in priced(trace, bill, route.rates)]
+    total = np.sum(sums[-len(USD_COLUMNS) :], axis=0)
+    return pd.DataFrame(
+        np.transpose([*sums, total]), demand.lines, ["calls", *TOKEN_COLUMNS, *USD_COLUMNS, "total_usd"]
     )
-    return costs.assign(total_usd=costs[USD_COLUMNS].sum(axis=1, skipna=False))
 
 
-def _add_unlogged(demand: Demand, route: RouteModel, read: Array, written: Array, long: Array) -> None:
-    """Calls without a prompt keep their logged counts, changed as the route changes those of the calls like them."""
+def _windows(demand: Demand, route: RouteModel) -> pd.DataFrame:
+    return route_windows(Play(replace(demand.trace, rules=route.rules), route.behaviours), demand)
+
+
+def _add_unlogged(demand: Demand, route: RouteModel, line: int, read: Array, written: Array, long: Array) -> None:
+    """A line's calls without a prompt keep their logged counts, scaled as the route scales those of calls like them."""
     calls = demand.trace.calls
-    unlogged, line = calls["end"] == 0, demand.line_of[calls["group"]]
-    if not unlogged.any():
-        return
-    names = ("cache_read_tokens", "cache_write_tokens", "long_write_tokens")
-    logged_read, logged_written, logged_long = (np.nan_to_num(calls[name]) for name in names)
-    models = demand.lines.codes[1][line]
-    for own in np.unique(line[unlogged]):
-        chosen = unlogged & (line == own)
-        like = ~unlogged & (line == own)
-        like = like if like.any() else ~unlogged & (models == models[chosen][0])
-        # Where the log's own route cached nothing, they are taken to cache as much of their input as the others.
-        counts = (
-            (logged_read, logged_read + logged_written)
-            if logged_read[like].any() or not like.any()
-            else [np.nan_to_num(calls["input_tokens"])] * 2
-        )
-        reads, stored = (
-            logged[chosen] * (modelled[like].sum() / logged[like].sum() if logged[like].any() else 1)
-            for logged, modelled in zip(counts, (read, read + written), strict=True)
-        )
-        if route.unlogged_read_share is not None:
-            reads, stored = logged_read[chosen] * route.unlogged_read_share, (logged_read + logged_written)[chosen]
-        long_share = long[like].sum() / written[like].sum() if written[like].any() else logged_long[chosen].any()
-        stored = np.minimum(stored, np.nan_to_num(calls["input_tokens"][chosen]))
-        read[chosen] = np.minimum(reads, stored)
-        written[chosen] = stored - read[chosen]
-        long[chosen] = written[chosen] * long_share
+    lines, prompted = demand.line_of[calls["group"]], calls["end"] > 0
+    chosen, like = ~prompted & (lines == line), prompted & (lines == line)
+    if not like.any():
+        like = prompted & (demand.lines.codes[1][lines] == demand.lines.codes[1][line])
+    inputs, logged_read = np.nan_to_num(calls["input_tokens"]), np.nan_to_num(calls["cache_read_tokens"])
+    logged_stored = logged_read + np.nan_to_num(calls["cache_write_tokens"])
+
+    def scaled(logged: Array, modelled: Array) -> Array:
+        if not like.any():
+            return logged[chosen]
+        logged = logged if logged[like].any() else inputs  # the log's own route cached nothing
+        return logged[chosen] * modelled[like].sum() / max(1, logged[like].sum())
+
+    reads, stored = scaled(logged_read, read), np.minimum(scaled(logged_stored, read + written), inputs[chosen])
+    if route.unlogged_read_share is not None:
+        reads, stored = logged_read[chosen] * route.unlogged_read_share, logged_stored[chosen]
+    long_share = (
+        long[like].sum() / written[like].sum() if written[like].any() else calls["long_write_tokens"][chosen] > 0
+    )
+    read[chosen] = np.minimum(reads, stored)
+    written[chosen] = stored - read[chosen]
+    long[chosen] = written[chosen] * long_share

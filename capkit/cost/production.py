@@ -39,6 +39,13 @@ class Production(Struct, frozen=True):
         """The calls that costs are given for: a month's, or 1,000."""
         return 1000 if self.calls_per_day is None else self.calls_per_day * self.traffic.days_per_month
 
+    @property
+    def share_seen(self) -> float:
+        """Of a day's calls, those that were logged, where the volume is stretched from a few hours of them."""
+        if self.traffic.calls_per_day or not (self.calls_per_day and self.arrivals) or self.arrivals.days:
+            return 1.0
+        return len(self.arrivals) / self.calls_per_day
+
     def write_chance(self, workload: str | None, share: float, ttl_s: float, refresh: bool, caches: float = 1) -> float:
         """The chance that a call finds a shared prefix gone, given the share of all calls that use that prefix."""
         arrivals, traffic = self.arrivals, self.traffic

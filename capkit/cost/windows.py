@@ -39,9 +39,9 @@ def _played(play: Play, demand: Demand, ends: Array, tokens: Array) -> Array:
     count, caches = len(play.trace.calls), play.by_behaviour(lambda one: one.caches)
     draws = int(np.clip(_DRAWN_CALLS // max(count, 1), 2, _MOST_DRAWS)) if (caches > 1).any() else 1
     random, delay_s = np.random.default_rng(0), np.nan_to_num(play.trace.calls["ttft_s"])
-    starts: list[tuple[Array, tuple[Array, ...]]] = [(1 / demand.rounds, ())]
-    if not np.allclose(demand.rounds, 1):
-        starts.append((1 - 1 / demand.rounds, (demand.period_s, _is_shared(play, demand))))
+    starts: list[tuple[Array, tuple[Array, ...]]] = [(np.ones(count), ())]
+    if demand.rounds is not None and demand.period_s is not None:
+        starts = [(1 / demand.rounds, ()), (1 - 1 / demand.rounds, (demand.period_s, _is_shared(play, demand)))]
     written = np.zeros(len(ends))
     for draw in range(draws):
         # Three and a half caches are three in half of the draws, and four in the others.

@@ -19,6 +19,7 @@ from capkit.diff.tally import Tally, tally_pairs
 from capkit.diff.verdicts import judge, noise_of
 from capkit.errors import CapkitError
 from capkit.findings import MAX_EXAMPLES
+from capkit.notebook import hides_errors
 from capkit.runs import Call, Run
 
 VERDICTS = ("lost", "changed", "moved", "added", "noise")
@@ -43,6 +44,7 @@ class Evidence(msgspec.Struct, frozen=True):
         return "<Evidence: private; read .baseline, .routed and .difference>"
 
 
+@hides_errors
 def diff_paths(pairs: Pairs, repeats: Pairs = (), *, requests: bool = False) -> pd.DataFrame:
     """Report every path at which (baseline body, routed body) pairs differ. The bodies may be in different APIs.
 
@@ -52,6 +54,7 @@ def diff_paths(pairs: Pairs, repeats: Pairs = (), *, requests: bool = False) -> 
     return _frame([record for record, _ in _records(pairs, repeats, requests)], COLUMNS)
 
 
+@hides_errors
 def diff_run(run: Run) -> pd.DataFrame:
     """Report each route against the baseline, streamed and unstreamed calls apart. `examples` are row ids."""
     records = []

@@ -24,10 +24,10 @@ from capkit.evals.replayed import NOT_REPLAYED, Replayed, check_routes, read_rep
 from capkit.evals.results import Files
 from capkit.evals.rule import Standing, in_force_at, read_register, register_path, stamp, standing
 from capkit.evals.scores import Scores, read_scores, run_tasks
-from capkit.examples import example
 from capkit.files import StrPath, parse_time
 from capkit.findings import Finding, rank
 from capkit.intervals import shared_level
+from capkit.notebook import example, hides_errors
 from capkit.runs import Plan, RouteInfo, load_plan
 from capkit.runs.folder import holds_run
 
@@ -67,6 +67,7 @@ class Evaluation(Struct, frozen=True):
         return f"<Evaluation of {len(self.rates)} routes in {self.scores.folder}>"
 
 
+@hides_errors
 def evaluate(
     config: Config,
     *,

@@ -16,7 +16,7 @@ from capkit.evals.tasks import grade_run, read_tasks
 from capkit.files import StrPath, parse_time
 from capkit.findings import Finding
 from capkit.runs import Run
-from capkit.runs.folder import PLAN, holds_run, run_folder
+from capkit.runs.folder import PLAN, default_folder, holds_run, private_folder
 
 MAX_RUNS = 100
 
@@ -71,6 +71,6 @@ def read_scores(files: Files, config: Config, registered: list[Registration], ru
         raise CapkitError(f"{run_dir} holds a run of its own, whose summary would be replaced. Name a new run_dir.")
     trials, sources = read_results(files, config.eval)
     first = min(sources, key=lambda source: source.made_s)
-    folder = run_folder(run_dir, "eval", [source.sha256 for source in sources])
+    folder = private_folder(run_dir) if run_dir else default_folder("eval", [source.sha256 for source in sources])
     dated = all(source.dated for source in sources)
     return Scores(trials, folder, first.made_s, dated, in_force_at(registered, first.made_s), sources=sources)

@@ -13,10 +13,12 @@ from msgspec.structs import asdict, replace
 from capkit.cache.replayed import fit_behaviours
 from capkit.config import Config
 from capkit.config.costs import Traffic
+from capkit.cost.model import monthly_costs
 from capkit.cost.production import read_production
-from capkit.cost.replayed import cost_model, monthly_costs, ttl_windows
+from capkit.cost.replayed import cost_model
 from capkit.cost.study import Study, study
 from capkit.findings import MAX_EXAMPLES, Finding, Severity, rank
+from capkit.frames import calls_frame, pairs_frame
 from capkit.probes.capabilities import CAPABILITIES
 from capkit.probes.differences import DIFF_COLUMNS, Tally, diff_sides, follow_sample
 from capkit.probes.evidence import gather, match_upstream
@@ -25,7 +27,7 @@ from capkit.probes.matrix import fill_matrix, matrix_findings
 from capkit.probes.records import Cell, Extras
 from capkit.runs import Run, load_run
 from capkit.runs.records import PriceBook
-from capkit.summary import call_stats, write_csv, write_summary
+from capkit.summary import route_stats, write_csv, write_summary
 from capkit.text import counted
 
 _CHECKED_APART = ("root['headers']", "root['model']")  # by `beta_headers` and `same_model`
@@ -112,15 +114,14 @@ def _studied(run: Run, config: Config) -> Study:
     production = read_production(
         config.traffic or Traffic(), Path(run.plan.sample_path) if run.plan.sample_path else None
     )
-    model = cost_model(fit_behaviours(run, config), production)
-    return study(model, monthly_costs(model, ttl_windows(model)))
+    model = cost_model(fit_behaviours(run, pairs_frame(calls_frame(run), run.baseline), production.traffic), production)
+    return study(model, monthly_costs(model))
 
 
 def _route_figures(route: str, probing: list[Run], cells: list[Cell], sample: Followed | None) -> dict[str, Any]:
     """With a sample, the figures are the sample's. The probes' own would say nothing about any traffic."""
-    stats = call_stats(
-        [call for run in ([sample.study.run] if sample else probing) for call in run.calls if call.route == route]
-    )
+    calls = pd.concat([calls_frame(run) for run in ([sample.study.run] if sample else probing)], ignore_index=True)
+    stats = route_stats(calls, [route])[route]
     costs = sample.study.routes.get(route, {}) if sample else {"cached_share": None, "monthly_usd": None}
     return stats | costs | {"levels": dict(Counter(cell.level for cell in cells if cell.route == route))}
 

@@ -10,16 +10,18 @@ from msgspec.structs import replace
 from capkit.config import Config
 from capkit.errors import CapkitError
 from capkit.files import StrPath
+from capkit.notebook import hides_errors
 from capkit.probes.analysis import Probed, analyse
 from capkit.probes.manifest import Manifest, load_manifest, plan_probes
 from capkit.probes.records import Extras
 from capkit.probes.stages import send_live
 from capkit.probes.wire import send_wire
 from capkit.runs import RouteInfo, Run, private_folder
-from capkit.runs.folder import holds_run, locked, refuse_changed, run_folder
+from capkit.runs.folder import holds_run, locked, mark_finished, refuse_changed, run_folder
 from capkit.sample import Sample, read_sample
 
 
+@hides_errors
 def run_probes(config: Config, sample: StrPath | None = None, run_dir: StrPath | None = None) -> Probed:
     """Measure the matrix: by the wire test if `[probe] upstream_port` is set or there are no routes, else live.
 
@@ -48,6 +50,8 @@ def run_probes(config: Config, sample: StrPath | None = None, run_dir: StrPath |
         extras = {name: Extras.of(route) for name, route in used.routes.items()}
         manifest = replace(manifest, routes=routes, extras=extras, stages=list(runs), complete=complete)
         manifest.save(folder)
+        if complete:
+            mark_finished(folder)
         return analyse(folder, manifest, config, runs)
 
 

@@ -37,16 +37,14 @@ def drive(sender: Sender, total: int, resume: str) -> None:
         try:
             with contextlib.suppress(RuntimeError):  # the loop may just have closed
                 loop.call_soon_threadsafe(sender.stop, "interrupted")
-            tell(
-                f"Interrupted. Recording the calls in flight; interrupt again to give them up. Resume with:\n  {resume}"
-            )
+            tell(f"Interrupted. Recording the calls in flight; interrupt again to give them up. To resume, {resume}.")
             while not ended.done():
                 wait([ended], 0.2)
         except KeyboardInterrupt:
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(task.cancel)
             wait([ended], 5)
-        raise KeyboardInterrupt(f"Resume with: {resume}") from None
+        raise KeyboardInterrupt(f"To resume, {resume}.") from None
     ended.result()
 
 

@@ -16,7 +16,7 @@ from capkit.config import Config, Route
 from capkit.config.routes import FOLLOW_UP_SHARE
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY, StrPath
-from capkit.notebook import resume_command, tell
+from capkit.notebook import hides_errors, rerun_advice, setting_advice, tell
 from capkit.prices import Rates, freeze_prices
 from capkit.replay.budget import Budget, expected_usd, require_prices
 from capkit.replay.order import Job, link_jobs, plan_jobs
@@ -31,6 +31,7 @@ from capkit.runs.folder import (
     Writer,
     fingerprint,
     holds_run,
+    mark_finished,
     outermost,
     refuse_changed,
     rows_sha256,
@@ -50,6 +51,7 @@ _NO_USAGE = (
 )
 
 
+@hides_errors
 def send(
     rows: Sample | list[Row],
     config: Config,
@@ -88,9 +90,12 @@ def send(
     if rows and all(row.responses for row in rows):
         run = recorded_run(rows, config)
         plan = replace(run.plan, **source)
-        with _opened(plan, rows, config, run_dir, recorded_models(run.calls), run.calls) as (run, _):
+        with _opened(plan, rows, config, run_dir, recorded_models(run.calls), run.calls) as (run, writer):
+            mark_finished(writer.folder)
             return run
     if not config.routes and run_dir and (finished := _finished_real_run(Path(str(run_dir)), rows)):
+        if not quiet:
+            tell(finished.origin)
         return finished
 
     with _with_routes(config, rows) as config:
@@ -114,6 +119,10 @@ def send(
                 if found.without_usage:
                     tell(f"In {counted(found.without_usage, 'row')}, {_NO_USAGE}")
                 run = _send_jobs(run, jobs, config, writer, spent_usd, watch, expect_errors, quiet, follow_ups)
+            elif not quiet:
+                tell(run.origin)
+            if not (run.stopped or (writer.folder / FOLLOW_UPS_DUE).exists()):
+                mark_finished(writer.folder)
             return run
 
 
@@ -145,7 +154,7 @@ def _finished_real_run(folder: Path, rows: list[Row]) -> Run | None:
     _refuse_changes(folder, plan, replace(plan, rows_sha256=rows_sha256(rows)))
     run = load_run(folder, rows)
     if run.stopped not in (None, "cap"):
-        raise CapkitError(f"{folder} holds an unfinished run. Name its config with `-p config FILE` to resume it.")
+        raise CapkitError(f"{folder} holds an unfinished run. To resume it, {setting_advice('config', 'FILE')}.")
     return run
 
 
@@ -217,7 +226,7 @@ def _send_jobs(
     if follow_ups:
         (writer.folder / FOLLOW_UPS_DUE).touch(OWNER_ONLY)
     spent_usd += run.spent_usd
-    resume = resume_command(run.plan.kind, outermost(writer.folder))
+    resume = rerun_advice(run.plan.kind, outermost(writer.folder))
 
     def rates_of(job: Job) -> Rates | None:
         model = model_of(job.row.request_for(job.route))
@@ -230,8 +239,9 @@ def _send_jobs(
     cap = f"; the cap is USD {cap_usd:,.2f}, of which USD {spent_usd:,.2f} is used" if cap_usd < math.inf else ""
     cap += f" and USD {kept_usd:,.2f} is kept for follow-up calls, should a route's misses be unclear" * bool(kept_usd)
     announce(
+        f"{replace(run, calls_before=len(run.calls)).origin}\n"
         f"Sending {len(jobs):,} calls{where}. Expected spend: about USD {low_usd:,.2f} if shared prefixes are cached, "
-        f"USD {high_usd:,.2f} if not{cap}.\nIf this run is interrupted, resume it with:\n  {resume}"
+        f"USD {high_usd:,.2f} if not{cap}.\nTo resume it if it is interrupted, {resume}."
     )
     tags = {name: route_tag(run.plan.nonce, name) for name in config.routes if tagging}
     budget = Budget(cap_usd - kept_usd, spent_usd, lambda amount: writer.note(Entry(usd=amount)))
@@ -243,12 +253,12 @@ def _send_jobs(
         route, why = sender.refusal
         raise CapkitError(
             f"Route `{route}` ({run.routes[route].url}) is refusing its calls, so the run stopped early: {why}\n"
-            f"Its whole answers are in {writer.folder / CALLS}. Once it answers again, resume with:\n  {resume}"
+            f"Its whole answers are in {writer.folder / CALLS}. Once it answers again, {resume}."
         )
     if run.stopped == "cap":
         advice = (
             f"The next call could cost {usd(sender.unmet_usd)}, counting the model's longest answer if the request "
-            f"sets no limit. Raise `max_usd` under [replay] and resume with:\n  {resume}"
+            f"sets no limit. Raise `max_usd` under [replay], then {resume}."
         )
         if not run.calls and not spent_usd:
             raise CapkitError(f"Nothing was sent: a call's worst case is above the cap of {usd(cap_usd)}. {advice}")

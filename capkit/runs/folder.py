@@ -17,26 +17,51 @@ from xxhash import xxh3_128_intdigest
 from capkit.apis.requests import Body
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY, StrPath, replacing, write_json, write_text
+from capkit.notebook import setting_advice
 from capkit.runs.records import Entry, Exchange, Plan, Spans
 from capkit.sample import Row
 
 PLAN, ROWS, CALLS, JOURNAL, BODIES = "plan.json", "rows.jsonl", "calls.jsonl", "journal.jsonl", "bodies.bin"
 SUMMARY, TRACE = "summary.json", "trace.npz"
 FOLLOW_UPS, FOLLOW_UPS_DUE = "follow-ups", "follow-ups-due"  # a folder of small runs, and a flag until they are sent
+_UNFINISHED = "unfinished-"  # with a hash of the work, a flag in a default folder
 _CHUNK_BYTES = 2048
 
 _defaults: dict[tuple[str, str, Path], Path] = {}
 
 
 def default_folder(kind: str, key: Any) -> Path:
-    """A new private folder under runs/. One process gets the same one for the same work, so it never pays twice."""
+    """A private folder under runs/. The same work gets the same one in one process, so that it is never paid for twice."""
     name = f"{kind}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     return private_folder(_defaults.setdefault((kind, repr(key), Path.cwd()), Path("runs", name)))
 
 
 def run_folder(run_dir: StrPath | None, kind: str, key: Any) -> Path:
-    """The private folder that the user named, or else a default one."""
-    return private_folder(run_dir) if run_dir else default_folder(kind, key)
+    """The private folder that the user named, or else a default one: that of the same work if it was left unfinished."""
+    if run_dir:
+        return private_folder(run_dir)
+    flag = f"{_UNFINISHED}{sha256(repr(key).encode()).hexdigest()[:16]}"
+    if left := [file.parent for file in sorted(Path("runs").glob(f"{kind}-*/{flag}")) if not _is_locked(file.parent)]:
+        _defaults.setdefault((kind, repr(key), Path.cwd()), left[-1])
+    is_new = (kind, repr(key), Path.cwd()) not in _defaults
+    folder = default_folder(kind, key)
+    if is_new:
+        (folder / flag).touch(OWNER_ONLY)
+    return folder
+
+
+def mark_finished(folder: Path) -> None:
+    """Let the same work get a new default folder the next time."""
+    for flag in folder.glob(f"{_UNFINISHED}*"):
+        flag.unlink()
+
+
+def _is_locked(folder: Path) -> bool:
+    try:
+        with locked(folder):
+            return False
+    except CapkitError:
+        return True
 
 
 def holds_run(run_dir: StrPath | None) -> bool:
@@ -54,8 +79,8 @@ def refuse_changed(folder: Path, changed: str) -> None:
 
 
 def outermost(folder: Path) -> Path:
-    """The default folder that holds `folder`, or else `folder` itself."""
-    return next((made for made in _defaults.values() if folder.is_relative_to(made)), folder)
+    """The folder of a notebook's whole run, of which `folder` may hold one stage."""
+    return next((above for above in reversed(folder.parents) if (above / ".lock").exists()), folder)
 
 
 def private_folder(path: StrPath) -> Path:
@@ -214,5 +239,5 @@ def writing(folder: Path) -> Iterator[Writer]:
     except OSError as error:
         raise CapkitError(
             f"{folder}: cannot be written ({error.strerror}). Recorded calls are safe: free some space, "
-            f"then run again with `-p run_dir {outermost(folder)}`."
+            f"then {setting_advice('run_dir', str(outermost(folder)))} and run again."
         ) from None

@@ -16,8 +16,9 @@ from capkit.calls import Call, CallKey, Row
 from capkit.config import Config
 from capkit.errors import CapkitError
 from capkit.files import Stored, StrPath, read_record
+from capkit.notebook import hides_errors, setting_advice
 from capkit.prices import Rates, freeze_prices
-from capkit.runs.folder import BODIES, CALLS, FOLLOW_UPS, JOURNAL, PLAN, ROWS
+from capkit.runs.folder import BODIES, CALLS, FOLLOW_UPS, JOURNAL, PLAN, ROWS, outermost
 from capkit.runs.records import Entry, Exchange, Plan, PriceBook, RouteInfo, Spans, read_call
 from capkit.sample import with_shared_parts
 from capkit.trace import Trace, trace_rows
@@ -36,6 +37,7 @@ class Run(Struct, frozen=True, dict=True):
     starts: int = 0
     stopped: str | None = None  # why calls are missing: "cap", "refused" or "interrupted"
     follow_ups: list["Run"] = []  # their calls are not among `calls`, but their cost is in `spent_usd`
+    calls_before: int | None = None  # those that were already stored when it was last asked for; None: all of them
 
     def __repr__(self) -> str:
         return f"<Run of {len(self.rows)} rows and {len(self.calls)} calls in {self.path}>"
@@ -70,6 +72,22 @@ class Run(Struct, frozen=True, dict=True):
         """Rows in which capkit's translation dropped a field, by route and field."""
         return self.plan.not_carried
 
+    @property
+    def origin(self) -> str:
+        """A sentence that says whether the calls are new, resumed or stored, and how to send them afresh."""
+        if self.plan.recorded or self.path is None:
+            return "The responses were recorded, so nothing was sent."
+        folder = outermost(self.path)
+        if self.calls_before == 0:
+            return f"A new run, in `{folder}`."
+        begun = self.plan.created.replace("T", " at ").replace("Z", " UTC")
+        what = (
+            f"Nothing was sent: this is the stored run of {begun}, from `{folder}`"
+            if self.calls_before is None
+            else f"Resumed the run of {begun} in `{folder}`, with {self.calls_before:,} of {self.plan.calls:,} done"
+        )
+        return f"{what}. To send afresh, {setting_advice('run_dir', f'{folder.as_posix()}-again')}."
+
     @cached_property
     def trace(self) -> Trace:
         """The prefixes of the rows, and then of the follow-ups' rows."""
@@ -78,6 +96,7 @@ class Run(Struct, frozen=True, dict=True):
     def with_calls(self, calls: list[Call]) -> "Run":
         """The run as its folder stands, once these calls have been added."""
         run = assemble_run(self.path or Path(), self.plan, self.rows, self.calls + calls)
+        run = replace(run, calls_before=len(self.calls) if calls else self.calls_before)
         if len(run.follow_ups) == len(self.follow_ups):
             vars(run)["trace"] = self.trace  # parsing every prompt again would take longer than the analysis
         return run
@@ -132,6 +151,7 @@ def load_plan(path: StrPath) -> Plan:
     return read_record(file, Plan)
 
 
+@hides_errors
 def load_run(path: StrPath, rows: list[Row] | None = None) -> Run:
     """Read a run folder. Pass its `rows` if they are already at hand."""
     folder, plan = Path(path), load_plan(path)

@@ -1,6 +1,6 @@
 """What notebooks display. Every function here escapes its input, so a gateway's text stays text."""
 
-from capkit.show.page import answer, begin, findings_table, html, provenance, run_facts, say, table
-from capkit.text import usd
+from capkit.show.page import begin, findings_table, say, start, table
+from capkit.text import percent, usd
 
-__all__ = ["answer", "begin", "findings_table", "html", "provenance", "run_facts", "say", "table", "usd"]
+__all__ = ["begin", "findings_table", "percent", "say", "start", "table", "usd"]

@@ -12,8 +12,8 @@ from capkit.contracts.record import Record
 from capkit.contracts.report import details
 from capkit.contracts.threshold import propose_threshold
 from capkit.errors import CapkitError
-from capkit.examples import example
 from capkit.findings import Finding
+from capkit.notebook import example, hides_errors
 from capkit.show import page
 from capkit.summary import write_summary
 from capkit.text import counted, percent, usd
@@ -26,6 +26,7 @@ _HEADLINES = {
 }
 
 
+@hides_errors
 def run_check(mode: str, route: object, **paths: object) -> tuple[Check, list[Record]]:
     """The check and the past runs for the notebook's parameters, or for the example if they name no input."""
     given = {name: Path(str(value)) for name, value in paths.items() if value not in (None, "")}

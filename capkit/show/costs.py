@@ -1,235 +1,91 @@
-"""The sections on caching and cost, for the replay notebook; the cache notebook shares several."""
+"""The sentences and tables on cost that the replay and cache notebooks share."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import pandas as pd
 
-from capkit.cache.calls import Seen, first_pass
-from capkit.cache.outcomes import COLD, NEVER_ASKED, TOO_SHORT
-from capkit.cache.tables import break_table, delivery_table
 from capkit.config.costs import RATE_NAMES
-from capkit.cost import working as work
-from capkit.cost.study import Study
+from capkit.cost.model import KINDS, CostModel
+from capkit.logs.names import shown_model
+from capkit.prices import Rates
 from capkit.show.page import say, table
-from capkit.text import counted, duration, usd
+from capkit.text import duration
 
-Calls = dict[str, list[Seen]]
-
-
-def delivery(by_route: Calls) -> None:
-    """Requested against delivered: a sentence for each route, then every model and workload."""
-    sentences = []
-    for route, everything in by_route.items():
-        calls = first_pass(everything)
-        outcomes = [call.outcome for call in calls]
-        asked, short = sum(bool(call.ask.way) for call in calls), outcomes.count(TOO_SHORT)
-        too_short = f", {short:,} of them on a prompt too short to cache" if short else ""
-        if calls:
-            sentences.append(
-                f"On `{route}`, {asked:,} of {counted(len(calls), 'successful call')} asked for caching{too_short}."
-            )
-    say(" ".join(sentences) or "No call succeeded, so nothing is known about caching.")
-    frame = delivery_table(by_route)
-    if not frame.empty:
-        same = [name for name in ("route", "model", "streamed") if frame[name].nunique() == 1]
-        table(frame.drop(columns=same), {"cached_share": ".1%"})
-    untagged = [
-        call
-        for calls in by_route.values()
-        for call in first_pass(calls)
-        if call.baseline and call.time_s and call.shares_cache
-    ]
-    if rows := len({call.row for call in untagged if call.outcome not in (TOO_SHORT, NEVER_ASKED)}):
-        say(
-            f"On {counted(rows, 'row')} the routes shared the provider's cache, because a request with signed "
-            "reasoning cannot be tagged to keep them apart. The cached share flatters whichever route came second; "
-            "the costs allow for that."
-        )
+_KIND_NAMES = dict(zip(KINDS, ("uncached input", "reads", "writes", "long-lived writes", "output"), strict=True))
+_MOST_WORKLOADS = 6  # worked through on the page; working.csv has them all
 
 
-def causes(by_route: Calls) -> None:
-    """Why calls missed: our prompt, expiry, or the route."""
-    frame = break_table(by_route)
-    if frame.empty:
-        cold = sum(call.outcome == COLD for calls in by_route.values() for call in calls)
-        return say(
-            f"No prefix is seen to break, expire or miss. {counted(cold, 'call')} used a prefix for the first time."
-        )
-    totals = frame.groupby("cause")["calls"].sum().sort_values(ascending=False)
-    reasons = "; ".join(f"{cause}, {calls:,}" for cause, calls in totals.items())
-    say(f"{counted(int(totals.sum()), 'call')} missed the cache, first uses aside. By cause: {reasons}.")
-    table(frame.loc[:, (frame != "").any()].drop(columns=["route"] if len(by_route) == 1 else []))
-
-
-def money_keys(study: Study) -> tuple[str, str, str]:
-    """The keys of a route's cost and gap, and their period: a month if the traffic is known."""
-    if study.model.demand.calls_per_day is None:
-        return "usd_per_1000_calls", "gap_usd_per_1000_calls", "per 1,000 calls"
-    return "monthly_usd", "monthly_gap_usd", "a month"
-
-
-def gap_sentence(study: Study, route: str, brief: bool = False) -> str:
-    """What a route costs beyond the baseline, with its range, or why that is unknown. `brief` suits a headline."""
-    _, key, period = money_keys(study)
-    figures = study.routes[route]
-    gap, ends = figures[key], figures[f"{key}_range"]
-    if brief and gap is None:
-        return "What it costs is unknown."
-    if ends is None:
-        return (
-            f"The cost of `{route}` is unknown: only {figures['priced_share']:.0%} of the traffic has prices and "
-            "token counts on both routes."
-        )
-    low, high = map(usd, ends)
-    between = f"{low} to {high}" + (", where a minus is a saving" if "-" in low else "")
-    if gap is None and any(study.priced[name].profile.unreported.any() for name in (route, study.run.baseline)):
-        return (
-            f"The cost of `{route}` is unknown, because nothing reports what was cached. From fully cached to "
-            f"uncached, it is {low} to {high} {period} more than the baseline."
-        )
-    if gap is None:
-        return (
-            f"Whether `{route}` costs more or less depends on how often production reuses these prompts, which the "
-            f"sample does not show: the gap {period} is {between}. Real arrivals (`log` under `[traffic]`) settle it."
-        )
-    spread = f" (range {between})" if low != high else ""
-    name, than = ("It", study.run.baseline) if brief else (f"`{route}`", f"the baseline{spread}")
-    if usd(abs(gap)) == usd(0):
-        return f"{name} costs the same as {than}."
-    return f"{name} costs {usd(abs(gap))} {period} {'more' if gap > 0 else 'less'} than {than}."
-
-
-def working(study: Study) -> None:
-    """The gap, then each step from the price of a call to the cost of a month, then the gap's parts and workloads."""
-    for route in list(study.routes)[1:]:
-        later_s = work.ttft_gap_s(study.calls[route])
-        later_ms = round(1000 * (later_s or 0))
-        wait = f"{abs(later_ms):,} ms {'later' if later_ms > 0 else 'sooner'}" if later_ms else "just as soon"
-        say(
-            gap_sentence(study, route)
-            + (f" Its answers typically start {wait} (median time to first token)." if later_s is not None else "")
-        )
-    if all(figures["usd_per_1000_calls_range"] is None for figures in study.routes.values()):
-        return
-    steps = work.working(study)
-    say(
-        f"{study.model.demand.assumptions[0]} The prefix is the start of a prompt that calls have in common. A call "
-        "writes it to the cache, reads it from there, or sends it uncached. Each count below times its price gives "
-        "a cost, and the costs add up to the total. Tokens and prices are averages over the calls."
+def working(costs: pd.DataFrame) -> None:
+    """For each workload and route, the calls times each kind of token times its price, so that a reader can redo it."""
+    priced = costs.dropna(subset="total_usd").query("calls > 0")
+    dearest = priced.groupby("workload")["total_usd"].max().nlargest(_MOST_WORKLOADS).index
+    lines = []
+    for line in priced.set_index("workload").loc[dearest].reset_index().to_dict("records"):
+        names = [
+            line["workload"] + f", {line['model']}" * (priced["model"].nunique() > 1),
+            line["route"],
+            line["calls"],
+        ]
+        kinds = [(name, line[f"{kind}_tokens"], line[f"{kind}_usd"]) for kind, name in _KIND_NAMES.items()]
+        parts = [(name, tokens / line["calls"], 1e6 * usd / tokens, usd) for name, tokens, usd in kinds if tokens >= 1]
+        parts += [("fees", None, None, line["fees_usd"])] * bool(line["fees_usd"]) + [
+            ("total", None, None, line["total_usd"])
+        ]
+        lines += [(*(names if not at else ["", "", None]), *part) for at, part in enumerate(parts)]
+    columns = ["workload", "route", "calls", "kind", "tokens a call", "USD a million", "cost_usd"]
+    table(
+        pd.DataFrame(lines, columns=columns),
+        {"calls": ",.0f", "tokens a call": ",.2f", "USD a million": ".4g"},
+        missing="",
     )
-    usual = 2 if steps.iloc[-1].max() >= 100 else 4
-    decimals = [0, 0, 0, 6, 6, 6, 2, 2, 2, *[usual] * (len(steps) - 9)]  # sizes, prices, counts, costs
-    steps = steps.apply(lambda column: [round(value, places) for value, places in zip(column, decimals, strict=True)])
-    table(steps, dict.fromkeys(steps.columns, _amount))
-    parts = work.gap_parts(study)
-    if not parts.empty and parts["gap"].abs().max() > 0.005:
-        say(f"The gap is the cost beyond the baseline's. Its parts, {_period(study)}:")
-        table(parts, dict.fromkeys(parts.columns[1:], usd))
-    if len(study.rows_of) > 1:
-        cost, gap, _ = money_keys(study)
-        rows: dict[str, dict[str, Any]] = {}
-        for entry in sorted(study.workloads, key=lambda entry: -entry["share"]):
-            row = rows.setdefault(entry["workload"], {"workload": entry["workload"], "share of calls": entry["share"]})
-            row[f"cost on {entry['route']}"] = entry[cost]
-            if entry["route"] != study.run.baseline:
-                row[f"gap on {entry['route']}"] = entry[gap]
-        frame = pd.DataFrame(rows.values())
-        say(f"By workload, {_period(study)}:")
-        table(frame, {"share of calls": ".1%", **dict.fromkeys(frame.columns[2:], usd)})
+    if (others := priced["workload"].nunique() - len(dearest)) > 0:
+        say(f"The other {others:,} workloads cost less, and are worked out in the same way.")
 
 
-def lifetimes(study: Study) -> None:
-    """Both lifetime rules, then five minutes or one hour."""
-    if study.model.demand.calls_per_day is None and study.model.demand.arrivals is None:
-        return say("Which lifetime is cheaper depends on the traffic, which is not given; the plot shows how.")
-    rules = work.lifetime_rules(study)
-    if not rules.empty:
-        say(f"{_headline_rule(study.calls)} The cost {_period(study)} under each rule:")
-        table(rules, {"cost": usd, "gap": usd})
-    choice(work.lifetime_choice(study), _period(study))
-
-
-def _headline_rule(by_route: Calls) -> str:
-    """Which lifetime rule the headline figures follow."""
-    rules = {call.ask.rule for calls in by_route.values() for call in calls if call.ask.size}
-    if {rule.refresh for rule in rules} == {False}:
-        return "The figures above count a cache entry's lifetime from its write."
-    if all(rule.refresh for rule in rules):
-        return (
-            "The figures above take each read to restart a cache entry's lifetime, as most providers do. "
-            "Counting it from the write instead means more writes."
-        )
-    return "The figures above follow each provider's rule on whether a read restarts a cache entry's lifetime."
-
-
-def choice(frame: pd.DataFrame, period: str) -> None:
-    """Five minutes or one hour, and the hit rate at which caching breaks even."""
-    if frame.empty:
-        return say("No priced workload here has a choice of lifetime.")
-    better = frame[frame["cheapest"].notna() & (frame["cheapest"] != frame["asks for"])]
-    advice = "; ".join(f"`{row.workload}` with {row.cheapest}" for row in better.head(5).itertuples())
+def lifetimes(choices: pd.DataFrame, period: str) -> None:
+    """The cost of each lifetime, given the frame of `lifetime_costs` with the `cheapest` choice added."""
+    if choices.empty:
+        return say("No priced workload here has a choice of lifetime that changes its cost.")
     say(
-        f"These would cost less: {advice}." if advice else "Every workload already asks for its cheapest lifetime.",
-        f"The table gives the cost {period} of each choice. Break-even is the share of calls that must find the "
-        "cache for caching to cost less than no cache.",
+        f"The cost {period} with no cache, and with the short or the long lifetime. Break-even is the share of calls "
+        "that must find the cache for caching to cost less than no cache."
     )
-    money = dict.fromkeys(("no cache", "usual lifetime", "longer lifetime"), usd)
-    table(frame, money | dict.fromkeys(("break-even, usual", "break-even, longer"), ".1%"))
+    shown = choices.assign(cheapest=choices["cheapest"].str.removesuffix("_usd").str.replace("_", " "))
+    table(
+        shown.rename(columns=lambda name: name.replace("_break_even_share", " break-even")),
+        dict.fromkeys(("short break-even", "long break-even"), ".1%"),
+    )
 
 
-def assumptions(study: Study) -> None:
-    """What the figures assume, and the prices behind them."""
-    model = study.model
-    kinds = {clock.kind for clock in model.layers.clocks}
+def assumptions(models: Iterable[CostModel]) -> None:
+    """The lifetimes that capkit had to assume, and the prices used."""
+    assumed, prices = {}, {}
+    for model in models:
+        for name, route in model.routes.items():
+            for group, behaviour, rule, rates in zip(
+                model.demand.trace.groups, route.behaviours, route.rules, route.rates, strict=True
+            ):
+                prices[name, shown_model(group.model)] = prices.get((name, shown_model(group.model))) or rates
+                if rule.caches and not (rule.ttl_documented or behaviour.ttl_s):
+                    assumed[shown_model(group.model)] = duration(rule.ttl_s)
     notes = [
-        *model.demand.assumptions,
-        "All routes are priced with the baseline's output, so answers of different lengths do not move the gap.",
-        *cache_assumptions(study.calls),
+        f"No lifetime is documented for {model}; {ttl} is used (`ttl_s` under `[traffic]`)."
+        for model, ttl in assumed.items()
     ]
-    if "conversation" in kinds and model.demand.turns is None:
-        notes.append(
-            "Nothing gives the pauses within conversations, so each turn is taken to come within the lifetime."
-        )
-    named = model.demand.names_prefixes
-    if any(clock.kind == "one-off" and not (named and clock.is_head) for clock in model.layers.clocks):
-        notes.append(
-            "A prefix that the sample shows only once is taken to be used only once; the range allows for reuse."
-        )
-    for name, route in study.priced.items():
-        if route.profile.caches > 1:
-            notes.append(f"Calls through `{name}` are spread at random over {route.profile.caches} upstream caches.")
-        if 0 < (share := study.routes[name]["priced_share"]) < 1:
-            notes.append(f"Only {share:.1%} of the traffic could be priced on `{name}`; the rest is left out.")
-    if study.run.stopped:
-        notes.append("The run is incomplete, so the rows that were answered stand in for the rest of their workload.")
-    say(
-        " ".join(notes),
-        "A range covers both lifetime rules, sampling error, and what the sample or the counts leave open.",
-    )
-    prices(study.calls)
-
-
-def cache_assumptions(by_route: Calls) -> list[str]:
-    """A sentence for each model whose lifetime is capkit's assumption."""
-    rules = {call.model: call.ask.rule for calls in by_route.values() for call in calls if call.ask.size}
-    return [
-        f"No lifetime is documented for {model}; {duration(rule.ttl_s)} is used (`ttl_s` under `[traffic]`)."
-        for model, rule in list(rules.items())[:5]
-        if not rule.documented
+    say(" ".join(notes[:5]), "Prices, in USD per million tokens:")
+    lines = [
+        {"route": route, "model": model, **{name: getattr(rates, name, None) for name in (*RATE_NAMES, "fee_percent")}}
+        | {"source": _source(rates)}
+        for (route, model), rates in prices.items()
     ]
+    table(pd.DataFrame(lines), dict.fromkeys(RATE_NAMES, "g"))
 
 
-def prices(by_route: Calls) -> None:
-    """The prices used, in USD per million tokens."""
-    say("Prices, in USD per million tokens:")
-    table(work.price_table(by_route), dict.fromkeys(RATE_NAMES, "g"))
-
-
-def _period(study: Study) -> str:
-    return money_keys(study)[2].replace("a month", "per month")
-
-
-def _amount(value: float) -> str:
-    """A figure that is already rounded, with no needless zeros beyond the cents."""
-    whole, _, decimals = f"{value + 0.0:,.6f}".rstrip("0").partition(".")
-    return f"{whole}.{decimals:0<2}" if decimals else whole
+def _source(rates: Rates | None) -> str:
+    if rates is None:
+        return "No price is known, or no call was answered. Give a price under `[prices]`."
+    origin = ", ".join(filter(None, [f"{rates.source} {rates.version}".strip(), rates.priced_as, rates.date]))
+    tiers = [
+        f"Above {tier.above_tokens:,} tokens, input costs {tier.input_factor:g} times as much." for tier in rates.tiers
+    ]
+    return " ".join([f"{origin}.", *tiers, *rates.notes])

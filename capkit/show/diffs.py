@@ -9,7 +9,6 @@ from IPython.display import display
 
 from capkit import notebook
 from capkit.diff import drill_down
-from capkit.diff.report import first_pairs
 from capkit.errors import CapkitError
 from capkit.runs import Run
 from capkit.show import page
@@ -25,32 +24,16 @@ _NOTES = {
 }
 
 
-def path_report(run: Run, diffs: pd.DataFrame, verdicts: tuple[str, ...] = ("lost", "changed", "moved")) -> None:
-    """Display each route's lines with these verdicts, streamed and unstreamed calls apart."""
-    for route in run.compared:
-        modes = first_pairs(run, route)
-        if not modes:
-            page.say(f"No row succeeded on both {run.baseline} and {route}, so there is nothing to compare.")
-        for stream, pairs in modes.items():
-            lines = diffs[(diffs["route"] == route) & (diffs["stream"] == stream)]
-            shown = lines[lines["verdict"].isin(verdicts)]
-            subject = f"{route}, {counted(len(pairs), 'streamed pair' if stream else 'unstreamed pair')}"
-            page.say(f"{subject}: {_counts(shown) or 'nothing ' + ' or '.join(verdicts)}.{_left_out(lines, shown)}")
-            page.table(_readable(shown), missing="")
-
-
-def _counts(lines: pd.DataFrame) -> str:
-    """Count lines by verdict, as in "3 paths lost, 1 path changed"."""
-    counts = lines["verdict"].value_counts(sort=False).items()
-    return ", ".join(
-        f"{counted(size, 'path')} {'of noise' if verdict == 'noise' else verdict}" for verdict, size in counts
-    )
-
-
-def _left_out(lines: pd.DataFrame, shown: pd.DataFrame) -> str:
-    """Say what the table leaves out."""
-    rest = _counts(lines.drop(shown.index))
-    return f" Not shown: {rest}." if rest else ""
+def path_report(lines: pd.DataFrame) -> None:
+    """Display lines of the path report for each route, streamed and unstreamed calls apart."""
+    for (route, stream), own in lines.groupby(["route", "stream"], sort=False):
+        counts = ", ".join(
+            f"{counted(size, 'path')} {verdict}" for verdict, size in own["verdict"].value_counts().items()
+        )
+        page.say(f"On `{route}`, {'streamed' if stream else 'unstreamed'}: {counts}.")
+        page.table(_readable(own), missing="")
+    if lines.empty:
+        page.say("Among the rows that both routes answered, no path was lost, changed or moved.")
 
 
 def _readable(lines: pd.DataFrame) -> pd.DataFrame:

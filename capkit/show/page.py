@@ -3,17 +3,19 @@
 import platform
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from html import escape, unescape
 from importlib.metadata import version
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from IPython.display import display
+from IPython.display import DisplayHandle, display
 
 from capkit import notebook
+from capkit.errors import CapkitError
 from capkit.findings import Finding, rank
-from capkit.text import usd
+from capkit.text import counted, usd
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,19 +29,34 @@ _SIMULATED = "Simulated: capkit's sandbox stood in for a route. These figures sa
 
 Format = str | Callable[[Any], str]
 
+# A column's name ends in its unit, which says how to show it.
+_FORMATS: dict[str, Format] = {"_usd": usd, "share": ".1%", "chance": ".1%", "_rate": ".1%", "tokens": ",.0f"}
+_top: list[DisplayHandle] = []  # the place that `start` keeps for the verdict
+
+
+def start(name: str) -> None:
+    """Start a notebook: refuse misspelt parameters, load the styles, and keep a place at the top for the verdict."""
+    notebook.read_parameters(name)
+    display({"text/html": f"<style>{STYLE}</style>"}, raw=True, metadata={"capkit": "style"})
+    waiting = _bundle("<p>The verdict appears here once every cell has run.</p>")
+    _top[:] = filter(None, [display(waiting, raw=True, display_id=True)])
+
 
 def begin(name: str) -> None:
-    """Start a notebook: refuse misspelt parameters, keep failed cells shareable, and load the styles."""
-    notebook.begin(name)
-    display({"text/html": f"<style>{STYLE}</style>"}, raw=True, metadata={"capkit": "style"})
+    """What the notebooks of an earlier release call first."""
+    raise CapkitError(f"This {name}.ipynb is from an earlier release. Run `capkit init --upgrade` in its folder.")
+
+
+def _bundle(markup: str) -> dict[str, str]:
+    """JupyterLab is told not to read dollar signs as maths."""
+    spaced = re.sub(r"</t[dh]>|</b>", "  ", re.sub(r"</(p|li|tr|h3)>|<br>", "\n", re.sub(r">\s*\n\s*<", "><", markup)))
+    plain = unescape(re.sub(r"<[^>]*>", "", spaced)).strip()
+    return {"text/html": f'<div class="capkit tex2jax_ignore mathjax_ignore">{markup}</div>', "text/plain": plain}
 
 
 def html(markup: str) -> None:
-    """Display markup whose text is already escaped. JupyterLab is told not to read dollar signs as maths."""
-    spaced = re.sub(r"</t[dh]>|</b>", "  ", re.sub(r"</(p|li|tr|h3|div)>|<br>", "\n", markup))
-    plain = unescape(re.sub(r"<[^>]*>", "", spaced)).strip()
-    page = f'<div class="capkit tex2jax_ignore mathjax_ignore">{markup}</div>'
-    display({"text/html": page, "text/plain": plain}, raw=True)
+    """Display markup whose text is already escaped."""
+    display(_bundle(markup), raw=True)
 
 
 def _text(value: object) -> str:
@@ -59,18 +76,27 @@ def answer(
     findings: Iterable[Finding],
     next_steps: Sequence[str],
     simulated: bool,
+    origin: str | None = None,
 ) -> None:
-    """The first screen: the verdict, its figures, the three findings that matter most, and what to do next."""
+    """The first screen: the verdict, its figures, the three findings that matter most, and what to do next.
+
+    It is marked up so that it also reads well without styles, which JupyterLab drops from an untrusted notebook.
+    """
     parts = [f'<p class="simulated">{escape(_SIMULATED)}</p>'] if simulated else []
-    parts.append(f'<p class="headline">{_text(headline)}</p>')
-    cards = "".join(f"<div><b>{escape(value)}</b>{escape(name)}</div>" for name, value in figures.items())
-    parts.append(f'<div class="figures">{cards}</div>')
+    parts.append(f'<p class="headline"><strong>{_text(headline)}</strong></p>')
+    cards = "".join(f"<li><b>{escape(value)}</b> {escape(name)}</li>" for name, value in figures.items())
+    parts.append(f'<ul class="figures">{cards}</ul>')
     if top := most_important(findings):
         items = "".join(f"<li>{_tag(f)} <b>{escape(f.route)}:</b> {_text(f.message)}{_cost(f)}</li>" for f in top)
         parts.append(f"<h3>What matters most</h3><ol>{items}</ol>")
     if next_steps:
         parts.append(f"<h3>What to do next</h3><ul>{''.join(f'<li>{_text(step)}</li>' for step in next_steps)}</ul>")
-    html("".join(parts))
+    if origin:
+        parts.append(f'<p class="aside">{_text(origin)}</p>')
+    if _top:
+        _top[0].update(_bundle("".join(parts)), raw=True)
+    else:
+        html("".join(parts))
 
 
 def most_important(findings: Iterable[Finding], count: int = 3) -> list[Finding]:
@@ -92,6 +118,8 @@ def _cost(finding: Finding) -> str:
 
 def findings_table(findings: Iterable[Finding]) -> None:
     """Every finding, ranked, with its count, remedy and example rows."""
+    import pandas as pd
+
     rows = []
     for finding in rank(findings):
         where = [
@@ -101,65 +129,72 @@ def findings_table(findings: Iterable[Finding]) -> None:
             f"Example rows: {', '.join(finding.examples)}." if finding.examples else "",
         ]
         remedy = f"<br><i>{_text(finding.remedy)}</i>" if finding.remedy else ""
-        count = " of ".join(f"{number:,}" for number in (finding.count, finding.of) if number is not None)
-        rows.append(
-            f"<tr><td>{_tag(finding)}</td><td>{escape(finding.route)}</td>"
-            f'<td class="long"><code>{escape(finding.code)}</code><br>{_text(finding.message)}{_cost(finding)}{remedy}'
-            f'<br><span class="aside">{_text(" ".join(filter(None, where)))}</span></td>'
-            f'<td class="number">{count}</td></tr>'
+        text = f"<code>{escape(finding.code)}</code><br>{_text(finding.message)}{_cost(finding)}{remedy}"
+        aside = f'<br><span class="aside">{_text(" ".join(filter(None, where)))}</span>'
+        count = "\N{NO-BREAK SPACE}of\N{NO-BREAK SPACE}".join(
+            f"{n:,}" for n in (finding.count, finding.of) if n is not None
         )
-    if not rows:
-        return say("There are no findings.")
-    _table('<th>severity</th><th>route</th><th>finding</th><th class="number">seen in</th>', rows, len(rows))
+        rows.append((Markup(_tag(finding)), finding.route, Markup(text + aside), count))
+    if rows:
+        table(pd.DataFrame(rows, columns=["severity", "route", "finding", "seen in"], dtype=object))
+    else:
+        say("There are no findings.")
+
+
+class Markup(str):
+    """A cell of a table whose text is already escaped."""
 
 
 def table(frame: "pd.DataFrame", formats: Mapping[str, Format] | None = None, missing: str = "unknown") -> None:
-    """Display a DataFrame. A format is a function or a spec such as ".1%"."""
+    """Display a DataFrame, with its index if that is named. A format is a function or a spec such as ".1%"."""
     if frame.empty:
         return
-    frame = frame.reset_index(drop=not any(frame.index.names))
-    shown = frame.head(MAX_TABLE_ROWS)
-    columns, heads = [], []
-    for position, name in enumerate(shown.columns):
-        column = shown.iloc[:, position]
-        numeric = all(isinstance(value, Real) and not isinstance(value, bool) for value in column.dropna())
-        texts = [
-            missing if absent else _cell(value, (formats or {}).get(name))
-            for value, absent in zip(column, column.isna(), strict=True)
-        ]
-        kinds = ["number" if numeric else "long" if len(text) > _LONG_CELL_CHARS else "" for text in texts]
-        columns.append([f'<td class="{kind}">{_text(text)}</td>' for kind, text in zip(kinds, texts, strict=True)])
-        heads.append(f'<th class="{"number" * numeric}">{escape(str(name).replace("_", " "))}</th>')
-    _table("".join(heads), [f"<tr>{''.join(cells)}</tr>" for cells in zip(*columns, strict=True)], len(frame))
+    shown = frame.head(MAX_TABLE_ROWS).reset_index(drop=not any(frame.index.names))
+    names = [" ".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name) for name in shown.columns]
+    shown = shown.set_axis(range(len(names)), axis="columns")
+    styler = shown.style.hide().set_uuid("")
+    heads = []
+    for at, name in enumerate(names):
+        is_text = not all(isinstance(value, Real) and not isinstance(value, bool) for value in shown[at].dropna())
+        by_unit = next((form for unit, form in _FORMATS.items() if name.endswith(unit) and not is_text), None)
+        form = (formats or {}).get(name, by_unit)
+        styler.format(partial(_cell, form=form, is_text=is_text), subset=[at], na_rep=_cell(missing, None, is_text))
+        heads.append(_cell(name.removesuffix("_usd").replace("_", " "), None, is_text))
+    markup = styler.format_index(heads.__getitem__, axis="columns").to_html(exclude_styles=True)
+    more = f'<p class="aside">The first {MAX_TABLE_ROWS} of {counted(len(frame), "row")}.</p>'
+    html(f'<div class="scroll">{markup}</div>{more * (len(frame) > MAX_TABLE_ROWS)}')
 
 
-def _cell(value: Any, form: Format | None) -> str:
+def _cell(value: Any, form: Format | None, is_text: bool) -> str:
+    """Each cell aligns itself, since JupyterLab would put text on the right."""
+    text = value if isinstance(value, Markup) else _text(_formatted(value, form))
+    kind = "long" if len(text) > _LONG_CELL_CHARS else "text"
+    return (
+        f'<div class="{kind}" style="text-align:left">{text}</div>' if is_text else f'<div class="number">{text}</div>'
+    )
+
+
+def _formatted(value: Any, form: Format | None) -> str:
     if form is not None:
         return form(value) if callable(form) else format(value, form)
     if isinstance(value, bool):
         return "yes" if value else "no"
-    if isinstance(value, Integral | float):
+    if isinstance(value, Real):
         number = float(value)
         return f"{number:,.0f}" if abs(number) >= 100 or number.is_integer() else f"{number:.3g}"
     return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-
-
-def _table(head: str, rows: list[str], total: int) -> None:
-    more = f'<p class="aside">The first {MAX_TABLE_ROWS} of {total:,} rows.</p>' if total > MAX_TABLE_ROWS else ""
-    body = "".join(rows[:MAX_TABLE_ROWS])
-    html(f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>{more}')
 
 
 def provenance(facts: Mapping[str, object]) -> None:
     """Where the figures come from. The software's versions are added."""
     versions = ", ".join(f"{name} {version(name)}" for name in ("capkit", "deepdiff", "pandas", "scipy"))
     facts = {**facts, "Software": f"{versions}, Python {platform.python_version()}"}
-    rows = "".join(
-        f'<tr><th>{escape(name)}</th><td class="long">{_text(value)}</td></tr>'
+    rows = (
+        f"<tr><th>{_cell(name, None, True)}</th><td>{_cell(value, None, True)}</td></tr>"
         for name, value in facts.items()
         if value
     )
-    html(f"<table>{rows}</table>")
+    html(f"<table>{''.join(rows)}</table>")
 
 
 def route_facts(routes: Mapping[str, "RouteInfo"]) -> dict[str, str]:
@@ -187,6 +222,8 @@ def run_facts(run: "Run") -> dict[str, str]:
     facts["Prices"] = "; ".join(sorted(sources)) or "unknown"
     if not plan.recorded:
         spent = "simulated, so nothing was charged" if run.simulated else f"costing at most {usd(run.spent_usd)}"
-        resumed = f", resumed {run.starts - 1} times" if run.starts > 2 else ", resumed once" if run.starts == 2 else ""
-        facts["Calls"] = f"{len(run.calls):,} of {plan.calls:,} planned, {spent}{resumed}"
+        resumed = f", resumed {counted(run.starts - 1, 'time')}" * (run.starts > 1)
+        more = sum(len(stage.calls) for stage in run.follow_ups)
+        follow_ups = f" and {counted(more, 'follow-up call')}" * bool(more)
+        facts["Calls"] = f"{len(run.calls):,} of {plan.calls:,} planned{follow_ups}, {spent}{resumed}"
     return facts

@@ -5,12 +5,11 @@ from html import escape
 
 import pandas as pd
 
-from capkit.groups import grouped
+from capkit.frames import call_stats, calls_frame
 from capkit.probes.analysis import Probed
 from capkit.probes.capabilities import CAPABILITIES
 from capkit.probes.records import WORKING, Cell
 from capkit.show import page
-from capkit.summary import call_stats
 from capkit.text import counted, usd
 
 _GOOD, _PARTLY, _LOST, _UNKNOWN = "#cfe8d5", "#fbe9bd", "#f5c6ae", "#eceef1"
@@ -165,9 +164,8 @@ def sample_costs(probed: Probed) -> None:
     if probed.sample is None:
         return
     frame = pd.DataFrame(probed.sample.study.workloads)
-    calls = grouped(probed.sample.study.run.calls, lambda call: (call.route, call.row.workload))
-    keys = zip(frame["route"], frame["workload"], strict=True)
-    frame["cached_share"] = [call_stats(calls.get(key, []))["cached_share"] for key in keys]
+    shares = call_stats(calls_frame(probed.sample.study.run), ["route", "workload"])["cached_share"]
+    frame = frame.join(shares, on=["route", "workload"])
     monthly = frame["monthly_usd"].notna().any()
     money = {"monthly_usd": "a month", "monthly_gap_usd": "extra a month"} if monthly else {}
     money = {"usd_per_1000_calls": "per 1,000 calls"} | money

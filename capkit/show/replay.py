@@ -1,87 +1,75 @@
 """The replay notebook's own sentences and tables."""
 
-from collections import Counter
-
 import pandas as pd
 
+from capkit.findings import CODES
+from capkit.frames import call_stats
 from capkit.investigation import Investigation
-from capkit.show import page
-from capkit.show.costs import gap_sentence, money_keys
-from capkit.summary import route_stats
+from capkit.notebook import rerun_advice
+from capkit.show import costs, page
 from capkit.text import counted, listed, percent, usd
 
-_LOSSES = {
-    "cache_not_delivered": "the prompt cache",
-    "cache_never_read": "the prompt cache",
-    "cache_partial": "part of the prompt cache",
-    "cache_ttl_downgraded": "the cache's lifetime",
-    "signature_lost": "signed reasoning",
-    "stop_reason_collapsed": "the reason an answer ended",
-    "stream_buffered": "prompt streaming",
-    "stream_truncated": "the ends of streams",
-    "field_lost": "fields of the answer",
-    "type_changed": "the types of fields",
-    "usage_inconsistent": "correct token counts",
-    "prompt_inflated": "money on extra input",
-    "model_changed": "the model asked for",
-    "response_cached": "fresh answers",
-    "errors_higher": "calls to errors",
-}
 _NAMED_LOSSES = 3
 _MOST_ROUTES_WITH_DETAIL = 2
 
 
-def answer(found: Investigation) -> None:
-    """The verdict on each route, its cost, and what to do next."""
+def verdict(found: Investigation) -> None:
+    """The first screen: what each route loses, what that costs, and what to do next."""
     run = found.run
-    routes = run.compared
-    sentences = [_verdict(found, route) for route in routes] or [f"Only {run.baseline} has responses to read."]
+    sentences = [_verdict(found, route) for route in run.compared] or [f"Only {run.baseline} has responses to read."]
     if run.stopped:
         sentences.append(f"The spending cap stopped the run after {len(run.calls):,} of {run.plan.calls:,} calls.")
-    page.answer(" ".join(sentences), _figures(found), found.findings, _next_steps(found), run.simulated)
+    page.answer(" ".join(sentences), _figures(found), found.findings, _next_steps(found), run.simulated, run.origin)
 
 
 def _verdict(found: Investigation, route: str) -> str:
-    pairs = sum(not call.repeat for _, call in found.run.pairs(route))
+    pairs = sum(line["pairs"] for line in found.study.workloads if line["route"] == route)
     if not pairs:
         return f"No request succeeded on both {found.run.baseline} and {route}, so nothing is known of {route}."
     own = [finding for finding in found.findings if finding.route == route]
-    lost = list(dict.fromkeys(_LOSSES.get(f.code, f.code.replace("_", " ")) for f in own if f.severity == "loss"))
+    lost = list(dict.fromkeys(CODES[finding.code].loses for finding in own if finding.severity == "loss"))
     if len(lost) > _NAMED_LOSSES:
-        lost[_NAMED_LOSSES - 1 :] = [counted(len(lost) - _NAMED_LOSSES + 1, "other thing")]
+        lost[_NAMED_LOSSES - 1 :] = [f"has {len(lost) - _NAMED_LOSSES + 1} other losses"]
     if lost:
-        verdict = f"Route {route} loses {listed(lost)}."
+        verdict = f"Route {route} {listed(lost)}."
     else:
         reviews = sum(finding.severity == "review" for finding in own)
         verdict = f"Route {route} showed no loss on {counted(pairs, 'request')}"
         verdict += f", with {counted(reviews, 'point')} to review." if reviews else "."
-    return f"{verdict} {gap_sentence(found.study, route, brief=True)}"
+    gap = found.gaps.at[route, "gap_usd"]
+    return (
+        f"{verdict} {'What it costs is unknown' if pd.isna(gap) else f'It {_costs(found, gap, found.run.baseline)}'}."
+    )
+
+
+def _costs(found: Investigation, gap: float, other: str) -> str:
+    if usd(abs(gap)) == usd(0):
+        return f"costs the same as {other}"
+    return f"costs {usd(abs(gap))} {found.study.model.period} {'more' if gap > 0 else 'less'} than {other}"
 
 
 def _figures(found: Investigation) -> dict[str, str]:
-    run, stats = found.run, route_stats(found.run)
-    cost, gap, unit = money_keys(found.study)
+    run, gaps, period = found.run, found.gaps, found.study.model.period
     figures = {}
-    for route, money in found.study.routes.items():
-        if route != run.baseline:
-            figures[f"gap {unit}, {route}"] = _amount(money[gap], money[f"{gap}_range"])
-        if len(run.routes) <= _MOST_ROUTES_WITH_DETAIL or route == run.baseline:
-            figures[f"{unit} on {route}"] = _amount(money[cost], money[f"{cost}_range"])
-    figures = dict(sorted(figures.items(), key=lambda figure: not figure[0].startswith("gap ")))
+    for route in run.compared:
+        _, gap, low, high = gaps.loc[route]
+        is_ranged = pd.isna(gap) and pd.notna(low)
+        figures[f"gap {period}, {route}"] = f"{usd(low)} to {usd(high).removeprefix('USD ')}" if is_ranged else usd(gap)
+    detailed = list(run.routes) if len(run.routes) <= _MOST_ROUTES_WITH_DETAIL else [run.baseline]
+    figures |= {f"{period} on {route}": usd(gaps.at[route, "cost_usd"]) for route in detailed}
     if len(run.routes) == _MOST_ROUTES_WITH_DETAIL:
-        shares = [route["cached_share"] for route in stats.values()]
-        figures[f"of input cached, {' → '.join(stats)}"] = " → ".join(percent(share, 0) for share in shares)
+        shares = call_stats(found.calls, ["route"])["cached_share"].reindex(detailed)
+        figures[f"of the replay's input cached, {' → '.join(detailed)}"] = " → ".join(
+            percent(share, 0) for share in shares
+        )
     return figures
-
-
-def _amount(amount: float | None, span: list[float] | None) -> str:
-    return f"{usd(span[0])} to {usd(span[1]).removeprefix('USD ')}" if amount is None and span else usd(amount)
 
 
 def _next_steps(found: Investigation) -> list[str]:
     run, steps = found.run, []
+    again = rerun_advice("replay", run.path) if run.path else "run it again"
     if run.stopped:
-        steps.append("Raise `max_usd` under `[replay]`, and run again with the same `run_dir` to finish.")
+        steps.append(f"To finish, raise `max_usd` under `[replay]`, then {again}.")
     steps += dict.fromkeys(finding.remedy for finding in page.most_important(found.findings, 2) if finding.remedy)
     for route in run.compared:
         losses = [finding for finding in found.findings if finding.route == route and finding.severity == "loss"]
@@ -89,27 +77,54 @@ def _next_steps(found: Investigation) -> list[str]:
         measured = [line["workload"] for line in found.study.workloads if line["route"] == route and line["pairs"]]
         if (clear := [name for name in measured if name not in harmed]) and losses and all(f.workloads for f in losses):
             steps.append(f"Consider moving only what showed no loss on {route}: {', '.join(clear[:8])}.")
-    if found.study.model.demand.calls_per_day is None:
-        steps.append(
-            "Put `calls_per_day` under `[traffic]` for monthly figures. The same `run_dir` sends nothing again."
-        )
+    if found.calls_per_day is None:
+        steps.append(f"For monthly figures, put `calls_per_day` under `[traffic]`, then {again}. That sends nothing.")
     steps.append("Run `eval.ipynb` with this run as `replay_run`: it checks the answers, and ends in the decision.")
     return steps
 
 
-def usage(found: Investigation) -> None:
-    """Calls, tokens and latency by route and workload, and why calls failed."""
-    names = {
-        "ttft_p50_s": "first token, s",
-        "total_p50_s": "whole call, s",
-        "input_tokens": "mean input tokens",
-        "output_tokens": "mean output tokens",
-    }
-    formats = {"cached_share": ".1%"} | {name: ".3f" if name.endswith(", s") else ",.0f" for name in names.values()}
-    page.table(found.usage.rename(columns=names), formats)
-    errors = Counter((call.route, call.error) for call in found.run.calls if call.error)
-    failed = "; ".join(f"{route}, `{error}` {count:,}" for (route, error), count in errors.most_common())
-    page.say(f"Failed calls count as neither differences nor savings: {failed}." if failed else "No call failed.")
+def gaps(found: Investigation) -> None:
+    """Each route's gap with its range and its parts, and what the figures rest on."""
+    model = found.study.model
+    page.say(*(_gap_sentence(found, route) for route in found.run.compared))
+    parts = found.study.parts.dropna()
+    if parts.select_dtypes("number").abs().ge(0.005).any(axis=None):
+        page.say(f"The gap's parts, {model.period}:")
+        page.table(parts.drop(columns=["model"] * (parts["model"].nunique() == 1)))
+    if bill := model.logged_bill:
+        served = f" That route did not cache as asked: {'; '.join(bill.departures)}." * bool(bill.departures)
+        page.say(
+            f"As a check, the model puts the logged calls at {usd(bill.modelled_usd)} on the route that served them. "
+            f"Their counters come to {usd(bill.billed_usd)}, so it is {abs(bill.error):.1%} off.{served}"
+        )
+    for route in found.run.compared:
+        figures = found.study.routes[route]
+        if (fixed := figures["monthly_gap_usd_fixed_lifetime"]) and usd(fixed) != usd(figures["monthly_gap_usd"]):
+            page.say(
+                f"For reference: if a read did not restart an entry's lifetime, the gap on `{route}` would be {usd(fixed)}."
+            )
+
+
+def _gap_sentence(found: Investigation, route: str) -> str:
+    """What a route costs beyond the baseline, with its range, or why that is unknown."""
+    model, (_, gap, low, high) = found.study.model, found.gaps.loc[route]
+    if pd.isna(low):
+        share = found.study.routes[route]["priced_share"]
+        return (
+            f"The cost of `{route}` is unknown: only {share:.0%} of the traffic has prices and counts on both routes."
+        )
+    between = f"{usd(low)} to {usd(high)}" + ", where a minus is a saving" * ("-" in usd(low))
+    if pd.notna(gap):
+        return f"`{route}` {_costs(found, gap, 'the baseline')}{f' (range {between})' * (usd(low) != usd(high))}."
+    if any(doubt.about == "counters" for name in (route, found.run.baseline) for doubt in model.doubts[name]):
+        return (
+            f"The cost of `{route}` is unknown, because nothing shows what was cached. From fully cached to uncached, "
+            f"the gap {model.period} is {between}."
+        )
+    return (
+        f"Whether `{route}` costs more or less depends on how often production reuses these prompts, which the sample "
+        f"does not show: the gap {model.period} is {between}. A sample that `capkit sample` drew from a log settles it."
+    )
 
 
 def capkits_doing(found: Investigation) -> None:
@@ -120,15 +135,33 @@ def capkits_doing(found: Investigation) -> None:
     for route, fields in run.not_carried.items():
         lines += [(route, f"Not carried into its API: `{field}`", rows) for field, rows in fields.items()]
     tagged = sum(call.tagged for call in run.calls)
+    tags = f"{tagged:,} of {counted(len(run.calls), 'call')} had a tag that keeps each route's cache apart."
+    tags += " The rest went untagged, so one route may have warmed the cache for another." * (tagged < len(run.calls))
     page.say(
-        "The responses were recorded, so capkit sent nothing."
-        if run.plan.recorded
-        else f"{tagged:,} of {counted(len(run.calls), 'call')} had a tag that keeps each route's cache apart."
-        + (
-            " The rest went untagged, so one route may have warmed the cache for another."
-            if tagged < len(run.calls)
-            else ""
-        ),
+        run.origin if run.plan.recorded else tags,
         None if lines else "No row was skipped, and no field was dropped or added.",
     )
     page.table(pd.DataFrame(lines, columns=["route", "what capkit did", "rows"]))
+
+
+def provenance(found: Investigation) -> None:
+    """The run, what its costs assume, and the prices behind them."""
+    model = found.study.model
+    page.provenance(page.run_facts(found.run))
+    notes = [*model.demand.notes, "All routes are priced with the same output, so longer answers do not move the gap."]
+    if not model.demand.is_played:
+        notes.append(
+            "Reuse is assumed: a prefix that several conversations share recurs in proportion, and one that a single "
+            "conversation has is not reused outside it. The range allows for more."
+        )
+    if not (model.demand.is_played or model.demand.turns) and model.demand.trace.calls["earlier"].any():
+        notes.append(
+            "Nothing gives the pauses within conversations, so each turn is taken to come within the lifetime."
+        )
+    for name, figures in found.study.routes.items():
+        if 0 < (share := figures["priced_share"]) < 1:
+            notes.append(f"Only {share:.1%} of the traffic could be priced on `{name}`; the rest is left out.")
+    page.say(
+        " ".join(notes), "A range spans the behaviours that still fit, and what the log or the sample leaves open."
+    )
+    costs.assumptions([model])

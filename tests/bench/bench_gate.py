@@ -11,7 +11,7 @@ from pathlib import Path
 from timing import Result, best_s
 
 from capkit.contracts import Source, check
-from capkit.examples import example
+from capkit.notebook import example
 
 LOGGED_CALLS = 2000
 

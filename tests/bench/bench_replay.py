@@ -16,7 +16,7 @@ from timed_server import LATENCY_S, WORDS, timed_server
 from timing import Result, best_s, run_measured
 
 from capkit import load_config, read_sample, send
-from capkit.examples import STARTER
+from capkit.notebook import STARTER
 
 CONCURRENCY = 32
 PREFIX_BYTES = 120_000

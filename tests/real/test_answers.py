@@ -3,7 +3,7 @@
 from capkit import investigate
 from capkit.checks import response_findings
 from capkit.config import Config, Route
-from capkit.examples import example
+from capkit.notebook import example
 from capkit.sandbox import serve_provider
 
 

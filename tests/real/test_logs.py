@@ -8,8 +8,8 @@ import urllib.request
 
 import pytest
 
-from capkit.examples import example
 from capkit.logs import entry, read_logs
+from capkit.notebook import example
 from capkit.sample import read_sample
 from capkit.sandbox import serve_provider
 

@@ -10,7 +10,7 @@ from capkit import run_probes
 from capkit.config import Config, Replay, Route
 from capkit.config.costs import Traffic
 from capkit.config.probes import Probe
-from capkit.examples import example
+from capkit.notebook import example
 
 LITELLM_TRANSLATED = {"strict_tools", "beta_headers", "pause", "context_exceeded"}
 PORTKEY_MESSAGES = {"cache_top_level", "reasoning_effort", "structured_output"}

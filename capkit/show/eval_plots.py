@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from capkit.evals.evaluation import Evaluation
-from capkit.plots.style import COLOURS, GREY, figure, label, title
+from capkit.show.plots import COLOURS, GREY, figure, label, title
 
 MAX_WORKLOADS = 15
 MAX_ROUTES = 12

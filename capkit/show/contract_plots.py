@@ -6,7 +6,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from capkit.contracts import Check
 from capkit.contracts.record import Record
 from capkit.contracts.threshold import cold_start_ratio
-from capkit.plots.style import COLOURS, GREY, figure, title
+from capkit.show.plots import COLOURS, GREY, figure, title
 
 
 def plot_ratios(check: Check, runs: list[Record]) -> Figure:

@@ -1,1 +1,0 @@
-"""Plots. They draw what other modules estimated, and estimate nothing."""
