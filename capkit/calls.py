@@ -6,7 +6,7 @@ import orjson
 from msgspec import Raw, Struct, field, json
 
 from capkit.apis.answers import read_answer
-from capkit.apis.gateways import served_model
+from capkit.apis.http import served_model
 from capkit.apis.prompt import Request
 from capkit.apis.requests import model_of, request_api
 from capkit.apis.usage import Usage

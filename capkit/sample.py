@@ -12,8 +12,9 @@ from msgspec import Raw, Struct, json
 from msgspec.structs import replace
 from xxhash import xxh3_128_intdigest
 
+from capkit.apis import APIS
 from capkit.apis.http import is_sendable, replayable_headers
-from capkit.apis.requests import APIS, certain_api, is_request, request_api
+from capkit.apis.requests import certain_api, is_request, request_api
 from capkit.calls import DEFAULT_WORKLOAD, Row
 from capkit.errors import CapkitError, suggest
 from capkit.files import MAX_NESTING, StrPath, file_sha256, json_rows, parse_time, too_deep

@@ -6,11 +6,11 @@ from simulated.days import START_S
 from simulated.requests import request
 
 from capkit.apis.usage import read_usage
+from capkit.calls import Row
 from capkit.config import Config
 from capkit.config.costs import Traffic
 from capkit.prices import freeze_prices
 from capkit.runs import Call, Plan, RouteInfo, Run
-from capkit.sample import Row
 
 MODEL = provider.CLAUDE
 PRICES = provider.PRICES[MODEL]

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from aiohttp import web
 from json_lines import write_lines
 
+from capkit.calls import Row
 from capkit.config import Config, Replay, Route
-from capkit.sample import Row
 
 MODEL = "claude-sonnet-4-6"
 PREFIX = "Follow the house rules when you answer. " * 200

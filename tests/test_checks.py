@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from capkit import CapkitError
 from capkit.apis.usage import read_usage
+from capkit.calls import Row
 from capkit.checks import response_cache_findings, response_findings
 from capkit.diff import diff_run, drill_down
 from capkit.runs import Call, Plan, RouteInfo, Run
-from capkit.sample import Row
 from capkit.show import diffs as show_diffs
 
 REQUEST = {"model": MODEL, "max_tokens": 1000, "messages": [{"role": "user", "content": "Hi"}]}

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from capkit.apis.answers import Answer, ToolCall
+from capkit.apis.answers import Answer
+from capkit.apis.api import ToolCall
 from capkit.cli import main
 from capkit.config import load_config
 from capkit.errors import CapkitError

@@ -1,6 +1,7 @@
 import pytest
 
-from capkit.apis.answers import Answer, ToolCall
+from capkit.apis.answers import Answer
+from capkit.apis.api import ToolCall
 from capkit.evals.graders import GRADERS
 
 

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from scripted import PREFIX, request_body
 
 from capkit import CapkitError, files, load_config, read_sample
+from capkit.apis import LIVE_APIS
+from capkit.apis.edits import route_tag, with_tag, without_tag
 from capkit.apis.prompt import prompt_blocks
-from capkit.apis.requests import LIVE_APIS, certain_api
-from capkit.apis.tags import route_tag, with_tag, without_tag
+from capkit.apis.requests import certain_api
 from capkit.files import parse_time
 from capkit.sample import parse_row
 

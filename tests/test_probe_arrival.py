@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from capkit.apis import api_of_url
 from capkit.apis.asked import essentials, read_request
 from capkit.apis.compose import MARKED, request, text, turn
-from capkit.apis.requests import api_of_url
 from capkit.probes.arrival import CHECKS
 from capkit.probes.judge_cache import _chance
 from capkit.probes.schemas import same_schema

@@ -10,10 +10,10 @@ from scripted import events, message, request_body
 
 from capkit import CapkitError, load_run, read_sample, read_usage, send
 from capkit.apis.answers import read_answer
+from capkit.calls import Row
 from capkit.config import Config
 from capkit.runs import load, recorded_run
 from capkit.runs.folder import rows_sha256
-from capkit.sample import Row
 
 
 def delta(index, **fields):

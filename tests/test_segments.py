@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from capkit.apis.gateways import gateway_retries
+from capkit.apis.edits import route_tag, with_tag
+from capkit.apis.http import gateway_retries
 from capkit.apis.segments import BUILT_IN, parse_path
-from capkit.apis.tags import route_tag, with_tag
 from capkit.apis.translate import translate
 from capkit.apis.usage import Usage
 from capkit.contracts.calls import WorkflowCall

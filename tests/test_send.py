@@ -15,10 +15,10 @@ from msgspec.structs import replace
 from scripted import MODEL, PREFIX, config_for, events, message, question, request_body, rows, serve, streamed
 
 from capkit import CapkitError, load_run, send
-from capkit.apis.tags import without_tag
+from capkit.apis.edits import without_tag
+from capkit.calls import Row
 from capkit.config import Config, Route
 from capkit.config.routes import FromEnv
-from capkit.sample import Row
 
 
 async def slow(request, seen):

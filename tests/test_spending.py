@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from scripted import PREFIX, config_for, message, request_body, rows, serve
 
 from capkit import CapkitError, load_config, send
+from capkit.calls import Row
 from capkit.frames import calls_frame
 from capkit.runs import recorded_run
-from capkit.sample import Row
 from capkit.summary import route_stats
 
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from capkit import CapkitError, assemble_stream
-from capkit.apis.answers import is_error, read_answer, response_api
+from capkit.apis import response_api
+from capkit.apis.answers import is_error, read_answer
 from capkit.apis.streams import read_stream
 
 START = {"type": "message_start", "message": {"type": "message", "usage": {"input_tokens": 9, "output_tokens": 1}}}

@@ -3,13 +3,13 @@ import csv
 import numpy as np
 import pytest
 from capkit.cache.prefixes import PrefixCache
-from capkit.cost.arrivals import Arrivals, days_covered, read_arrivals
-from capkit.cost.expected import daily_writes, expected_writes
 from hypothesis import given
 from hypothesis import strategies as st
 from json_lines import read_lines
 
 from capkit import CapkitError, cache_writes
+from capkit.cache.arrivals import Arrivals, days_covered, read_arrivals
+from capkit.cache.expected import daily_writes, expected_writes
 from capkit.config.costs import Traffic
 
 

@@ -1,1 +1,25 @@
-"""The only place that knows the field names of provider APIs."""
+"""The only place that knows the field names of provider APIs. A new API is a module, and a line in this table."""
+
+import re
+from typing import Any
+
+from capkit.apis import chat, converse, gemini, messages, responses
+
+# A body with the signs of two APIs is taken for the first: gateways leave a provider's own fields in their answers.
+APIS = {api.name: api for api in (chat.API, gemini.API, responses.API, converse.API, messages.API)}
+LIVE_APIS = {name: api.sending for name, api in APIS.items() if api.sending}
+
+
+def response_api(body: Any) -> str | None:
+    """Name the API whose shape a response body has."""
+    if isinstance(body, dict):
+        for api in APIS.values():
+            if api.is_answer(body):
+                return api.name
+    return None
+
+
+def api_of_url(url: str) -> str | None:
+    """The API that a URL or URL path serves, if it is a known one."""
+    path = url.partition("?")[0].rstrip("/").lower()
+    return next((api.name for api in APIS.values() if re.search(api.url_pattern, path)), None)

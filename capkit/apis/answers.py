@@ -1,4 +1,4 @@
-"""Read what a response says, in any of the five APIs. Nothing here raises on an odd body."""
+"""Read what a response says, in any API. Nothing here raises on an odd body."""
 
 import re
 from functools import lru_cache
@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from capkit.apis.names import SEALED_TYPES, SIGNED_ID
-from capkit.apis.values import as_dict, as_text, dicts, first_dict, parsed, words
+from capkit.apis import APIS, response_api
+from capkit.apis.api import SEALED_TYPES, SIGNED_ID, ToolCall
+from capkit.apis.values import as_dict, as_text, dicts, parsed, words
 
 ENDINGS = {
     spelling: ending
@@ -24,7 +25,6 @@ ENDINGS = {
     }.items()
     for spelling in spellings.split()
 }
-SAY_TOOL_CALL = ("messages", "chat", "converse")  # the APIs that have a stop reason for a tool call
 SIGNATURE_KEY = re.compile(r"[sS]ignatures?$|^redactedContent$|^reasoning_opaque$")
 JSON_STARTS = ('{"', "[{", '["', "{\n", "[\n", '{ "')
 _CITATION_KEYS = words("citation citations annotations groundingChunks citationSources")
@@ -39,14 +39,6 @@ _NOT_EXTRA = words(
     "id type role object created model content choices output candidates usage usageMetadata reasoning text"
 )
 _MAX_DEPTH = 12
-
-
-class ToolCall(msgspec.Struct, frozen=True):
-    """A call for the client to run. `arguments` is parsed JSON, or the raw string where that is not valid JSON."""
-
-    id: str | None
-    name: str | None
-    arguments: Any
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -67,23 +59,6 @@ class Answer(msgspec.Struct, frozen=True):
     has_reasoning: bool = False
     shows_reasoning: bool = False  # as text, and not only as a signature
     has_citations: bool = False
-
-
-def response_api(body: Any) -> str | None:
-    """Name the API whose shape the body has."""
-    if not isinstance(body, dict):
-        return None
-    if "choices" in body:
-        return "chat"
-    if "candidates" in body or "usageMetadata" in body or "promptFeedback" in body:
-        return "gemini"
-    if isinstance(body.get("output"), list) or body.get("object") == "response":
-        return "responses"
-    if "stopReason" in body or "message" in as_dict(body.get("output")):
-        return "converse"
-    if body.get("type") == "message" or isinstance(body.get("content"), list) or "stop_reason" in body:
-        return "messages"
-    return None
 
 
 def is_error(body: Any) -> bool:
@@ -116,7 +91,7 @@ def read_answer(body: Any) -> Answer:
     api = response_api(body)
     if api is None:
         return Answer()
-    region, texts, calls, reason = _READERS[api](body)
+    region, texts, calls, reason = APIS[api].read_answer(body)
     found: dict[str, Any] = {"signatures": {}}
     _search([region, {key: body[key] for key in body if key not in _NOT_EXTRA}], found, 0)
     for call in calls:
@@ -178,83 +153,3 @@ def _search(node: Any, found: dict[str, Any], depth: int) -> None:
 def _is_thought(block: dict[str, Any]) -> bool:
     """Say whether a block's text is reasoning."""
     return bool(block.get("thought")) or str(block.get("type")).startswith(("reasoning", "summary"))
-
-
-_Read = tuple[Any, list[Any], list[ToolCall], Any]  # where the answer is, its texts, its calls, its stop reason
-
-
-def _call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
-    """Make a ToolCall; a tool without parameters may get an empty string for its arguments."""
-    return ToolCall(as_text(call_id), as_text(name), {} if arguments in (None, "") else parsed(arguments))
-
-
-def _texts(content: Any) -> list[Any]:
-    """Return the texts of content that is a string or a list of parts."""
-    if isinstance(content, str):
-        return [content]
-    return [part.get("text") for part in dicts(content) if part.get("type") in ("text", "output_text", None)]
-
-
-def _read_messages(body: dict[str, Any]) -> _Read:
-    """Read an Anthropic message."""
-    content = body.get("content")
-    calls = [_call(b.get("id"), b.get("name"), b.get("input")) for b in dicts(content) if b.get("type") == "tool_use"]
-    return content, _texts(content), calls, body.get("stop_reason")
-
-
-def _read_chat(body: dict[str, Any]) -> _Read:
-    """Read a chat completion."""
-    choice = first_dict(body["choices"])
-    message = as_dict(choice.get("message"))
-    calls = []
-    for call in dicts(message.get("tool_calls")):
-        function = as_dict(call.get("function") or call.get("custom"))
-        calls.append(_call(call.get("id"), function.get("name"), function.get("arguments", function.get("input"))))
-    if not calls and (legacy := as_dict(message.get("function_call"))).get("name"):
-        calls.append(_call(None, legacy["name"], legacy.get("arguments")))
-    reason = choice.get("finish_reason")
-    return (choice, _texts(message.get("content")), calls, "refusal" if message.get("refusal") else reason)
-
-
-def _read_responses(body: dict[str, Any]) -> _Read:
-    """Read a Responses object."""
-    texts, calls = [], []
-    reason = as_dict(body.get("incomplete_details")).get("reason") or body.get("status")
-    for item in dicts(body.get("output")):
-        if item.get("type") in ("message", None):
-            texts += _texts(item.get("content"))
-            if any(part.get("refusal") for part in dicts(item.get("content"))):
-                reason = "refusal"
-        elif item.get("type") in ("function_call", "custom_tool_call"):
-            calls.append(_call(item.get("call_id"), item.get("name"), item.get("arguments", item.get("input"))))
-    return body.get("output"), texts, calls, reason
-
-
-def _read_gemini(body: dict[str, Any]) -> _Read:
-    """Read a Gemini response."""
-    candidate = first_dict(body.get("candidates"))
-    parts = dicts(as_dict(candidate.get("content")).get("parts"))
-    used = dicts([part.get("functionCall") for part in parts])
-    calls = [_call(call.get("id"), call.get("name"), call.get("args")) for call in used]
-    reason = candidate.get("finishReason") or as_dict(body.get("promptFeedback")).get("blockReason")
-    return (candidate, [part.get("text") for part in parts if not part.get("thought")], calls, reason)
-
-
-def _read_converse(body: dict[str, Any]) -> _Read:
-    """Read a Bedrock Converse response."""
-    blocks = dicts(as_dict(as_dict(body.get("output")).get("message")).get("content"))
-    texts = []
-    for block in blocks:
-        texts += [block.get("text"), *_texts(as_dict(block.get("citationsContent")).get("content"))]
-    used = [use for use in dicts([block.get("toolUse") for block in blocks]) if use.get("type") != "server_tool_use"]
-    calls = [_call(use.get("toolUseId"), use.get("name"), use.get("input")) for use in used]
-    return blocks, texts, calls, body.get("stopReason")
-
-
-_READERS = {
-    "messages": _read_messages,
-    "chat": _read_chat,
-    "responses": _read_responses,
-    "gemini": _read_gemini,
-    "converse": _read_converse,
-}

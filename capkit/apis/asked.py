@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from capkit.apis import LIVE_APIS
 from capkit.apis.answers import read_answer
+from capkit.apis.api import DOCUMENT_TYPES, IMAGE_TYPES
 from capkit.apis.http import MASK, is_credential, replayable_headers
-from capkit.apis.names import DOCUMENT_TYPES, IMAGE_TYPES
 from capkit.apis.prompt import Block, Request
-from capkit.apis.requests import Body, model_of, output_limit
-from capkit.apis.values import as_dict, as_text, dicts, parsed
+from capkit.apis.requests import model_of, output_limit
+from capkit.apis.values import Body, as_dict, as_text, dicts, parsed
 
 _RESULTS = ("tool_result", "function_call_output")
 _MEDIA = dict.fromkeys(IMAGE_TYPES, "image") | dict.fromkeys(DOCUMENT_TYPES, "document")
@@ -119,7 +120,7 @@ def read_request(api: str, body: Body, headers: Mapping[str, str] | None = None)
 
 def essentials(body: Body, api: str) -> Body:
     """A copy without what a gateway may leave out on the way to `api`: defaults, and another API's switches."""
-    foreign = {"chat": (), "responses": ("stream_options",)}.get(api, ("stream_options", "store", "prompt_cache_key"))
+    foreign = LIVE_APIS[api].foreign_keys
     kept = {name: value for name, value in _set_fields(body).items() if name not in (*foreign, "anthropic_beta")}
     if kept.get("tool_choice") == {"type": "auto"}:
         del kept["tool_choice"]

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from capkit.apis import LIVE_APIS
+from capkit.apis.edits import with_model, with_output_limit, with_streaming
 from capkit.apis.models import model_facts
-from capkit.apis.names import THINKING_TYPES
-from capkit.apis.requests import Body, output_limit, with_model, with_output_limit, with_streaming
+from capkit.apis.requests import output_limit
 from capkit.apis.translate import translate
-from capkit.apis.values import as_dict, dicts
+from capkit.apis.values import Body, words
 
 MARKED: Body = {"cache_control": {"type": "ephemeral"}}
 MARKED_1H: Body = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
@@ -22,10 +23,14 @@ FEATURE_HEADERS = {"anthropic-beta": "context-management-2025-06-27"}
 # With a flag that no gateway can know yet. A real provider would refuse it.
 BETA_HEADERS = {name: f"{flag},capkit-future-2099-01-01" for name, flag in FEATURE_HEADERS.items()}
 LONG_LIMIT = 8192  # output tokens that every current model allows
-USUAL_MODELS = {"messages": "claude-sonnet-4-6", "chat": "gpt-5.4", "responses": "gpt-5.4"}
 
-_THINKING = (*THINKING_TYPES, "reasoning")
 _CALL_ID = "toolu_01CapkitProbe"
+
+_SETTINGS = words(
+    "model system max_tokens max_completion_tokens temperature top_p seed stop stop_sequences stream "
+    "tools tool_choice thinking reasoning_effort response_format output_config"
+)
+_OUTPUT_LIMIT = 1024
 
 
 def request(*turns: Body, system: Sequence[Body] = (), tools: Sequence[Body] = (), limit: int | None = 64) -> Body:
@@ -99,7 +104,7 @@ def stop_at(sequence: str) -> Body:
 
 def spelt_for(api: str, model: str, body: Body, stream: bool, thinking_field: str) -> Body:
     """A composed request as a client of that API and model would write it. What it cannot say is left out."""
-    limit = output_limit(body) or (LONG_LIMIT if api == "messages" else None)  # Messages demands one
+    limit = output_limit(body) or (LONG_LIMIT if LIVE_APIS[api].needs_limit else None)
     body = with_model(body, model)
     if api != "messages" and model_facts(model).automatic:
         body = _without(body, (*MARKED, "thinking"))  # such a model's own API refuses both
@@ -117,28 +122,13 @@ def _without(value: Any, names: Sequence[str]) -> Any:
     return [_without(item, names) for item in value] if isinstance(value, list) else value
 
 
-def handed_back(api: str, sent: Body, answer: Body, results: dict[str, str], *, reasoning: bool = True) -> Body:
-    """The next turn of a client that returns the whole answer, with `results` by tool-call id, or else a word."""
-    going_on = [] if results else [{"role": "user", "content": "Go on."}]
-    if api == "messages":
-        blocks = [block for block in dicts(answer.get("content")) if reasoning or block.get("type") not in _THINKING]
-        replies = [tool_result(words) | {"tool_use_id": call} for call, words in results.items()]
-        turns = going_on or [turn("user", *replies)]
-        return sent | {"messages": [*sent["messages"], turn("assistant", *blocks), *turns]}
-    if api == "chat":
-        message = as_dict(next(iter(dicts(answer.get("choices"))), {}).get("message")) | {"role": "assistant"}
-        message["content_blocks"] = [_whole_block(block) for block in dicts(message.get("content_blocks"))]
-        kept = {k: v for k, v in message.items() if v and (reasoning or k in ("role", "content", "tool_calls"))}
-        replies = [{"role": "tool", "tool_call_id": call, "content": words} for call, words in results.items()]
-        return sent | {"messages": [*sent["messages"], {"content": None} | kept, *replies, *going_on]}
-    items = [item for item in dicts(answer.get("output")) if reasoning or item.get("type") not in _THINKING]
-    replies = [{"type": "function_call_output", "call_id": call, "output": words} for call, words in results.items()]
-    return sent | {"input": [*sent["input"], *items, *replies, *going_on]}
+def is_responses_body(fields: Body) -> bool:
+    """Whether fields with a text `input` are a Responses request, rather than a question and its settings."""
+    return fields.keys() >= {"model", "input"} and not fields.keys() & {"system", "max_tokens"}
 
 
-def _whole_block(block: Body) -> Body:
-    """Portkey streams the provider's blocks as deltas with no type, which a client tells by their fields."""
-    if not (delta := as_dict(block.get("delta"))):
-        return block
-    kind = "redacted_thinking" if "data" in delta else "thinking" if "signature" in delta else "text"
-    return {"type": kind} | delta
+def prompt_request(prompt: str, fields: Body) -> Body:
+    """A request that asks one question, with those of `fields` that are settings."""
+    settings = {key: value for key, value in fields.items() if key in _SETTINGS}
+    required = {"max_tokens": _OUTPUT_LIMIT} if "system" in settings else {}  # only Messages has `system`
+    return required | settings | {"messages": [{"role": "user", "content": prompt}]}

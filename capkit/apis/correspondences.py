@@ -10,7 +10,7 @@ import re
 from functools import lru_cache
 
 from capkit.apis.answers import ENDINGS, SIGNATURE_KEY
-from capkit.apis.names import SEALED_TYPES
+from capkit.apis.api import SEALED_TYPES
 from capkit.apis.values import words
 
 # Keys under which the user's own data begins. Each such value is one leaf, so its keys never reach a path.

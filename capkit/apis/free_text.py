@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from capkit.apis.requests import Body
-from capkit.apis.values import as_dict
+from capkit.apis.values import Body, as_dict
 
 # Called with a text or number and the name of its field; returns what takes its place.
 Edit = Callable[[Any, str], Any]

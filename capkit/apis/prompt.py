@@ -8,7 +8,8 @@ import orjson
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from capkit.apis.names import BLOCK_MARKERS, DOCUMENT_TYPES, MODEL_ROLES, SYSTEM_ROLES, TTLS_S
+from capkit.apis import APIS
+from capkit.apis.api import BLOCK_MARKERS, DOCUMENT_TYPES, MODEL_ROLES, SYSTEM_ROLES, TTLS_S
 from capkit.apis.values import Body, as_dict
 
 SEGMENTS = ("tools", "system", "messages")  # in the order that providers cache them
@@ -119,7 +120,7 @@ class Request:
         for key in ("system", "instructions", "systemInstruction", "system_instruction"):
             if key in body:
                 _add(blocks, "system", f"root['{key}']", "system", body[key])
-        key = "input" if self.api == "responses" else "contents" if self.api == "gemini" else "messages"
+        key = APIS[self.api].turns_key
         if isinstance(messages := body.get(key), list):
             _add_messages(blocks, key, messages)
         else:

@@ -5,11 +5,9 @@ from typing import Any
 
 import orjson
 
-from capkit.apis.names import BLOCK_MARKERS, DOCUMENT_TYPES, IMAGE_TYPES, MARKERS, SEALED_TYPES, SIGNED_ID, SYSTEM_ROLES
+from capkit.apis import LIVE_APIS
+from capkit.apis.api import BLOCK_MARKERS, DOCUMENT_TYPES, IMAGE_TYPES, MARKERS, SEALED_TYPES, SIGNED_ID, SYSTEM_ROLES
 from capkit.apis.values import Body, as_dict, dicts
-
-LIVE_APIS = ("messages", "chat", "responses")
-APIS = (*LIVE_APIS, "gemini", "converse")
 
 _ONLY_MESSAGES = frozenset(
     {"system", "stop_sequences", "anthropic_version", "mcp_servers", "output_config", "container"}
@@ -23,13 +21,6 @@ _BLOCK_APIS = {
     **dict.fromkeys(("tool_use", "tool_result", "image", "document", "redacted_thinking"), "messages"),
     **dict.fromkeys(("image_url", "input_audio", "file"), "chat"),
 }
-_URL_APIS = (
-    (r"/chat/completions$", "chat"),
-    (r"/responses$", "responses"),
-    (r"/messages$|anthropic.*/invoke(-with-response-stream)?$|:(stream)?rawpredict$", "messages"),
-    (r":(stream)?generatecontent$", "gemini"),
-    (r"/converse(-stream)?$", "converse"),
-)
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _FEATURES = {
     **dict.fromkeys(MARKERS, "markers"),
@@ -43,7 +34,10 @@ _CLIENT_TOOLS = re.compile(
 _USES_WITHOUT_LIMIT = 20
 _LIFETIME_HOLDERS = (*BLOCK_MARKERS, "prompt_cache_options")
 _UNSIZED = DOCUMENT_TYPES | {"item_reference", "input_audio", "video_url", "container_upload"}
-_IMAGE_TOKENS = 50_000  # the dearest is gpt-4o-mini, at 48,169 for eight tiles
+_IMAGE_TOKENS = 50_000  # the most expensive is gpt-4o-mini, at 48,169 for eight tiles
+
+_MODEL_IN_URL = re.compile(r"/(?:models?|deployments)/(.+?)(?::[a-z]+$|/(?:invoke|converse|chat/))", re.IGNORECASE)
+_STREAMING_URL = re.compile(r"[-:]stream[a-z]*$", re.IGNORECASE)
 
 
 def is_request(body: Any) -> bool:
@@ -90,26 +84,21 @@ def request_api(body: Body) -> str:
     return certain_api(body) or ("messages" if str(body.get("model")).startswith("claude") else "chat")
 
 
-def api_of_url(url: str) -> str | None:
-    """The API that a URL or URL path serves, if it is a known one."""
-    path = url.partition("?")[0].rstrip("/").lower()
-    return next((api for pattern, api in _URL_APIS if re.search(pattern, path)), None)
-
-
 def model_of(body: Body) -> str | None:
     """The model that a request names."""
     model = body.get("model") or body.get("modelId")
     return model if isinstance(model, str) else None
 
 
-def with_model(body: Body, model: str | None) -> Body:
-    """A copy that names this model."""
-    return body | {"model": model}
-
-
 def is_streamed(body: Body) -> bool:
     """Whether a request asks for a stream."""
     return body.get("stream") is True
+
+
+def stream_reports_usage(api: str, body: Body) -> bool:
+    """Whether a stream owes its usage, which some APIs send only when asked to."""
+    option = LIVE_APIS[api].usage_option if api in LIVE_APIS else None
+    return not option or bool(as_dict(body.get("stream_options")).get(option))
 
 
 def output_limit(body: Body) -> int | None:
@@ -123,33 +112,9 @@ def must_think(body: Body) -> bool:
     return as_dict(body.get("thinking")).get("type") == "enabled"
 
 
-def with_output_limit(api: str, body: Body, tokens: int) -> Body:
-    """A copy with an output limit, in the API's own spelling."""
-    # OpenAI's reasoning models reject max_tokens, which is the only spelling that some compatible servers know.
-    reasons = re.search(r"(^|/)(o\d|gpt-[5-9])", model_of(body) or "")
-    chat_key = "max_completion_tokens" if reasons else "max_tokens"
-    return body | {{"responses": "max_output_tokens", "chat": chat_key}.get(api, "max_tokens"): tokens}
-
-
 def answers_asked(body: Body) -> int:
     """How many answers one call generates and bills."""
     return max(body["n"], 1) if isinstance(body.get("n"), int) else 1
-
-
-def with_streaming(api: str, body: Body, stream: bool) -> Body:
-    """A copy that is streamed, with usage, or not streamed."""
-    if not stream:
-        return {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
-    if api != "chat":
-        return body | {"stream": True}
-    return body | {"stream": True, "stream_options": (body.get("stream_options") or {}) | {"include_usage": True}}
-
-
-def in_foreground(body: Body) -> Body:
-    """The body, or a copy that waits for its answer where the provider would only queue it and bill later."""
-    if not body.get("background") or is_streamed(body):
-        return body
-    return {key: value for key, value in body.items() if key not in ("background", "background_options")}
 
 
 def turns_of(body: Body) -> list[Any]:
@@ -248,3 +213,50 @@ def asks_for_long_cache(body: Body) -> bool:
     parts = [body, *dicts(body.get("tools")), *dicts(body.get("system")), *_parts(body)]
     markers = (part[key] for part in parts for key in _LIFETIME_HOLDERS if key in part)
     return any(as_dict(marker).get("ttl") not in (None, "5m", "30m") for marker in markers)
+
+
+def stable_start(body: Body) -> tuple[list[Any], list[Any]]:
+    """The tools, and the blocks of the system prompt."""
+    tools = body.get("tools") or body.get("functions") or as_dict(body.get("toolConfig")).get("tools")
+    system = body.get("system") or body.get("instructions")
+    if "contents" in body:
+        system = as_dict(body.get("systemInstruction") or body.get("system_instruction")).get("parts")
+    blocks = system if isinstance(system, list) else [system] if system else []
+    for turn in turns_of(body):
+        if not isinstance(turn, dict) or turn.get("role") not in SYSTEM_ROLES:
+            break
+        content = turn.get("content")
+        blocks = [*blocks, *content] if isinstance(content, list) else [*blocks, turn]
+    return tools if isinstance(tools, list) else [], blocks
+
+
+def opening_text(system: list[Any], length: int) -> str:
+    """The first characters of a system prompt."""
+    text = ""
+    for block in system:
+        piece = (block.get("text") or block.get("content")) if isinstance(block, dict) else block
+        if isinstance(piece, str) and len(text := f"{text} {piece[:length]}") > length:
+            break
+    return text[:length]
+
+
+def tool_names(tools: list[Any]) -> list[str]:
+    """What each tool is called."""
+    return [
+        str(tool.get("name") or as_dict(tool.get("function") or tool.get("toolSpec")).get("name") or tool.get("type"))
+        for tool in dicts(tools)
+    ]
+
+
+def standalone(api: str, body: Body, url: str) -> tuple[Body, dict[str, str]]:
+    """Move into the body what Bedrock, Vertex and Azure put in the URL. Returns it with the headers that it implies."""
+    path = url.partition("?")[0]
+    if "model" not in body and (named := _MODEL_IN_URL.search(path)):
+        body = {"modelId" if api == "converse" else "model": named[1], **body}
+    if api != "messages":
+        return body, {}
+    if _STREAMING_URL.search(path):
+        body = body | {"stream": True}
+    betas = body.get("anthropic_beta")
+    body = {key: value for key, value in body.items() if key not in ("anthropic_version", "anthropic_beta")}
+    return body, {"anthropic-beta": ",".join(map(str, betas))} if isinstance(betas, list) else {}

@@ -10,8 +10,8 @@ import orjson
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from capkit.apis.edits import without_tag
 from capkit.apis.prompt import Block, Request
-from capkit.apis.tags import without_tag
 from capkit.apis.values import Body, as_dict, as_text
 
 BUILT_IN = ("tool_schema", "system_policy", "knowledge_pack", "user_question", "conversation_tail", "cache_settings")

@@ -163,11 +163,6 @@ def charged_usd(usage: Usage, headers: Mapping[str, str]) -> float | None:
     return usage.reported_cost_usd
 
 
-def stream_reports_usage(api: str, request: Mapping[str, Any]) -> bool:
-    """Whether a stream owes its usage: Chat sends it only when asked to."""
-    return api != "chat" or bool(_member(request, "stream_options").get("include_usage"))
-
-
 def _outside_prompt(
     prompt: int, read: int, write: int, surplus: int | None, reasoning: int, inclusive: bool
 ) -> tuple[int, str | None]:

@@ -7,10 +7,9 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from capkit.apis import compose
+from capkit.apis import LIVE_APIS, compose
 from capkit.apis.compose import MARKED, MARKED_1H, request, text, turn
 from capkit.apis.prompt import PLACES
-from capkit.apis.requests import LIVE_APIS
 from capkit.apis.values import Body
 from capkit.cache.findings import FOLLOW_UP
 from capkit.cache.judge import JudgedGroup

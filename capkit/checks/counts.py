@@ -9,7 +9,8 @@ import pandas as pd
 
 from capkit.apis.answers import read_answer
 from capkit.apis.models import same_model
-from capkit.apis.usage import TEMPLATE_TOKENS, stream_reports_usage
+from capkit.apis.requests import stream_reports_usage
+from capkit.apis.usage import TEMPLATE_TOKENS
 from capkit.calls import Call
 from capkit.chance import severity_of
 from capkit.findings import Finding, Severity, finding_of

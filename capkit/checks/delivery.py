@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from capkit.apis.answers import read_answer
-from capkit.apis.gateways import refuses_model
+from capkit.apis.http import refuses_model
 from capkit.apis.prompt import BYTES_PER_TOKEN
 from capkit.checks.evidence import Compared, Pair, from_calls, loss_if
 from capkit.diff.chance import UNLIKELY, chance

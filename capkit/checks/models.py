@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 
-from capkit.apis.gateways import fell_back, served_model
+from capkit.apis.http import fell_back, served_model
 from capkit.apis.models import (
     are_siblings,
     is_other_model,

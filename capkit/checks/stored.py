@@ -3,7 +3,7 @@
 import msgspec
 
 from capkit.apis.answers import Answer, answer_id, read_answer
-from capkit.apis.gateways import is_stored_answer
+from capkit.apis.http import is_stored_answer
 from capkit.checks.evidence import from_calls
 from capkit.diff.chance import BEYOND_DOUBT, chance, is_sure
 from capkit.findings import Finding, Severity

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import orjson
 
-from capkit.apis.answers import ENDINGS, Answer, ToolCall
-from capkit.apis.gateways import signature_setting
+from capkit.apis.answers import ENDINGS, Answer
+from capkit.apis.api import ToolCall
+from capkit.apis.http import signature_setting
 from capkit.apis.models import is_other_model
 from capkit.apis.requests import features, must_think, output_limit
-from capkit.apis.streams.responses import only_in_ending
+from capkit.apis.responses import only_in_ending
 from capkit.checks.evidence import Compared, Pair, loss_if
 from capkit.diff import diff_paths
 from capkit.diff.chance import NEVER_DELIVERED, is_sure

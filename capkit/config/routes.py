@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from msgspec import Meta
 from msgspec.structs import replace
 
-from capkit.apis.gateways import usual_thinking_field
-from capkit.apis.http import ENDPOINTS
+from capkit.apis import LIVE_APIS
+from capkit.apis.http import usual_thinking_field
 from capkit.config.costs import check_prices
 from capkit.config.section import Section
 
@@ -76,7 +76,7 @@ class Route(Section, frozen=True, omit_defaults=True):
     def url(self) -> str:
         """The endpoint. It may hold secrets: show `public_url`."""
         parts = urlsplit(self.base_url or "")
-        return parts._replace(path=parts.path.rstrip("/") + ENDPOINTS[self.api]).geturl()
+        return parts._replace(path=parts.path.rstrip("/") + LIVE_APIS[self.api].endpoint).geturl()
 
     @property
     def host(self) -> str:
@@ -101,11 +101,10 @@ def _check_url(api: str, base_url: str) -> None:
         valid = False
     if not valid:
         raise ValueError("`base_url` must look like https://host or http://host:port/path")
-    for ending in (ENDPOINTS[api], *(["/v1"] if api == "messages" else [])):
+    endpoint = LIVE_APIS[api].endpoint
+    for ending in (endpoint, *(["/v1"] if api == "messages" else [])):
         if parts.path.rstrip("/").endswith(ending):
-            raise ValueError(
-                f"take `{ending}` off the end of `base_url`: capkit adds `{ENDPOINTS[api]}`, as the SDK does"
-            )
+            raise ValueError(f"take `{ending}` off the end of `base_url`: capkit adds `{endpoint}`, as the SDK does")
 
 
 class Replay(Section, frozen=True):

@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
-from capkit.apis.answers import ENDINGS, SAY_TOOL_CALL
+from capkit.apis import APIS
+from capkit.apis.answers import ENDINGS
 from capkit.diff.chance import UNLIKELY, chance, is_sure
 from capkit.diff.hits import SAME_CALL, SAME_TEXT, Hit, one_answer, pair_count
 from capkit.diff.lines import Line, line_of, mapping_text
@@ -49,12 +51,12 @@ def _cases(hits: list[Hit]) -> dict[tuple[str, str, str, str], list[Hit]]:
             after = hit.pick(group.after[roles["stop_reason"][0].position])
         natives = [hit.pick(group.after[leaf.position]) for leaf in roles.get("native_stop_reason", ())]
         had_calls, has_calls = (bool(shape.features["tool_call"]) for shape in (group.shape, group.routed_shape))
-        has_calls = has_calls and (had_calls or group.routed_shape.api not in SAY_TOOL_CALL)
+        has_calls = has_calls and (had_calls or not _names_calls(group))
         for (old, new, *kept), part in hit.split(before, after, *natives).items():
             was = _ending(old, had_calls)
             survives = any(_ending(reason, has_calls) == was for reason in kept)
             now = was if survives else _ending(new, has_calls)
-            if has_calls and group.routed_shape.api in SAY_TOOL_CALL and _ending(old, False) == "tool_call":
+            if has_calls and _names_calls(group) and _ending(old, False) == "tool_call":
                 now = _UNANNOUNCED if _ending(new, False) == "finished" else now
             cases[old, new, was, now].append(part)
     return cases
@@ -87,3 +89,7 @@ def _other_ending(
     if was in _ORDINARY or (was == "length" and not sure and count == 1):
         return "changed", "ended differently", sure
     return "lost", "collapsed", sure
+
+
+def _names_calls(group: Any) -> bool:
+    return group.routed_shape.api in APIS and APIS[group.routed_shape.api].names_tool_calls

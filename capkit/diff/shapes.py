@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from capkit.apis.answers import JSON_STARTS, response_api
+from capkit.apis import response_api
+from capkit.apis.answers import JSON_STARTS
 from capkit.apis.correspondences import ANSWER_WHOLES, OVERRULED, REQUEST_WHOLES, answer_label, kind_of, request_label
 from capkit.apis.requests import request_api
 from capkit.apis.values import parsed

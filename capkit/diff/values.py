@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from capkit.apis.names import SIGNED_ID
-from capkit.apis.tags import without_tag
+from capkit.apis.api import SIGNED_ID
+from capkit.apis.edits import without_tag
 from capkit.apis.values import parsed
 from capkit.diff.chance import BEYOND_DOUBT, UNLIKELY, chance, is_sure
 from capkit.diff.hits import SAME_CALL, Hit, one_answer, pair_count

@@ -5,11 +5,11 @@ from typing import Literal
 import pandas as pd
 from msgspec import Struct
 
+from capkit.calls import DEFAULT_WORKLOAD
 from capkit.config.evals import Rule
 from capkit.evals.compare import Gap, gap_over, workload_gaps, workload_level
 from capkit.evals.replayed import Replayed, WorkloadReplay
 from capkit.intervals import shared_level, tasks_to_settle
-from capkit.sample import DEFAULT_WORKLOAD
 
 Verdict = Literal["migrate", "migrate_subset", "decline", "inconclusive"]
 Outcome = Literal["met", "open", "failed"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from capkit.apis.question import is_responses_body, prompt_request
+from capkit.apis.compose import is_responses_body, prompt_request
 from capkit.apis.values import as_dict, words
 from capkit.errors import CapkitError
 from capkit.evals.graders import GRADERS, grader_name

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from capkit.apis.requests import Body
-from capkit.apis.values import as_dict, parsed
+from capkit.apis.values import Body, as_dict, parsed
 from capkit.calls import Call
 from capkit.errors import CapkitError
 from capkit.files import StrPath, json_rows

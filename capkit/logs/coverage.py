@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from capkit.apis.requests import LIVE_APIS
+from capkit.apis import LIVE_APIS
 from capkit.files import FORMAT
 from capkit.trace import trace_beside
 

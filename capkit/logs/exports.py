@@ -4,8 +4,9 @@ import base64
 from pathlib import Path
 from typing import Any
 
-from capkit.apis.requests import Body, api_of_url, is_request
-from capkit.apis.values import as_dict, dicts, parsed
+from capkit.apis import api_of_url
+from capkit.apis.requests import is_request
+from capkit.apis.values import Body, as_dict, dicts, parsed
 from capkit.files import read_json
 from capkit.logs.entry import ASSET_CUT, ELSEWHERE, RESULT_ONLY, Entry, damage
 

@@ -6,13 +6,13 @@ from urllib.parse import unquote, urlsplit
 
 import orjson
 
-from capkit.apis.answers import is_error, response_api
+from capkit.apis import APIS, api_of_url, response_api
+from capkit.apis.answers import is_error
 from capkit.apis.http import replayable_headers
-from capkit.apis.outline import standalone
-from capkit.apis.requests import APIS, Body, api_of_url, certain_api, is_request, is_streamed, model_of, request_api
+from capkit.apis.requests import certain_api, is_request, is_streamed, model_of, request_api, standalone
 from capkit.apis.streams import read_stream
 from capkit.apis.usage import read_usage
-from capkit.apis.values import as_dict, as_text, parsed
+from capkit.apis.values import Body, as_dict, as_text, parsed
 from capkit.calls import Call, Row
 from capkit.errors import CapkitError
 from capkit.files import parse_time

@@ -8,8 +8,8 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from capkit.apis.outline import opening_text, stable_start, tool_names
-from capkit.apis.requests import Body
+from capkit.apis.requests import opening_text, stable_start, tool_names
+from capkit.apis.values import Body
 from capkit.logs.patterns import sensitive_spans
 
 MAX_WORKLOADS_PER_MODEL = 30

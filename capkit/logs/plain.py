@@ -4,9 +4,9 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from capkit.apis.answers import response_api
-from capkit.apis.requests import Body, is_request
-from capkit.apis.values import as_dict, parsed
+from capkit.apis import response_api
+from capkit.apis.requests import is_request
+from capkit.apis.values import Body, as_dict, parsed
 from capkit.logs.entry import Entry
 
 # Compared in lower case without punctuation. The earlier spelling wins.

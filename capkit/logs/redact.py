@@ -9,8 +9,7 @@ from string import hexdigits
 from typing import Any
 
 from capkit.apis.free_text import edit_data, edit_request, end_users
-from capkit.apis.requests import Body
-from capkit.apis.values import parsed
+from capkit.apis.values import Body, parsed
 from capkit.files import too_deep
 from capkit.logs.patterns import CREDENTIAL, EMAIL, USER_ID, Span, kind_of_name, sensitive_spans
 

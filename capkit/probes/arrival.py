@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from capkit.apis.api import SYSTEM_ROLES
 from capkit.apis.asked import Asked, Marker
 from capkit.apis.models import USUAL_TTL_S, model_facts
-from capkit.apis.names import SYSTEM_ROLES
 from capkit.probes.schemas import property_names, same_schema
 
 Check = Callable[[Asked, Asked], bool | None]

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from capkit.apis.asked import Asked, comparable_headers, essentials, with_schemas, without_item_wrapping
 from capkit.apis.models import USUAL_TTL_S
-from capkit.apis.requests import Body
 from capkit.apis.translate import Untranslatable, translate
 from capkit.apis.usage import read_usage
+from capkit.apis.values import Body
 from capkit.diff import diff_paths
 from capkit.diff.report import VERDICTS
 from capkit.findings import MAX_EXAMPLES

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from itertools import takewhile
 from pathlib import Path
 
+from capkit.calls import CallKey
 from capkit.probes.records import Extras, Seen, Upstream
 from capkit.probes.rows import SeenBy, Trial
 from capkit.probes.upstream import Record, by_stamp, records
 from capkit.runs import Run
-from capkit.runs.records import CallKey
 
 
 def gather(runs: Iterable[Run], extras: dict[str, Extras], upstreams: dict[CallKey, Upstream]) -> SeenBy:

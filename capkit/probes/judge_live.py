@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import orjson
 
-from capkit.apis.compose import BETA_FEATURE, LONG_LIMIT, handed_back
+from capkit.apis.compose import BETA_FEATURE, LONG_LIMIT
+from capkit.apis.edits import handed_back
 from capkit.apis.models import same_model
-from capkit.apis.requests import Body
 from capkit.apis.usage import RECOVERABLE
-from capkit.apis.values import parsed
+from capkit.apis.values import Body, parsed
 from capkit.findings import Severity
 from capkit.prices.lookup import look_up
 from capkit.probes import prompts

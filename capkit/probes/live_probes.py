@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from capkit.apis import compose
-from capkit.apis.requests import Body, with_streaming
+from capkit.apis.edits import with_streaming
+from capkit.apis.values import Body
 from capkit.probes import judge_cache, prompts
 from capkit.probes import judge_live as judge
 from capkit.probes.records import PLAIN, STREAMED, Probe

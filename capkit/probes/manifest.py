@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, field
 
-from capkit.apis.compose import USUAL_MODELS
+from capkit.apis import LIVE_APIS
 from capkit.apis.requests import model_of
 from capkit.config import Config
 from capkit.errors import CapkitError, suggest
@@ -95,7 +95,7 @@ def _usual_model(config: Config, sample: Sample | None, wire: bool) -> str:
     named = [model for model, _ in counts.most_common()]
     named += [*(route.model for route in routes[:1]), *(model for route in routes for model in route.models)]
     # On the wire any model is free, and a Messages model has the most to lose.
-    return next(filter(None, named), USUAL_MODELS[routes[0].api if routes and not wire else "messages"])
+    return next(filter(None, named), LIVE_APIS[routes[0].api if routes and not wire else "messages"].usual_model)
 
 
 def load_manifest(folder: Path) -> Manifest | None:

@@ -8,7 +8,7 @@ from itertools import cycle, islice
 
 from capkit.apis import compose
 from capkit.apis.compose import MARKED, MARKED_1H, request, text, tool, turn
-from capkit.apis.requests import Body
+from capkit.apis.values import Body
 
 CODE_WORDS = ("marzipan", "tundra", "walrus")
 UNITS = ["celsius", "fahrenheit"]

@@ -10,8 +10,8 @@ from msgspec import Struct
 from capkit.apis.answers import Answer, read_answer
 from capkit.apis.asked import Asked, read_request
 from capkit.apis.http import MASK, default_headers, replayable_headers
-from capkit.apis.requests import Body
 from capkit.apis.usage import Usage, read_usage
+from capkit.apis.values import Body
 from capkit.config.routes import FromEnv, Route
 from capkit.findings import Severity
 from capkit.runs import Call

@@ -5,12 +5,12 @@ from itertools import product
 from typing import NamedTuple
 
 from capkit.apis.compose import spelt_for
+from capkit.apis.edits import route_tag, with_model, with_tag
 from capkit.apis.models import model_facts
-from capkit.apis.requests import Body, with_model
-from capkit.apis.tags import route_tag, with_tag
+from capkit.apis.values import Body
+from capkit.calls import Row
 from capkit.config import Config
 from capkit.probes.records import Extras, Probe, Seen
-from capkit.sample import Row
 
 LARGEST_MINIMUM_TOKENS = 4096  # the longest prefix that any documented cache demands
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from capkit.calls import Row
 from capkit.config import Config
 from capkit.notebook import tell
 from capkit.probes import prompts
@@ -17,7 +18,6 @@ from capkit.probes.records import PLAIN, Probe, unverified
 from capkit.probes.rows import first_rows, later_rows
 from capkit.replay import send
 from capkit.runs import Call, Run
-from capkit.sample import Row
 
 Scripts = dict[str, tuple[bool, ...]]
 Watch = Callable[[Call], None] | None

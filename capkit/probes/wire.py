@@ -9,6 +9,7 @@ import orjson
 from msgspec.structs import replace
 
 from capkit.apis.requests import model_of
+from capkit.calls import Row
 from capkit.config import Config, Route
 from capkit.config.costs import Traffic
 from capkit.errors import CapkitError
@@ -21,7 +22,7 @@ from capkit.probes.upstream import Recorder, recording
 from capkit.replay import send
 from capkit.replay.refusals import reason
 from capkit.runs import Call, Run, private_folder
-from capkit.sample import Row, Sample
+from capkit.sample import Sample
 
 _BOTH: tuple[bool, ...] = (False, True)
 # What makes a gateway fall back, and enough ordinary calls to meet a second deployment behind the same name.

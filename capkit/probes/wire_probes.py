@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from capkit.apis import compose
-from capkit.apis.requests import Body
+from capkit.apis.values import Body
 from capkit.probes import judge_cache, judge_live, prompts
 from capkit.probes import judge_wire as judge
 from capkit.probes.records import PLAIN, STREAMED, Judge, Probe

@@ -9,19 +9,14 @@ import orjson
 from msgspec.structs import replace
 
 from capkit.apis.prompt import BYTES_PER_TOKEN
-from capkit.apis.requests import (
-    Body,
-    answers_asked,
-    asks_for_long_cache,
-    most_input_tokens,
-    output_limit,
-    server_tool_uses,
-)
+from capkit.apis.requests import answers_asked, asks_for_long_cache, most_input_tokens, output_limit, server_tool_uses
 from capkit.apis.usage import Usage
+from capkit.apis.values import Body
+from capkit.calls import Call
 from capkit.errors import CapkitError
 from capkit.prices import Rates, cost_usd, worst_case_usd
 from capkit.replay.order import Job, Overlap
-from capkit.runs.records import Call, PriceBook
+from capkit.runs.records import PriceBook
 
 _ADDED_TOKENS = 1_000  # room for a provider's tool preamble and a gateway's own prompt
 _LARGEST_CONTEXT_TOKENS = 1_000_000

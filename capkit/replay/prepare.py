@@ -5,25 +5,22 @@ from typing import Any
 
 from msgspec import Struct
 
+from capkit.apis import LIVE_APIS
+from capkit.apis.edits import in_foreground, with_model, with_output_limit, with_streaming, with_tag
 from capkit.apis.models import model_facts
 from capkit.apis.requests import (
-    Body,
     has_signed_reasoning,
-    in_foreground,
     is_streamed,
     model_of,
     output_limit,
     side_effect,
-    with_model,
-    with_output_limit,
-    with_streaming,
+    stream_reports_usage,
 )
-from capkit.apis.tags import with_tag
 from capkit.apis.translate import Untranslatable, translate
-from capkit.apis.usage import stream_reports_usage
+from capkit.apis.values import Body
+from capkit.calls import Row
 from capkit.config import Config, Route
 from capkit.errors import CapkitError, suggest
-from capkit.sample import Row
 
 
 class Survey(Struct):
@@ -73,9 +70,12 @@ def takes_tag(row: Row, config: Config) -> bool:
 
 def _needs_output_limit(row: Row, config: Config) -> bool:
     """Messages demands a limit. If only that route had one, it would be blamed for the shorter answers."""
-    if row.api == "messages" or output_limit(row.request) is not None:
+    if output_limit(row.request) is not None:
         return False
-    return any(config.routes[name].api == "messages" and name not in row.requests for name in routes_of(row, config))
+    apis = {config.routes[name].api for name in routes_of(row, config) if name not in row.requests}
+    return any(LIVE_APIS[api].needs_limit for api in apis) and not (
+        row.api in LIVE_APIS and LIVE_APIS[row.api].needs_limit
+    )
 
 
 def _merged(body: Body, extra: dict[str, Any]) -> Body:

@@ -6,7 +6,7 @@ import time
 from email.utils import parsedate_to_datetime
 from http.client import responses as STATUS_PHRASES
 
-from capkit.runs.records import Call
+from capkit.calls import Call
 
 TRIAL_CALLS = 10  # a route that fails this many before its first success is refusing
 _ROUTE_WIDE_CALLS = 3  # fewer are enough when the failure is plainly not the row's doing

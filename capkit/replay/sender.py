@@ -12,6 +12,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from capkit.apis.requests import is_streamed, model_of
+from capkit.calls import Call
 from capkit.config import Config
 from capkit.replay.budget import Budget, charge_usd, worst_usd
 from capkit.replay.order import Job
@@ -20,7 +21,7 @@ from capkit.replay.refusals import TRIAL_CALLS, has_answered, is_refusing, reaso
 from capkit.replay.wire import Endpoint, attempt, open_session
 from capkit.runs.folder import Writer, serialise
 from capkit.runs.load import Run
-from capkit.runs.records import Call, Entry, Exchange, read_call
+from capkit.runs.records import Entry, Exchange, read_call
 
 _MAX_SUBSTITUTES = 2
 _MAX_PASSED_OVER = 25  # calls in a row on one route that do not fit under the cap

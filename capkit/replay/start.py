@@ -10,8 +10,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from capkit.apis.edits import route_tag
 from capkit.apis.requests import model_of
-from capkit.apis.tags import route_tag
+from capkit.calls import Row
 from capkit.config import Config, Route
 from capkit.config.routes import FOLLOW_UP_SHARE
 from capkit.errors import CapkitError
@@ -41,7 +42,7 @@ from capkit.runs.folder import (
 from capkit.runs.load import assemble_run
 from capkit.runs.recorded import recorded_models
 from capkit.runs.records import Entry
-from capkit.sample import Row, Sample
+from capkit.sample import Sample
 from capkit.text import counted, usd
 
 _SHAPING_SETTINGS = ("stream", "output_limit", "repeat_share", "seed", "isolate_caches", "allow_side_effects")

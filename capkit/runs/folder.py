@@ -14,12 +14,12 @@ import msgspec
 import orjson
 from xxhash import xxh3_128_intdigest
 
-from capkit.apis.requests import Body
+from capkit.apis.values import Body
+from capkit.calls import Row
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY, StrPath, replacing, write_json, write_text
 from capkit.notebook import setting_advice
 from capkit.runs.records import Entry, Exchange, Plan, Spans
-from capkit.sample import Row
 
 PLAN, ROWS, CALLS, JOURNAL, BODIES = "plan.json", "rows.jsonl", "calls.jsonl", "journal.jsonl", "bodies.bin"
 SUMMARY, TRACE = "summary.json", "trace.npz"

@@ -11,7 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capkit.apis.answers import read_answer
-from capkit.apis.requests import Body, is_streamed, model_of
+from capkit.apis.requests import is_streamed, model_of
+from capkit.apis.values import Body
 from capkit.calls import Call, CallKey, Row
 from capkit.config import Config
 from capkit.errors import CapkitError

@@ -2,13 +2,13 @@
 
 from statistics import mode
 
+from capkit.calls import Call, Row
 from capkit.config import Config
 from capkit.errors import CapkitError
 from capkit.prices import freeze_prices
 from capkit.runs.folder import rows_sha256
 from capkit.runs.load import Run, recorded_calls
-from capkit.runs.records import Call, Plan, RouteInfo
-from capkit.sample import Row
+from capkit.runs.records import Plan, RouteInfo
 
 
 def recorded_run(rows: list[Row], config: Config | None = None) -> Run:

@@ -7,11 +7,12 @@ from typing import Any
 import orjson
 from msgspec import Struct, field
 
-from capkit.apis.answers import is_answered, is_error, response_api
-from capkit.apis.gateways import fell_back, gateway_retries, is_stored_answer
-from capkit.apis.requests import Body
+from capkit.apis import response_api
+from capkit.apis.answers import is_answered, is_error
+from capkit.apis.http import fell_back, gateway_retries, is_stored_answer
 from capkit.apis.streams import read_stream
 from capkit.apis.usage import charged_usd, read_usage
+from capkit.apis.values import Body
 from capkit.calls import Call, CallKey, Row
 from capkit.files import FORMAT, now_text, too_deep
 from capkit.prices import Rates

@@ -8,10 +8,9 @@ from typing import Any, Literal
 import msgspec
 import orjson
 
-from capkit.apis.names import SYSTEM_ROLES
+from capkit.apis.api import SYSTEM_ROLES
 from capkit.apis.translate import Untranslatable, translate
-from capkit.apis.translate.chat import REQUEST_FIELDS
-from capkit.apis.translate.fields import pick
+from capkit.apis.translate.fields import REQUEST_FIELDS, pick
 from capkit.sandbox.serving import Json, Refused
 
 CacheRule = Literal["anthropic", "openai", "steps"]

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import orjson
 import pandas as pd
-from capkit.cost.arrivals import Arrivals
 from msgspec.structs import replace
 from timing import Result, best_s, run_measured
 
+from capkit.cache.arrivals import Arrivals
 from capkit.cost.study import study
 
 sys.path.append(str(Path(__file__).parent.parent))

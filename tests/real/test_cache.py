@@ -6,9 +6,9 @@ from cache_runs import codes, rows, settings
 from msgspec.structs import replace
 
 from capkit import send
+from capkit.calls import Row
 from capkit.config import Replay, Route
 from capkit.cost.study import study
-from capkit.sample import Row
 from capkit.sandbox import serve_provider
 
 

@@ -5,21 +5,29 @@ from typing import Any
 
 import msgspec
 
-from capkit.apis.names import SYSTEM_ROLES, THINKING_TYPES
-from capkit.apis.translate import chat
+from capkit.apis.api import SYSTEM_ROLES, THINKING_TYPES
 from capkit.apis.translate.fields import (
     FILE_NAME,
     MARKER,
+    MESSAGE_FIELDS,
+    PART,
+    REFUSED_FIELDS,
+    REQUEST_FIELDS,
+    ROLES,
     SAMPLING,
     SCHEMA_NAME,
+    THINKING_FIELDS,
     Json,
     Untranslatable,
     as_parts,
+    function_of,
+    limit_of,
     mark_last,
     no_spelling,
     note_others,
     pick,
     refuse_fields,
+    signed_thinking,
 )
 
 _SAME = ("stream", *SAMPLING, *MARKER)
@@ -32,9 +40,9 @@ _NOT_IN_IDS = re.compile(r"[^a-zA-Z0-9_-]")
 
 def chat_to_messages(request: Json, output_limit: int, lost: set[str]) -> Json:
     """The Messages body for a Chat request."""
-    refuse_fields(request, chat.REFUSED_FIELDS)
-    note_others(request, (*chat.REQUEST_FIELDS, *_SAME, *_RESPELT), "", lost)
-    limit = chat.limit_of(request)
+    refuse_fields(request, REFUSED_FIELDS)
+    note_others(request, (*REQUEST_FIELDS, *_SAME, *_RESPELT), "", lost)
+    limit = limit_of(request)
     body: Json = pick(request, ("model",)) | {"max_tokens": output_limit if limit is None else limit}
     body |= _prompt(request["messages"], lost) | pick(request, _SAME)
     if body.get("temperature", 0) > 1:  # Chat's scale runs to 2 and Messages' to 1.
@@ -55,7 +63,7 @@ def _prompt(source: list[Json], lost: set[str]) -> Json:
     messages: list[Json] = []
     after_tool = False
     for message in source:
-        note_others(message, (*chat.MESSAGE_FIELDS, *chat.THINKING_FIELDS), "messages[]", lost)
+        note_others(message, (*MESSAGE_FIELDS, *THINKING_FIELDS), "messages[]", lost)
         role = message["role"]
         content = _content(message, lost)
         if not content:
@@ -77,13 +85,13 @@ def _prompt(source: list[Json], lost: set[str]) -> Json:
 
 def _content(message: Json, lost: set[str]) -> str | list[Json]:
     role, content = message["role"], message.get("content")
-    if role not in chat.ROLES:
+    if role not in ROLES:
         raise no_spelling("a role", role)
     blocks = [_block(part, lost) for part in as_parts(content) if part["type"] != "text" or part["text"]]
     if role == "tool":
         result = {"type": "tool_result", "tool_use_id": _tool_id(message["tool_call_id"], lost)}
         return [result | {"content": content if isinstance(content, str) else blocks} | pick(message, MARKER)]
-    thinking = chat.signed_thinking(message, lost)
+    thinking = signed_thinking(message, lost)
     calls = [_tool_use(call, lost) for call in message.get("tool_calls") or ()]
     if isinstance(content, str) and not (thinking or calls or message.get("cache_control")):
         return content
@@ -99,18 +107,18 @@ def _block(part: Json, lost: set[str]) -> Json:
         block = {"type": "text", "text": part["text"]}
     elif kind == "image_url":
         image = {"url": part[kind]} if isinstance(part[kind], str) else part[kind]
-        note_others(image, ("url",), f"{chat.PART}.image_url", lost)
+        note_others(image, ("url",), f"{PART}.image_url", lost)
         block = {"type": "image", "source": _source(image["url"])}
     elif kind == "file" and part[kind].get("file_data"):
-        note_others(part[kind], ("file_data", "filename"), f"{chat.PART}.file", lost)
+        note_others(part[kind], ("file_data", "filename"), f"{PART}.file", lost)
         block = {"type": "document", "source": _source(part[kind]["file_data"])}
         if part[kind].get("filename") not in (None, FILE_NAME):
             block["title"] = part[kind]["filename"]
     else:
         raise no_spelling("a content part", kind)
-    note_others(part, ("type", kind, "prompt_cache_breakpoint", *MARKER), chat.PART, lost)
+    note_others(part, ("type", kind, "prompt_cache_breakpoint", *MARKER), PART, lost)
     if marker := part.get("prompt_cache_breakpoint"):
-        note_others(marker, ("mode",), f"{chat.PART}.prompt_cache_breakpoint", lost)
+        note_others(marker, ("mode",), f"{PART}.prompt_cache_breakpoint", lost)
         block["cache_control"] = {"type": "ephemeral"}
     return block | pick(part, MARKER)
 
@@ -126,7 +134,7 @@ def _source(url: str) -> Json:
 
 
 def _tool_use(call: Json, lost: set[str]) -> Json:
-    function = chat.function_of(call, ("name", "arguments"), "messages[].tool_calls[]", lost)
+    function = function_of(call, ("name", "arguments"), "messages[].tool_calls[]", lost)
     arguments = function.get("arguments") or {}
     try:
         arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
@@ -146,7 +154,7 @@ def _tool_id(call_id: str, lost: set[str]) -> str:
 
 
 def _tool(tool: Json, lost: set[str]) -> Json:
-    function = chat.function_of(tool, ("name", "description", "parameters", "strict"), "tools[]", lost)
+    function = function_of(tool, ("name", "description", "parameters", "strict"), "tools[]", lost)
     schema = {"input_schema": function.get("parameters") or {"type": "object", "properties": {}}}
     return pick(function, ("name", "description")) | schema | pick(function, ("strict", *MARKER))
 

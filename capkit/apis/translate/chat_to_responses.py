@@ -2,18 +2,26 @@
 
 import msgspec
 
-from capkit.apis.translate import chat
 from capkit.apis.translate.fields import (
     FILE_NAME,
     MARKER,
+    MESSAGE_FIELDS,
+    PART,
+    REFUSED_FIELDS,
+    REQUEST_FIELDS,
+    ROLES,
     SAMPLING,
+    THINKING_FIELDS,
     Json,
     as_parts,
+    function_of,
+    limit_of,
     mark_last,
     no_spelling,
     note_others,
     pick,
     refuse_fields,
+    signed_thinking,
 )
 
 _SAME = (
@@ -27,15 +35,15 @@ _PART_MARKERS = ("prompt_cache_breakpoint", *MARKER)
 
 def chat_to_responses(request: Json, lost: set[str]) -> Json:
     """The Responses body for a Chat request."""
-    refuse_fields(request, chat.REFUSED_FIELDS)
-    note_others(request, (*chat.REQUEST_FIELDS, *_SAME, "verbosity", "logprobs"), "", lost)
+    refuse_fields(request, REFUSED_FIELDS)
+    note_others(request, (*REQUEST_FIELDS, *_SAME, "verbosity", "logprobs"), "", lost)
     reasoning = request.get("reasoning") or {}
     note_others(reasoning, ("effort", "summary"), "reasoning", lost)
     effort = {"effort": request["reasoning_effort"]} if request.get("reasoning_effort") else {}
     fields = {
         "model": request.get("model"),
         "input": [item for message in request["messages"] for item in _items(message, lost)],
-        "max_output_tokens": chat.limit_of(request),
+        "max_output_tokens": limit_of(request),
         "tools": [_tool(tool, lost) for tool in request.get("tools") or ()] or None,
         "tool_choice": _tool_choice(request.get("tool_choice"), lost),
         "reasoning": pick(reasoning, ("effort", "summary")) | effort or None,
@@ -48,16 +56,16 @@ def chat_to_responses(request: Json, lost: set[str]) -> Json:
 
 def _items(message: Json, lost: set[str]) -> list[Json]:
     """One message as input items: its reasoning, its content, then its tool calls."""
-    note_others(message, (*chat.MESSAGE_FIELDS, *chat.THINKING_FIELDS), "messages[]", lost)
+    note_others(message, (*MESSAGE_FIELDS, *THINKING_FIELDS), "messages[]", lost)
     role, content = message["role"], message.get("content")
-    if role not in chat.ROLES:
+    if role not in ROLES:
         raise no_spelling("a role", role)
     parts = [_part(part, role, lost) for part in as_parts(content)]
     if role == "tool":
         output = {"call_id": message["tool_call_id"], "output": content if isinstance(content, str) else parts}
         return [{"type": "function_call_output"} | output | pick(message, MARKER)]
     items: list[Json] = []
-    if thinking := chat.signed_thinking(message, lost):
+    if thinking := signed_thinking(message, lost):
         # Responses has one opaque field for reasoning, and LiteLLM keeps Anthropic's blocks there as JSON.
         items.append({"type": "reasoning", "summary": [], "encrypted_content": msgspec.json.encode(thinking).decode()})
     calls = [_function_call(call, lost) for call in message.get("tool_calls") or ()]
@@ -77,10 +85,10 @@ def _part(part: Json, role: str, lost: set[str]) -> Json:
         fields = {"type": "output_text" if role == "assistant" else "input_text", "text": part["text"]}
     elif kind == "image_url":
         image = {"url": part[kind]} if isinstance(part[kind], str) else part[kind]
-        note_others(image, ("url", "detail"), f"{chat.PART}.image_url", lost)
+        note_others(image, ("url", "detail"), f"{PART}.image_url", lost)
         fields = {"type": "input_image", "image_url": image["url"], "detail": image.get("detail") or "auto"}
     elif kind == "file":
-        note_others(part[kind], ("filename", "file_data", "file_id"), f"{chat.PART}.file", lost)
+        note_others(part[kind], ("filename", "file_data", "file_id"), f"{PART}.file", lost)
         fields = {"type": "input_file"} | pick(part[kind], ("filename", "file_data", "file_id"))
         if fields.get("file_data", "").startswith(("http://", "https://")):
             fields["file_url"] = fields.pop("file_data")
@@ -89,7 +97,7 @@ def _part(part: Json, role: str, lost: set[str]) -> Json:
     else:
         raise no_spelling("a content part", kind)
     own = ("source", "title") if kind == "document" else (kind,)
-    note_others(part, ("type", *own, *_PART_MARKERS), chat.PART, lost)
+    note_others(part, ("type", *own, *_PART_MARKERS), PART, lost)
     return fields | pick(part, _PART_MARKERS)
 
 
@@ -97,7 +105,7 @@ def _document(document: Json, lost: set[str]) -> Json:
     source = document["source"]
     if source["type"] == "text":
         # As a file it would reach Anthropic in base64, which is refused for anything but a PDF.
-        note_others(pick(document, ("type", "title")), (), chat.PART, lost)
+        note_others(pick(document, ("type", "title")), (), PART, lost)
         return {"type": "input_text", "text": source["data"]}
     if source["type"] == "url":
         file = {"filename": document.get("title"), "file_url": source["url"]}
@@ -110,12 +118,12 @@ def _document(document: Json, lost: set[str]) -> Json:
 
 
 def _function_call(call: Json, lost: set[str]) -> Json:
-    function = chat.function_of(call, ("name", "arguments"), "messages[].tool_calls[]", lost)
+    function = function_of(call, ("name", "arguments"), "messages[].tool_calls[]", lost)
     return {"type": "function_call", "call_id": call["id"], "arguments": "{}"} | function
 
 
 def _tool(tool: Json, lost: set[str]) -> Json:
-    function = chat.function_of(tool, ("name", "description", "parameters", "strict"), "tools[]", lost)
+    function = function_of(tool, ("name", "description", "parameters", "strict"), "tools[]", lost)
     # A tool is strict by default in Responses, and not in Chat.
     return {"type": "function"} | function | {"strict": function.get("strict", False)}
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from capkit.apis.names import THINKING_TYPES
+from capkit.apis.api import THINKING_TYPES
 from capkit.apis.translate.fields import (
     FILE_NAME,
     MARKER,

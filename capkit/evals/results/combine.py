@@ -2,8 +2,8 @@
 
 import pandas as pd
 
+from capkit.calls import DEFAULT_WORKLOAD
 from capkit.errors import CapkitError
-from capkit.sample import DEFAULT_WORKLOAD
 from capkit.text import folded
 
 MAX_ROUTES = 100

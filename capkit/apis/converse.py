@@ -1,12 +1,23 @@
-"""Bedrock's streams, once decoded to a list of events: Converse's own, or a model's inside `chunk` events."""
+"""Bedrock's Converse API, and the events in which Bedrock wraps any model's stream."""
 
 from base64 import b64decode
 from typing import Any
 
-from capkit.apis.streams.pieces import Assembled, Event, append_text, index_of, joined, list_at, overwrite
-from capkit.apis.values import as_dict, parsed, words
+from capkit.apis.api import Api, Assembled, Event, Said, texts_of, tool_call_of
+from capkit.apis.values import Body, append_text, as_dict, dicts, index_of, joined, list_at, overwrite, parsed, words
 
-EVENTS = words("messageStart contentBlockStart contentBlockDelta messageStop")
+_EVENTS = words("messageStart contentBlockStart contentBlockDelta messageStop")
+
+
+def _read(body: Body) -> Said:
+    """Read a Bedrock Converse response."""
+    blocks = dicts(as_dict(as_dict(body.get("output")).get("message")).get("content"))
+    texts = []
+    for block in blocks:
+        texts += [block.get("text"), *texts_of(as_dict(block.get("citationsContent")).get("content"))]
+    used = [use for use in dicts([block.get("toolUse") for block in blocks]) if use.get("type") != "server_tool_use"]
+    calls = [tool_call_of(use.get("toolUseId"), use.get("name"), use.get("input")) for use in used]
+    return Said(blocks, texts, calls, body.get("stopReason"))
 
 
 def unframed(event: dict[str, Any]) -> dict[str, Any]:
@@ -26,7 +37,7 @@ def unframed(event: dict[str, Any]) -> dict[str, Any]:
     return event
 
 
-def assemble(events: list[Event]) -> Assembled:
+def _assemble(events: list[Event]) -> Assembled:
     """Fold Converse events into one response."""
     body: dict[str, Any] = {}
     blocks: dict[int, dict[str, Any]] = {}
@@ -72,3 +83,15 @@ def _whole(block: dict[str, Any]) -> dict[str, Any]:
         content = [{"text": block.pop("text")}] if "text" in block else []
         block["citationsContent"] = {"citations": block.pop("citations"), "content": content}
     return block
+
+
+API = Api(
+    name="converse",
+    url_pattern=r"/converse(-stream)?$",
+    turns_key="messages",
+    is_answer=lambda body: "stopReason" in body or "message" in as_dict(body.get("output")),
+    names_tool_calls=True,
+    is_event=lambda event: not _EVENTS.isdisjoint(event),
+    read_answer=_read,
+    assemble=_assemble,
+)

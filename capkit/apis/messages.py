@@ -1,12 +1,21 @@
-"""Assemble an Anthropic Messages stream."""
+"""Anthropic's Messages API."""
 
 from typing import Any
 
-from capkit.apis.streams.pieces import Assembled, Event, append_text, index_of, joined, list_at, overwrite
-from capkit.apis.values import as_dict, dicts, parsed
+from capkit.apis.api import THINKING_TYPES, Api, Assembled, Event, Said, Sending, texts_of, tool_call_of
+from capkit.apis.values import Body, append_text, as_dict, dicts, index_of, joined, list_at, overwrite, parsed
 
 
-def assemble(events: list[Event]) -> Assembled:
+def _read(body: Body) -> Said:
+    """Read an Anthropic message."""
+    content = body.get("content")
+    calls = [
+        tool_call_of(b.get("id"), b.get("name"), b.get("input")) for b in dicts(content) if b.get("type") == "tool_use"
+    ]
+    return Said(content, texts_of(content), calls, body.get("stop_reason"))
+
+
+def _assemble(events: list[Event]) -> Assembled:
     """Fold the events into one message."""
     body: dict[str, Any] = {}
     blocks: dict[int, dict[str, Any]] = {}
@@ -51,3 +60,32 @@ def _apply(block: dict[str, Any], delta: dict[str, Any]) -> bool:
         else:
             overwrite(block, {key: value})
     return carried
+
+
+def _hand_back(answer: Body, results: dict[str, str], reasoning: bool) -> list[Body]:
+    blocks = [block for block in dicts(answer.get("content")) if reasoning or block.get("type") not in THINKING_TYPES]
+    replies = [{"type": "tool_result", "tool_use_id": call, "content": result} for call, result in results.items()]
+    return [{"role": "assistant", "content": blocks}, *([{"role": "user", "content": replies}] if replies else [])]
+
+
+API = Api(
+    name="messages",
+    url_pattern=r"/messages$|anthropic.*/invoke(-with-response-stream)?$|:(stream)?rawpredict$",
+    turns_key="messages",
+    is_answer=lambda body: body.get("type") == "message" or type(body.get("content")) is list or "stop_reason" in body,
+    names_tool_calls=True,
+    is_event=lambda event: str(event.get("type")).startswith(("message_", "content_block_")),
+    sending=Sending(
+        endpoint="/v1/messages",
+        # Later versions reject `temperature`, so a body recorded without its version goes under the oldest.
+        headers={"anthropic-version": "2023-06-01"},
+        key_header="x-api-key",
+        usual_model="claude-sonnet-4-6",
+        limit_key=lambda model: "max_tokens",
+        needs_limit=True,
+        foreign_keys=("stream_options", "store", "prompt_cache_key"),
+        hand_back=_hand_back,
+    ),
+    read_answer=_read,
+    assemble=_assemble,
+)

@@ -1,12 +1,22 @@
-"""Assemble a Gemini streamGenerateContent stream."""
+"""Google's Gemini API: generateContent, streamed or not."""
 
 from typing import Any
 
-from capkit.apis.streams.pieces import Assembled, Event, append_text, index_of, overwrite
-from capkit.apis.values import as_dict, dicts
+from capkit.apis.api import Api, Assembled, Event, Said, tool_call_of
+from capkit.apis.values import Body, append_text, as_dict, dicts, first_dict, index_of, overwrite
 
 
-def assemble(events: list[Event]) -> Assembled:
+def _read(body: Body) -> Said:
+    """Read a Gemini response."""
+    candidate = first_dict(body.get("candidates"))
+    parts = dicts(as_dict(candidate.get("content")).get("parts"))
+    used = dicts([part.get("functionCall") for part in parts])
+    calls = [tool_call_of(call.get("id"), call.get("name"), call.get("args")) for call in used]
+    reason = candidate.get("finishReason") or as_dict(body.get("promptFeedback")).get("blockReason")
+    return Said(candidate, [part.get("text") for part in parts if not part.get("thought")], calls, reason)
+
+
+def _assemble(events: list[Event]) -> Assembled:
     """Fold the chunks into one response. There is no sentinel: a finish or block reason is the ending."""
     body: dict[str, Any] = {}
     candidates: dict[int, dict[str, Any]] = {}
@@ -46,3 +56,19 @@ def _add_part(parts: list[dict[str, Any]], part: dict[str, Any]) -> None:
         overwrite(last, part, skip=("text",))
     else:
         parts.append(part)
+
+
+def _is_answer(body: Body) -> bool:
+    return "candidates" in body or "usageMetadata" in body or "promptFeedback" in body
+
+
+API = Api(
+    name="gemini",
+    url_pattern=r":(stream)?generatecontent$",
+    turns_key="contents",
+    is_answer=_is_answer,
+    names_tool_calls=False,
+    is_event=_is_answer,
+    read_answer=_read,
+    assemble=_assemble,
+)

@@ -1,9 +1,21 @@
-"""Assemble a Chat Completions stream, with the fields that compatible servers add."""
+"""OpenAI's Chat Completions API, with the fields that gateways and compatible servers add."""
 
+import re
 from typing import Any
 
-from capkit.apis.streams.pieces import Assembled, Event, Pieces, append_text, index_of, list_at, overwrite
-from capkit.apis.values import as_dict, dicts, words
+from capkit.apis.api import Api, Assembled, Event, Said, Sending, texts_of, tool_call_of
+from capkit.apis.values import (
+    Body,
+    Pieces,
+    append_text,
+    as_dict,
+    dicts,
+    first_dict,
+    index_of,
+    list_at,
+    overwrite,
+    words,
+)
 
 _CONTENT = words(
     "content reasoning reasoning_content tool_calls function_call refusal audio thinking_blocks reasoning_details "
@@ -14,7 +26,23 @@ _LABELS = words("role type id channel format")
 _RUNS = ("text", "thinking", "reasoning.text", "reasoning.summary")  # unindexed items that continue the one before
 
 
-def assemble(events: list[Event]) -> Assembled:
+def _read(body: Body) -> Said:
+    """Read a chat completion."""
+    choice = first_dict(body["choices"])
+    message = as_dict(choice.get("message"))
+    calls = []
+    for call in dicts(message.get("tool_calls")):
+        function = as_dict(call.get("function") or call.get("custom"))
+        calls.append(
+            tool_call_of(call.get("id"), function.get("name"), function.get("arguments", function.get("input")))
+        )
+    if not calls and (legacy := as_dict(message.get("function_call"))).get("name"):
+        calls.append(tool_call_of(None, legacy["name"], legacy.get("arguments")))
+    reason = choice.get("finish_reason")
+    return Said(choice, texts_of(message.get("content")), calls, "refusal" if message.get("refusal") else reason)
+
+
+def _assemble(events: list[Event]) -> Assembled:
     """Fold the chunks into one completion."""
     body: dict[str, Any] = {}
     choices: dict[int, dict[str, Any]] = {}
@@ -112,3 +140,44 @@ def _add_calls(calls: list[Any], updates: list[Any]) -> None:
         _merge(call, update)
         if isinstance(before, str) and isinstance(name, str) and (another or name != before):
             call["function"]["name"] = before + name
+
+
+def _limit_key(model: str) -> str:
+    """OpenAI's reasoning models reject max_tokens, which is the only spelling that some compatible servers know."""
+    return "max_completion_tokens" if re.search(r"(^|/)(o\d|gpt-[5-9])", model) else "max_tokens"
+
+
+def _hand_back(answer: Body, results: dict[str, str], reasoning: bool) -> list[Body]:
+    message = as_dict(first_dict(answer.get("choices")).get("message")) | {"role": "assistant"}
+    message["content_blocks"] = [_whole_block(block) for block in dicts(message.get("content_blocks"))]
+    kept = {k: v for k, v in message.items() if v and (reasoning or k in ("role", "content", "tool_calls"))}
+    replies = [{"role": "tool", "tool_call_id": call, "content": result} for call, result in results.items()]
+    return [{"content": None} | kept, *replies]
+
+
+def _whole_block(block: Body) -> Body:
+    """Portkey streams the provider's blocks as deltas with no type, which a client tells by their fields."""
+    if not (delta := as_dict(block.get("delta"))):
+        return block
+    kind = "redacted_thinking" if "data" in delta else "thinking" if "signature" in delta else "text"
+    return {"type": kind} | delta
+
+
+API = Api(
+    name="chat",
+    url_pattern=r"/chat/completions$",
+    turns_key="messages",
+    is_answer=lambda body: "choices" in body,
+    names_tool_calls=True,
+    is_event=lambda event: "choices" in event,
+    ends_with_done=True,
+    sending=Sending(
+        endpoint="/chat/completions",
+        usual_model="gpt-5.4",
+        limit_key=_limit_key,
+        usage_option="include_usage",
+        hand_back=_hand_back,
+    ),
+    read_answer=_read,
+    assemble=_assemble,
+)

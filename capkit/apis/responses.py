@@ -1,9 +1,9 @@
-"""Assemble an OpenAI Responses stream."""
+"""OpenAI's Responses API."""
 
 from typing import Any
 
-from capkit.apis.streams.pieces import Assembled, Event, append_text, index_of, list_at, overwrite
-from capkit.apis.values import as_dict, dicts
+from capkit.apis.api import THINKING_TYPES, Api, Assembled, Event, Said, Sending, texts_of, tool_call_of
+from capkit.apis.values import Body, append_text, as_dict, dicts, index_of, list_at, overwrite
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 _ITEM_FIELDS = {
@@ -14,7 +14,21 @@ _ITEM_FIELDS = {
 }
 
 
-def assemble(events: list[Event]) -> Assembled:
+def _read(body: Body) -> Said:
+    """Read a Responses object."""
+    texts, calls = [], []
+    reason = as_dict(body.get("incomplete_details")).get("reason") or body.get("status")
+    for item in dicts(body.get("output")):
+        if item.get("type") in ("message", None):
+            texts += texts_of(item.get("content"))
+            if any(part.get("refusal") for part in dicts(item.get("content"))):
+                reason = "refusal"
+        elif item.get("type") in ("function_call", "custom_tool_call"):
+            calls.append(tool_call_of(item.get("call_id"), item.get("name"), item.get("arguments", item.get("input"))))
+    return Said(body.get("output"), texts, calls, reason)
+
+
+def _assemble(events: list[Event]) -> Assembled:
     """Take the terminal event's response; the items seen on the way stand in for what it leaves out."""
     body: dict[str, Any] = {}
     items: dict[int, dict[str, Any]] = {}
@@ -59,3 +73,31 @@ def only_in_ending(text: str, value: str) -> bool:
     """Say whether a stream gives `value` only after its items are done, too late for a client that collects them."""
     last_item = text.rfind("response.output_item.done")
     return last_item >= 0 and text.find(value) > text.find("response.completed", last_item) >= 0
+
+
+def _hand_back(answer: Body, results: dict[str, str], reasoning: bool) -> list[Body]:
+    thoughts = ("reasoning", *THINKING_TYPES)
+    items = [item for item in dicts(answer.get("output")) if reasoning or item.get("type") not in thoughts]
+    replies = [{"type": "function_call_output", "call_id": call, "output": result} for call, result in results.items()]
+    return [*items, *replies]
+
+
+API = Api(
+    name="responses",
+    url_pattern=r"/responses$",
+    turns_key="input",
+    is_answer=lambda body: type(body.get("output")) is list or body.get("object") == "response",
+    names_tool_calls=False,
+    is_event=lambda event: str(event.get("type")).startswith("response."),
+    sending=Sending(
+        endpoint="/responses",
+        usual_model="gpt-5.4",
+        system_key="instructions",
+        text_type="input_text",
+        limit_key=lambda model: "max_output_tokens",
+        foreign_keys=("stream_options",),
+        hand_back=_hand_back,
+    ),
+    read_answer=_read,
+    assemble=_assemble,
+)

@@ -1,14 +1,49 @@
-"""Give each route a cache of its own, by a tag ahead of everything else in the prompt."""
+"""Edited copies of a request. Untouched parts are shared with the original."""
 
 import re
 from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
 
+from capkit.apis import APIS, LIVE_APIS
 from capkit.apis.prompt import is_attribution
-from capkit.apis.values import Body
+from capkit.apis.requests import is_streamed, model_of
+from capkit.apis.values import Body, as_dict
 
 _TAG = re.compile(r"\[capkit \d{12}\] ")
+
+
+def with_model(body: Body, model: str | None) -> Body:
+    """A copy that names this model."""
+    return body | {"model": model}
+
+
+def in_foreground(body: Body) -> Body:
+    """The body, or a copy that waits for its answer where the provider would only queue it and bill later."""
+    if not body.get("background") or is_streamed(body):
+        return body
+    return {key: value for key, value in body.items() if key not in ("background", "background_options")}
+
+
+def with_output_limit(api: str, body: Body, tokens: int) -> Body:
+    """A copy with an output limit, in the API's own spelling."""
+    return body | {LIVE_APIS[api].limit_key(model_of(body) or ""): tokens}
+
+
+def with_streaming(api: str, body: Body, stream: bool) -> Body:
+    """A copy that is streamed, with usage, or not streamed."""
+    if not stream:
+        return {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
+    if not (option := LIVE_APIS[api].usage_option):
+        return body | {"stream": True}
+    return body | {"stream": True, "stream_options": as_dict(body.get("stream_options")) | {option: True}}
+
+
+def handed_back(api: str, sent: Body, answer: Body, results: dict[str, str], *, reasoning: bool = True) -> Body:
+    """The next turn of a client that returns the whole answer, with `results` by tool-call id, or else a word."""
+    going_on = [] if results else [{"role": "user", "content": "Go on."}]
+    key = APIS[api].turns_key
+    return sent | {key: [*sent[key], *LIVE_APIS[api].hand_back(answer, results, reasoning), *going_on]}
 
 
 def route_tag(nonce: str, route: str) -> str:
@@ -18,7 +53,7 @@ def route_tag(nonce: str, route: str) -> str:
 
 
 def with_tag(api: str, body: Body, tag: str) -> Body:
-    """A copy whose prefix starts with the tag. Untouched parts are shared with the original."""
+    """A copy with the tag ahead of everything else in the prompt, which gives each route a cache of its own."""
     return _edit_start(api, body, lambda text: tag + text)
 
 
@@ -35,15 +70,14 @@ def _edit_start(api: str, body: Body, edit: Callable[[str], str]) -> Body:
             continue
         if tool.get("type") in (None, "custom", "function", "namespace"):
             return body | {"tools": [*body["tools"][:index], _edit_tool(tool, edit), *body["tools"][index + 1 :]]}
-    system = "instructions" if api == "responses" else "system"
+    system, key = LIVE_APIS[api].system_key, APIS[api].turns_key
     if body.get(system):
         return body | {system: _edit_content(body[system], "text", edit)}
-    key = "input" if api == "responses" else "messages"
     messages = body.get(key)
     if isinstance(messages, str):
         return body | {key: edit(messages)}
     if isinstance(messages, list) and messages and isinstance(messages[0], dict) and messages[0].get("content"):
-        content = _edit_content(messages[0]["content"], "input_text" if api == "responses" else "text", edit)
+        content = _edit_content(messages[0]["content"], LIVE_APIS[api].text_type, edit)
         return body | {key: [messages[0] | {"content": content}, *messages[1:]]}
     return body
 

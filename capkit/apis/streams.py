@@ -1,16 +1,16 @@
 """Turn a server-sent event stream into the body that the same API returns unstreamed."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import orjson
 
-from capkit.apis.answers import is_error, response_api
-from capkit.apis.streams import bedrock, chat, gemini, messages, responses
-from capkit.apis.streams.pieces import Assembled, Event, joined
-from capkit.apis.values import dicts
+from capkit.apis import APIS
+from capkit.apis.answers import is_error
+from capkit.apis.api import Event
+from capkit.apis.converse import unframed
+from capkit.apis.values import dicts, joined
 from capkit.errors import CapkitError
 
 
@@ -39,37 +39,21 @@ def read_stream(text: str) -> Stream:
     whole = _parse(start) if start.startswith(("{", "[")) else None
     try:
         if isinstance(whole, dict):  # the route ignored the request to stream
-            return Stream(_mended(whole), is_error(whole), True, [len(text)])
+            return Stream(_storable(whole), is_error(whole), True, [len(text)])
         if isinstance(whole, list):  # Gemini without alt=sse, or Bedrock's events
-            events, done = [(bedrock.unframed(chunk), len(text)) for chunk in dicts(whole)], False
+            events, done = [(unframed(chunk), len(text)) for chunk in dicts(whole)], False
         else:
             events, done = _events(text)
-        assemble = next((found for event, _ in events if (found := _assembler(event))), None)
-        body, finished, content_ends = assemble(events) if assemble else ({}, False, [])
+        api = next((api for event, _ in events for api in APIS.values() if api.is_event(event)), None)
+        body, finished, content_ends = api.assemble(events) if api else ({}, False, [])
         body = joined(body)
         for event, _ in events:
             if event.get("error") or event.get("type") == "error":
                 body["error"] = body.get("error") or event.get("error") or event
-        body = _mended(body)
+        body = _storable(body)
     except RecursionError:
         return Stream({}, False, False, [])
-    return Stream(body, is_error(body), finished or (done and assemble is chat.assemble), content_ends)
-
-
-def _assembler(event: dict[str, Any]) -> Callable[[list[Event]], Assembled] | None:
-    """Recognise the API from one event."""
-    kind = str(event.get("type"))
-    if kind.startswith(("message_", "content_block_")):
-        return messages.assemble
-    if kind.startswith("response."):
-        return responses.assemble
-    if "choices" in event:
-        return chat.assemble
-    if response_api(event) == "gemini":
-        return gemini.assemble
-    if not bedrock.EVENTS.isdisjoint(event):
-        return bedrock.assemble
-    return None
+    return Stream(body, is_error(body), finished or bool(done and api and api.ends_with_done), content_ends)
 
 
 def _events(text: str) -> tuple[list[Event], bool]:
@@ -115,7 +99,7 @@ def _parse(text: str) -> Any:
             return None
 
 
-def _mended(body: dict[str, Any]) -> dict[str, Any]:
+def _storable(body: dict[str, Any]) -> dict[str, Any]:
     """Join split surrogate pairs, so that the body can be stored as UTF-8; one that cannot be is empty."""
     try:
         orjson.dumps(body)
