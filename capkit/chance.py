@@ -21,6 +21,6 @@ def p_value(worse: int, better: int, pairs: int) -> float:
 
 
 def severity_of(worse: int, better: int, pairs: int, tests: int = 1) -> Severity | None:
-    """`loss` if chance is ruled out, `review` if it is unlikely, or else None. `tests` counts those made side by side."""
+    """`loss` if chance is ruled out, `review` if it is unlikely, or None. `tests` counts those made side by side."""
     chance = p_value(worse, better, pairs) * tests
     return "loss" if chance < LOSS_LEVEL else "review" if chance < REVIEW_LEVEL else None

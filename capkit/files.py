@@ -110,7 +110,7 @@ def _parse(data: bytes | bytearray, path: StrPath, first_line: int, limit_bytes:
         line = first_line + min(error.lineno - 1, data.rstrip().count(b"\n"))
         raise CapkitError(
             f"{path}, line {line}: not valid JSON ({error.msg}). "
-            "Mend or remove that line. The file must be UTF-8, with one JSON object a line or one JSON array."
+            "Fix or remove that line. The file must be UTF-8, with one JSON object a line or one JSON array."
         ) from None
 
 

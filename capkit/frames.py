@@ -94,7 +94,7 @@ def call_stats(calls: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 
 
 def pairs_frame(calls: pd.DataFrame, baseline: str) -> pd.DataFrame:
-    """Each call on a compared route, under its index in `calls`, with the baseline's columns beside it as `base_...`."""
+    """Each call on a compared route, under its index in `calls`, beside the baseline's columns as `base_...`."""
     on_baseline = calls["route"] == baseline
     twins = calls[on_baseline].rename_axis("call").reset_index().set_index(_PAIRED_ON)
     twins = twins.drop(columns=["route", "workload", "conversation", "model"]).add_prefix("base_")

@@ -13,7 +13,7 @@ from capkit.cache.follow_ups import send_follow_ups
 from capkit.cache.replayed import fit_behaviours, prefixes_frame
 from capkit.checks import response_findings
 from capkit.config import Config
-from capkit.config.costs import Traffic, check_prices
+from capkit.config.sections import Traffic, check_prices
 from capkit.cost.model import Lifetime, asking_for, monthly_costs, ttl_windows
 from capkit.cost.production import Production, check_names, production_of, read_production
 from capkit.cost.replayed import ReplayModel, cost_model, doubts_that_matter

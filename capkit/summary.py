@@ -39,7 +39,7 @@ def route_stats(calls: "pd.DataFrame", routes: Iterable[str], *, stopped: bool =
         common = calls[calls.groupby("row")["route"].transform("nunique") == len(stats)]
         stats["cached_share"] = call_stats(common, ["route"])["cached_share"]
     stats = stats[["calls", "errors", "cached_share", "ttft_p50_s"]].astype({"calls": int, "errors": int})
-    return stats.astype(object).where(stats.notna(), None).to_dict("index")  # type: ignore[call-overload]
+    return stats.astype(object).where(stats.notna(), None).to_dict("index")  # type: ignore[return-value]
 
 
 def write_csv(frame: "pd.DataFrame", path: StrPath) -> None:

@@ -8,7 +8,7 @@ from simulated.requests import request
 from capkit.apis.usage import read_usage
 from capkit.calls import Row
 from capkit.config import Config
-from capkit.config.costs import Traffic
+from capkit.config.sections import Traffic
 from capkit.prices import freeze_prices
 from capkit.runs import Call, Plan, RouteInfo, Run
 

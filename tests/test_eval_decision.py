@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from capkit.config.evals import Rule
+from capkit.config.sections import Rule
 from capkit.evals.compare import consistency, gap_over, pair_tasks, pass_rates, workload_gaps
 from capkit.evals.decision import decide
 from capkit.evals.findings import route_findings, sharing_the_blame

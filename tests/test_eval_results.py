@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from json_lines import as_lines
 
-from capkit.config.evals import Eval
+from capkit.config.sections import Eval
 from capkit.errors import CapkitError
 from capkit.evals.results import read_results
 from capkit.files import parse_time

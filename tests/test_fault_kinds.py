@@ -9,8 +9,7 @@ from json_lines import write_lines
 
 from capkit.checks import response_findings
 from capkit.config import Config
-from capkit.config.probes import Probe
-from capkit.config.sandbox import LOOK_ALIKES, Sandbox
+from capkit.config.sections import LOOK_ALIKES, Probe, Sandbox
 from capkit.cost.study import study
 from capkit.diff import diff_run
 from capkit.notebook import example

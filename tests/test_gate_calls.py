@@ -9,7 +9,7 @@ from support_workflow import APPROVAL, CONTRACT, DOCUMENTS, POLICY, capkit, code
 
 from capkit.apis.translate import translate
 from capkit.config import Config
-from capkit.config.sandbox import Sandbox
+from capkit.config.sections import Sandbox
 from capkit.replay import send
 from capkit.sample import parse_row
 from capkit.sandbox import serve_gateway, serve_provider

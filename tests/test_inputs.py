@@ -12,7 +12,7 @@ from scripted import PREFIX, request_body
 from capkit import CapkitError, files, load_config, read_sample
 from capkit.apis import LIVE_APIS
 from capkit.apis.edits import route_tag, with_tag, without_tag
-from capkit.apis.prompt import prompt_blocks
+from capkit.apis.prompt import Request
 from capkit.apis.requests import certain_api
 from capkit.files import parse_time
 from capkit.sample import parse_row
@@ -109,7 +109,7 @@ def test_junk_is_refused_or_can_be_tagged_and_split_into_blocks(fields, messages
         assert str(error).startswith("here: ")
     else:
         tagged = with_tag(row.api, row.request, route_tag("n", "r"))
-        assert len(prompt_blocks(row.api, tagged)) >= len(prompt_blocks(row.api, row.request))
+        assert len(Request(row.api, tagged).blocks) >= len(Request(row.api, row.request).blocks)
 
 
 def test_real_requests_are_recognised_and_tags_come_off_again(shared_data):
@@ -120,7 +120,7 @@ def test_real_requests_are_recognised_and_tags_come_off_again(shared_data):
             assert certain_api(body) in (api, None), exchange["id"]
             tagged = with_tag(api, body, route_tag("n", "r"))
             tagged_count += tagged != body
-            restored, original = (prompt_blocks(api, request) for request in (without_tag(api, tagged), body))
+            restored, original = (Request(api, request).blocks for request in (without_tag(api, tagged), body))
             assert [block.digest for block in restored[1:]] == [block.digest for block in original[1:]]
             assert "capkit" not in json.dumps(without_tag(api, tagged))
     assert tagged_count > 1150
@@ -128,7 +128,7 @@ def test_real_requests_are_recognised_and_tags_come_off_again(shared_data):
 
 def test_digests_ignore_markers_and_envelopes_but_not_schema_order():
     def digests(tool, system):
-        return [block.digest for block in prompt_blocks("messages", {"tools": [tool], "system": system})]
+        return [block.digest for block in Request("messages", {"tools": [tool], "system": system}).blocks]
 
     tool = {"name": "t", "input_schema": {"a": 1, "b": 2}}
     marked = {"cache_control": {"type": "ephemeral"}, "input_schema": {"a": 1, "b": 2}, "name": "t"}
@@ -152,7 +152,7 @@ ROUTE = '[routes.direct]\napi = "chat"\nbase_url = "http://127.0.0.1:1/v1"\n'
         (ROUTE + ROUTE.replace("direct", "b") + 'keyenv = "K"', r"line 7 .*Did you mean `key_env`"),
         (ROUTE + 'key_env = "sk-ant-123"', r"never the key itself"),
         (ROUTE + "simulated = true", r"unknown key `simulated`"),
-        (ROUTE.replace('"chat"', '"openai"'), r'line 2 .*use "messages", "chat" or "responses"'),
+        (ROUTE.replace('"chat"', '"openai"'), r"line 2 .*use one of chat, messages, responses"),
         (ROUTE.replace("chat", "messages"), r"take `/v1` off"),
         (ROUTE.replace("http://", ""), r"must look like"),
     ],

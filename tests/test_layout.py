@@ -7,13 +7,13 @@ import capkit
 
 PACKAGE = Path(capkit.__file__).parent
 LAYERS = [
-    "errors text groups files findings examples notebook",
+    "errors text groups files notebook",
     "apis",
-    "config sample logs prices tables",
+    "calls findings chance changes config sample logs prices tables trace",
     "replay runs sandbox",
-    "diff checks cache cost intervals",
-    "investigation evals probes contracts summary",
-    "cli show plots report __main__ __init__",
+    "frames summary diff checks cache cost intervals",
+    "investigation evals probes contracts",
+    "cli show report __main__ __init__",
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -61,45 +62,50 @@ def skips(paths):
 )
 def test_spellings_of_an_own_log_give_the_same_call(line):
     (call,) = read(line)
-    assert (call.api, call.request, call.timestamp_s, call.problem) == ("messages", MESSAGES, EPOCH_S, None)
+    assert (call.api, call.request, call.row.timestamp_s, call.problem) == ("messages", MESSAGES, EPOCH_S, None)
     assert (call.usage.input_tokens, call.usage.cache_read_tokens) == (2010, 2000)
 
 
 def test_a_bare_request_loses_only_what_a_logger_added():
     body = CHAT | {"user": "u1", "usage": {"include": True}, "provider": {"order": ["x"]}, "session_id": "s"}
     (call,) = read({"id": 12, "conversation_id": "c", "latency_ms": 80, **body})
-    assert (call.id, call.request, call.usage.input_tokens) == ("12", body, None)
+    assert (call.row.id, call.request, call.usage.input_tokens) == ("12", body, None)
 
 
 @pytest.mark.parametrize("line", [ANSWER, {"model": "claude-sonnet-4-6", "usage": USAGE}, {"response": STREAM}])
 def test_usage_is_kept_without_a_request(line):
     (call,) = read(line)
-    assert (call.request, call.problem, call.model) == (None, entry.NO_REQUEST, "claude-sonnet-4-6")
+    assert (call.request, call.problem, call.model) == ({}, entry.NO_REQUEST, "claude-sonnet-4-6")
     assert call.usage.input_tokens == 2010
 
 
 def test_a_responses_body_is_not_taken_for_a_request():
     (call,) = read({"object": "response", "created_at": EPOCH_S, "previous_response_id": None, "output": []})
-    assert (call.api, call.request, call.timestamp_s) == ("responses", None, EPOCH_S)
+    assert (call.api, call.request, call.row.timestamp_s) == ("responses", {}, EPOCH_S)
 
 
 def test_fields_for_the_cache_gate():
     line = {"request": CHAT, "step_name": "plan", "retry_count": 2, "fallback_used": "true", "simulated": True}
     first, second = read(line, {"request": CHAT, "fallback": "false", "status": 529})
-    assert (first.step, first.retries, first.fallback, first.simulated, first.failed) == ("plan", 2, True, True, False)
-    assert (second.fallback, second.simulated, second.status, second.failed) == (False, False, 529, True)
+    assert (first.step, first.route_retries, first.fallback, first.simulated, bool(first.error)) == (
+        "plan",
+        2,
+        True,
+        True,
+        False,
+    )
+    assert (second.fallback, second.simulated, second.status, bool(second.error)) == (False, False, 529, True)
 
 
-@pytest.mark.parametrize("answers", [True, False])
-def test_an_error_logged_as_text_is_a_failure(answers):
+def test_an_error_logged_as_text_is_a_failure():
     lines = [{"request": CHAT, "response": json.dumps(body)} for body in ({"error": {"code": 1}}, {"error": None})]
-    assert [call.failed for call in read(*lines, answers=answers)] == [True, False]
+    assert [bool(call.error) for call in read(*lines)] == [True, False]
 
 
 def test_sdk_arguments_become_a_body_without_credentials():
     options = {"api_key": "k", "extra_headers": {"X-Api-Key": "k"}, "betas": ["a", "b"], "extra_body": {"top_k": 3}}
     (call,) = read({"kwargs": MESSAGES | options})
-    assert (call.request, call.headers) == (MESSAGES | {"top_k": 3}, {"anthropic-beta": "a,b"})
+    assert (call.request, call.row.headers) == (MESSAGES | {"top_k": 3}, {"anthropic-beta": "a,b"})
 
 
 def test_other_entries_are_skipped_and_told():
@@ -140,7 +146,7 @@ def test_batch_results_join_their_requests_in_any_order():
         name="results.jsonl",
     )
     for paths in ([requests, results], [results, requests]):
-        assert [(c.id, c.api, c.usage.input_tokens, c.failed, c.problem) for c in read_logs(paths)] == [
+        assert [(c.row.id, c.api, c.usage.input_tokens, bool(c.error), c.problem) for c in read_logs(paths)] == [
             ("req-1", "chat", 7, False, None),
             ("req-2", "messages", 2010, False, None),
             ("req-3", "messages", None, True, None),
@@ -168,10 +174,15 @@ def test_helicone():
         row | {"request_id": "c", "request_body": image},
         row | {"request_id": "d", "cache_reference_id": "a", "response_status": -3},
     )
-    assert (whole.request, whole.host, whole.workload, whole.ttft_s) == (MESSAGES, "api.anthropic.com", "support", 0.4)
-    assert whole.conversation and not whole.response_cached and hit.response_cached and hit.failed
+    assert (whole.request, whole.host, whole.row.workload, whole.ttft_s) == (
+        MESSAGES,
+        "api.anthropic.com",
+        "support",
+        0.4,
+    )
+    assert whole.row.conversation and not whole.response_cached and hit.response_cached and hit.error
     assert (bodiless.problem, bodiless.usage.input_tokens, cut.problem) == (entry.ELSEWHERE, 2010, entry.ASSET_CUT)
-    assert read(row, workload_field="request_properties.App")[0].workload == "shop"
+    assert read(row, workload_field="request_properties.App")[0].row.workload == "shop"
     with pytest.raises(CapkitError, match="no entry has a name at"):
         read(row, workload_field="properties.Ap")
 
@@ -203,7 +214,7 @@ def test_bedrock_folder():
     )
     streamed, offloaded, missing, conversed = calls = list(read_logs("s3"))
     assert offloaded.request == {"model": model, "max_tokens": 50, "messages": USER}
-    assert (streamed.request, streamed.headers) == (offloaded.request | {"stream": True}, {"anthropic-beta": "b"})
+    assert (streamed.request, streamed.row.headers) == (offloaded.request | {"stream": True}, {"anthropic-beta": "b"})
     assert (missing.problem, missing.model) == (entry.ELSEWHERE, model)
     assert (conversed.api, conversed.request) == ("converse", {"modelId": model, **converse})
     assert {call.usage.input_tokens for call in calls} == {2010}
@@ -234,9 +245,9 @@ def test_har_keeps_no_credential():
     Path("a.har").write_text(json.dumps({"log": {"entries": entries}}, indent=2), encoding="utf-8-sig")
     claude, gemini = calls = list(read_logs("a.har"))
     assert (claude.request, claude.usage.input_tokens) == (MESSAGES, 2010)
-    assert (claude.headers, claude.host) == ({"anthropic-version": "2023-06-01"}, "api.anthropic.com")
+    assert (claude.row.headers, claude.host) == ({"anthropic-version": "2023-06-01"}, "api.anthropic.com")
     assert (gemini.api, gemini.model) == ("gemini", "gemini-2.5-pro")
-    assert "SECRET" not in repr(calls)
+    assert b"SECRET" not in msgspec.json.encode(calls)
 
 
 @pytest.mark.parametrize(
@@ -253,8 +264,8 @@ def test_litellm_requests_are_what_the_client_sent_or_are_refused(log, problems)
     assert Counter(call.problem for call in calls if call.problem) == problems
     for call, client in zip(calls, sent, strict=True):
         assert client["path"].endswith({"chat": "completions"}.get(call.api, call.api))
-        assert call.model in ("claude-sonnet-4-6", "gpt-5.4") and call.workload == "support"
-        assert call.usage.cache_read_tokens == (None if call.failed else 20011)
+        assert call.model in ("claude-sonnet-4-6", "gpt-5.4") and call.row.workload == "support"
+        assert call.usage.cache_read_tokens == (None if call.error else 20011)
         if not call.problem:
             expected = {"stream": False} | client["body"]
             if log == "litellm_payloads" and isinstance(expected.get("input"), str):
@@ -262,7 +273,7 @@ def test_litellm_requests_are_what_the_client_sent_or_are_refused(log, problems)
             differing = {key for key in expected | call.request if expected.get(key) != call.request.get(key, False)}
             assert differing <= {"model", "metadata", "prompt_cache_key", "stream_options"}
             assert "user_api_key" not in json.dumps(call.request)
-    assert sum(call.failed for call in calls) == 1
+    assert sum(bool(call.error) for call in calls) == 1
 
 
 LITELLM_CHAT = CHAT | {"max_tokens": 50}
@@ -283,7 +294,7 @@ SPEND = {"spend": 0.01, "startTime": ISO}
 )
 def test_litellm_exports_with_few_columns_are_read(line):
     call, stored = read(line, line | {"cache_hit": True})
-    assert (call.api, call.request, call.timestamp_s, call.problem) == ("chat", LITELLM_CHAT, EPOCH_S, None)
+    assert (call.api, call.request, call.row.timestamp_s, call.problem) == ("chat", LITELLM_CHAT, EPOCH_S, None)
     assert stored.response_cached and not call.response_cached
 
 
@@ -306,10 +317,10 @@ def test_names_carry_no_personal_data():
     given = ["ann@shop.example", "Please summarise the attached contract for Ann", "+44 20 7946 0958", "=cmd()"]
     calls = read(*({"request": CHAT, **dict.fromkeys(("id", "workload", "conversation", "step"), x)} for x in given))
     for number, call in enumerate(calls, 1):
-        assert call.id == f"entry-{number}"
-        assert all(name.partition("-")[2].isalnum() for name in (call.workload, call.conversation, call.step))
-        assert call.workload.startswith("workload-")
-    assert len({call.workload for call in calls}) == len(given)
+        assert call.row.id == f"entry-{number}"
+        assert all(name.partition("-")[2].isalnum() for name in (call.row.workload, call.row.conversation, call.step))
+        assert call.row.workload.startswith("workload-")
+    assert len({call.row.workload for call in calls}) == len(given)
 
 
 def test_a_derived_workload_survives_what_varies_in_a_prompt():
@@ -319,8 +330,8 @@ def test_a_derived_workload_survives_what_varies_in_a_prompt():
         *(MESSAGES | {"system": f"{opening} {desk}"} for opening in openings),
         MESSAGES | {"system": "Translate the text into French, keeping its tone."},
     )
-    assert [call.workload == calls[0].workload for call in calls] == [True, True, True, False]
-    assert read(MESSAGES | {"system": f"{openings[1]} {desk}"})[0].workload == calls[0].workload
+    assert [call.row.workload == calls[0].row.workload for call in calls] == [True, True, True, False]
+    assert read(MESSAGES | {"system": f"{openings[1]} {desk}"})[0].row.workload == calls[0].row.workload
 
 
 def test_every_recorded_request_reads_back_whole(shared_data):

@@ -114,7 +114,7 @@ def test_flat_rates_are_refused_for_several_models_but_a_flat_fee_is_not():
 
 def test_complete_prices_need_no_heavy_import():
     code = (
-        "import sys, capkit.cost.expected; from capkit.config import Config; from capkit.prices import freeze_prices;"
+        "import sys, capkit.cache.expected; from capkit.config import Config; from capkit.prices import freeze_prices;"
         f"assert freeze_prices(Config(prices={PRICES}), {{'a': {{'m': 'm'}}}})['a']['m'].input == 3;"
         "assert not {'genai_prices', 'numpy'} & set(sys.modules)"
     )

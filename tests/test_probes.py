@@ -18,9 +18,7 @@ from msgspec.structs import replace
 from capkit import CapkitError, run_probes
 from capkit.cli import main
 from capkit.config import Config, Replay, Route
-from capkit.config.costs import Traffic
-from capkit.config.probes import Probe
-from capkit.config.sandbox import Sandbox
+from capkit.config.sections import Probe, Sandbox, Traffic
 from capkit.probes import judge_cache, stages
 from capkit.probes.capabilities import CAPABILITIES
 from capkit.probes.live_probes import LIVE_PROBES

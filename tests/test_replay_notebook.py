@@ -14,7 +14,7 @@ from capkit import CapkitError, investigate, load_config
 from capkit.cli import main
 from capkit.cli.init import NOTEBOOKS
 from capkit.config import Config, Replay
-from capkit.config.sandbox import Sandbox
+from capkit.config.sections import Sandbox
 from capkit.notebook import STARTER
 from capkit.report import write_report
 
@@ -52,7 +52,7 @@ def test_init_then_the_one_command_then_the_report():
 
     assert capkit("report", "out.ipynb").output == "out.html\n"
     page = Path("out.html").read_text(encoding="utf-8")
-    assert "per 1,000 calls more than direct.</p>" in page
+    assert "per 1,000 calls more than direct.</strong>" in page
     assert page.index("Simulated") < page.index("loses the prompt cache") < page.index("SHA-256")
     assert not any(text in page for text in ("<script", "http://", "https://", "investigate(", "$"))
 

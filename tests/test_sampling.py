@@ -138,7 +138,7 @@ def test_redaction_is_on_by_default_and_names_signed_rows():
         call(1, messages=[signed]),
     ]
     output = run(write(entries), "-o", "s.jsonl", "--redact", "Acme").output
-    written = output + "".join(path.read_text(encoding="utf-8") for path in Path().glob("s.*"))
+    written = output + "".join(path.read_text(encoding="latin-1") for path in Path().glob("s.*"))
     assert not any(secret in written for secret in ("ann@", "Acme", "SECRET"))
     assert "e-mail address 1" in output and "Names" in output and "entry-1" in output and "entry-2" not in output
     assert read_sample("s.jsonl").rows[0].headers == {"anthropic-beta": "b"}
@@ -151,7 +151,7 @@ def test_outputs_are_private_and_never_replace_a_log():
     log = write([call(0)])
     assert run(log, "-o", "s.jsonl").exit_code == 0
     if os.name == "posix":
-        assert [path.stat().st_mode & 0o777 for path in Path().glob("s.*")] == [0o600] * 3
+        assert [path.stat().st_mode & 0o777 for path in Path().glob("s.*")] == [0o600] * 4
     before = {path: path.read_bytes() for path in Path().iterdir()}
     refused = run(log, "-o", f"./{log}")
     assert refused.exit_code == 2 and "one of the logs" in refused.output
@@ -191,7 +191,9 @@ def test_a_litellm_log_tells_what_the_gateway_calls_its_models():
 
 def test_the_example_log_is_whole_timed_and_marked_as_simulated():
     calls = list(read_logs(example("log.jsonl")))
-    assert all(call.simulated and call.timestamp_s and call.usage.input_tokens and not call.problem for call in calls)
+    assert all(
+        call.simulated and call.row.timestamp_s and call.usage.input_tokens and not call.problem for call in calls
+    )
     sample_logs(example("log.jsonl"), "s.jsonl")
     prefixes = defaultdict(set)
     for arrival in arrivals():

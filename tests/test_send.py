@@ -18,7 +18,7 @@ from capkit import CapkitError, load_run, send
 from capkit.apis.edits import without_tag
 from capkit.calls import Row
 from capkit.config import Config, Route
-from capkit.config.routes import FromEnv
+from capkit.config.sections import FromEnv
 
 
 async def slow(request, seen):
@@ -48,14 +48,16 @@ def test_tags_differ_by_route_and_run_and_lead_the_tools():
     assert {seen.body["system"][0]["text"] for seen in server.seen} == {PREFIX}
 
 
-def test_signed_reasoning_goes_untagged():
+@pytest.mark.parametrize(
+    ("model", "tagged"), [("claude-sonnet-4-6", True), ("claude-opus-5-5", False), ("ours", False)]
+)
+def test_signed_reasoning_is_tagged_unless_the_model_may_bind_it_to_the_prompt(model, tagged):
     thought = {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}]}
-    body = request_body("q")
+    body = request_body("q") | {"model": model}
     body["messages"] += [thought, {"role": "user", "content": "more"}]
     with serve() as server:
-        run = send([Row("r", "messages", body)], config_for(server))
-    assert all(seen.body == body for seen in server.seen)
-    assert not any(call.tagged for call in run.calls)
+        run = send([Row("r", "messages", body)], replace(config_for(server), prices={"input": 3, "output": 15}))
+    assert {seen.body != body for seen in server.seen} == {call.tagged for call in run.calls} == {tagged}
 
 
 def test_the_first_call_of_each_prefix_goes_alone_and_the_rest_together():

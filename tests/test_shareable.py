@@ -124,9 +124,10 @@ def test_no_marker_is_shared_when_a_route_refuses_and_echoes(server, run_noteboo
     assert_no_marker(shareable_texts())
 
 
-def test_no_marker_is_shared_when_a_cell_fails(tmp_path):
+def test_no_marker_is_shared_when_code_that_reads_bodies_fails(tmp_path):
     notebook = nbformat.read(STARTER / "notebooks" / "replay.ipynb", as_version=4)
-    notebook.cells[3].source = "int(open('private.txt').read())"
+    broken = "import capkit.investigation\ncapkit.investigation.send = lambda *_, **__: int(open('private.txt').read())"
+    notebook.cells.insert(3, nbformat.v4.new_code_cell(broken))
     Path("private.txt").write_text(MARK, encoding="utf-8")
     with pytest.raises(papermill.PapermillExecutionError, match="ValueError"):
         papermill.execute_notebook(notebook, "out.ipynb", progress_bar=False)

@@ -10,7 +10,7 @@ from json_lines import read_lines
 from capkit import CapkitError, cache_writes
 from capkit.cache.arrivals import Arrivals, days_covered, read_arrivals
 from capkit.cache.expected import daily_writes, expected_writes
-from capkit.config.costs import Traffic
+from capkit.config.sections import Traffic
 
 
 def by_the_definition(times, ttl, refresh):

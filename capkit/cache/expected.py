@@ -2,7 +2,7 @@
 
 from math import ceil, exp, lgamma, log, sqrt
 
-from capkit.config.costs import Traffic
+from capkit.config.sections import Traffic
 
 DAY_S = 86_400
 

@@ -16,7 +16,7 @@ from capkit.cache.judge import JudgedGroup
 from capkit.cache.replayed import Fitted
 from capkit.calls import Row
 from capkit.config import Config
-from capkit.config.routes import FOLLOW_UP_SHARE
+from capkit.config.sections import FOLLOW_UP_SHARE
 from capkit.errors import CapkitError
 from capkit.groups import grouped
 from capkit.notebook import tell

@@ -16,7 +16,7 @@ from capkit.cache.model import Behaviour
 from capkit.cache.tokens import count_tokens, rule_for, rule_from
 from capkit.calls import Call
 from capkit.checks.counts import AddedInput, Counts, check_counts
-from capkit.config.costs import Traffic
+from capkit.config.sections import Traffic
 from capkit.findings import Finding
 from capkit.groups import grouped
 from capkit.logs.names import shown_model

@@ -10,7 +10,7 @@ from capkit.apis.models import Model, model_facts
 from capkit.apis.prompt import BYTES_PER_TOKEN
 from capkit.apis.usage import TEMPLATE_TOKENS
 from capkit.cache.model import Behaviour, Cache, Play
-from capkit.config.costs import Traffic
+from capkit.config.sections import Traffic
 from capkit.trace import LONG_TTL_S, Array, Group, Trace
 
 FRAMING_TOKENS = 8  # what a provider counts after the last block, to open the answer

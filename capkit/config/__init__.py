@@ -13,12 +13,8 @@ import msgspec
 from msgspec import field
 from msgspec.inspect import StructType, type_info
 
-from capkit.config.costs import Traffic, check_prices
-from capkit.config.evals import Eval, Rule
-from capkit.config.probes import Probe
-from capkit.config.routes import Replay, Route
-from capkit.config.sandbox import Sandbox
-from capkit.config.section import Section
+from capkit.apis import LIVE_APIS
+from capkit.config.sections import Eval, Probe, Replay, Route, Rule, Sandbox, Section, Traffic, check_prices
 from capkit.errors import CapkitError, suggest
 from capkit.files import StrPath, open_bytes
 
@@ -65,7 +61,7 @@ def load_config(path: StrPath | None = None) -> Config:
         except RecursionError:
             raise CapkitError(f"{path}: nested too deeply. Flatten its arrays and tables.") from None
         except tomllib.TOMLDecodeError as error:
-            raise CapkitError(f"{path}: not valid TOML: {error}. Mend that line; text needs quotes.") from None
+            raise CapkitError(f"{path}: not valid TOML: {error}. Fix that line; text needs quotes.") from None
 
     def convert(value: Any, kind: Any, section: str) -> Any:
         try:
@@ -99,7 +95,7 @@ def _explain(problem: str, kind: Any, section: str, path: StrPath, text: str) ->
         known = _known_keys(kind, inner)
         problem = f"unknown key `{unknown[1]}`. " + (suggest(unknown[1], known) if known else "Remove it.")
     elif problem.startswith("Invalid enum value") and keys[-1] == "api":
-        problem = 'use "messages", "chat" or "responses".'
+        problem = f"use one of {', '.join(sorted(LIVE_APIS))}."
     else:
         problem = f"{problem.rstrip('.')}."
     return f"{path}, line {_line_of(keys, text)} ({'.'.join(keys)}): {problem}"

@@ -16,7 +16,7 @@ from capkit.cache.judge import Judged
 from capkit.cache.model import Behaviour
 from capkit.cache.tokens import count_tokens, rule_for, rule_from
 from capkit.config import Config
-from capkit.config.costs import Traffic
+from capkit.config.sections import Traffic
 from capkit.cost.demand import Demand, demand_of, tokens_per_byte, with_outputs
 from capkit.cost.logged import MATERIAL, billed_usd, changed_prompts, judge_log, model_of_log
 from capkit.cost.model import CostModel, RouteModel, line_costs

@@ -58,6 +58,11 @@ class CostModel(Struct, frozen=True):
         return production.traffic.days_per_month if production.calls_per_day else None
 
     @property
+    def notes(self) -> list[str]:
+        """Where the traffic comes from, and what is assumed of it."""
+        return list(self.demand.notes)
+
+    @property
     def period(self) -> str:
         """The same, in words."""
         return "a month" if self.days else "per 1,000 calls"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from capkit.cache.expected import daily_writes
-from capkit.config.costs import Traffic
+from capkit.config.sections import Traffic
 from capkit.errors import CapkitError, suggest
 from capkit.text import counted, duration
 

@@ -12,7 +12,7 @@ from capkit.cache.judge import JudgedGroup
 from capkit.cache.model import Behaviour
 from capkit.cache.replayed import Fitted
 from capkit.cache.tokens import count_tokens, rule_for
-from capkit.config.costs import Traffic
+from capkit.config.sections import Traffic
 from capkit.cost.demand import Demand, demand_of, tokens_per_byte, with_outputs
 from capkit.cost.logged import MATERIAL, LoggedBill, fit_log
 from capkit.cost.model import UNCACHED, CostModel, RouteModel, line_costs

@@ -6,7 +6,7 @@ import pandas as pd
 from msgspec import Struct
 
 from capkit.calls import DEFAULT_WORKLOAD
-from capkit.config.evals import Rule
+from capkit.config.sections import Rule
 from capkit.evals.compare import Gap, gap_over, workload_gaps, workload_level
 from capkit.evals.replayed import Replayed, WorkloadReplay
 from capkit.intervals import shared_level, tasks_to_settle

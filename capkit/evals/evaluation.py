@@ -6,7 +6,7 @@ import pandas as pd
 from msgspec import Struct
 
 from capkit.config import Config
-from capkit.config.evals import Rule
+from capkit.config.sections import Rule
 from capkit.errors import CapkitError
 from capkit.evals.compare import (
     Consistency,

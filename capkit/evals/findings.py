@@ -3,7 +3,7 @@
 import pandas as pd
 from msgspec.structs import replace
 
-from capkit.config.evals import Rule
+from capkit.config.sections import Rule
 from capkit.evals.compare import Consistency, Gap, gap_over
 from capkit.evals.decision import outcome
 from capkit.findings import MAX_EXAMPLES, Finding, Severity

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from capkit.config.evals import Loss
+from capkit.config.sections import Loss
 from capkit.errors import CapkitError
 from capkit.files import read_record
 from capkit.findings import Finding

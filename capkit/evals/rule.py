@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from capkit.config import Config
-from capkit.config.evals import Rule
+from capkit.config.sections import Rule
 from capkit.errors import CapkitError
 from capkit.files import FORMAT, check_format, parse_time, read_json, write_json
 

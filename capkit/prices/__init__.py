@@ -1,6 +1,6 @@
 """Prices: looked up once, frozen into a run, and applied to token counts here."""
 
-from capkit.prices.freeze import freeze_prices
+from capkit.prices.lookup import freeze_prices
 from capkit.prices.rates import Bill, Rates, break_even_hit_rate, cost_usd, price, token_prices, worst_case_usd
 
 __all__ = [

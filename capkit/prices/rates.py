@@ -10,7 +10,7 @@ from capkit.apis.usage import Usage, premiums
 
 Amount = Any  # a number, or an array with one for each call
 
-DEAREST_WRITE_FACTOR = 2.5  # no provider charges more than this multiple of input for a cache write
+HIGHEST_WRITE_FACTOR = 2.5  # no provider charges more than this multiple of input for a cache write
 
 
 class Tier(msgspec.Struct, frozen=True):
@@ -35,7 +35,7 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
     request_usd: float = 0.0  # for each call
     fee_percent: float = 0.0  # the gateway's margin on all of the above
     premium_factors: dict[str, float] = {}  # by service level or region
-    peak_factor: float = 1.0  # where some hours of the day are dearer
+    peak_factor: float = 1.0  # where some hours of the day cost more
     max_output_tokens: int | None = None
     context_tokens: int | None = None
     priced_as: str = ""  # the provider and model whose prices these are
@@ -130,16 +130,16 @@ def worst_case_usd(
     rates: Rates,
     request: Mapping[str, Any] | None = None,
 ) -> float:
-    """The most that a call within these bounds can cost: all input written at the dearest rate, tier and hour.
+    """The most that a call within these bounds can cost: all input written at the highest rate, tier and hour.
 
-    Given the `request`, a dearer service level or region that it names is counted too.
+    Given the `request`, a more expensive service level or region that it names is counted too.
     """
-    dearer = [name for name in premiums(request or {}) if rates.premium_factors.get(name, 1.0) > 1]
+    surcharges = [name for name in premiums(request or {}) if rates.premium_factors.get(name, 1.0) > 1]
     sizes = [0, *(tier.above_tokens + 1 for tier in rates.tiers if input_tokens > tier.above_tokens)]
     total = 0.0
     for size in sizes:
-        each = token_prices(rates, size, dearer)
-        long_write = each.input * DEAREST_WRITE_FACTOR if each.long_write is None else each.long_write
+        each = token_prices(rates, size, surcharges)
+        long_write = each.input * HIGHEST_WRITE_FACTOR if each.long_write is None else each.long_write
         each_usd = max(each.input, each.read or 0, each.write or 0, long_write)
         total = max(total, input_tokens * each_usd + output_tokens * each.output)
     return total * rates.peak_factor * rates.fee_factor + price(Bill(0, 0, 0, 0, 0, server_tool_uses), rates).fees

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from capkit.cache.replayed import fit_behaviours
 from capkit.config import Config
-from capkit.config.costs import Traffic
+from capkit.config.sections import Traffic
 from capkit.cost.model import monthly_costs
 from capkit.cost.production import read_production
 from capkit.cost.replayed import cost_model

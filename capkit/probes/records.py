@@ -12,7 +12,7 @@ from capkit.apis.asked import Asked, read_request
 from capkit.apis.http import MASK, default_headers, replayable_headers
 from capkit.apis.usage import Usage, read_usage
 from capkit.apis.values import Body
-from capkit.config.routes import FromEnv, Route
+from capkit.config.sections import FromEnv, Route
 from capkit.findings import Severity
 from capkit.runs import Call
 

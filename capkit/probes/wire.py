@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from capkit.apis.requests import model_of
 from capkit.calls import Row
 from capkit.config import Config, Route
-from capkit.config.costs import Traffic
+from capkit.config.sections import Traffic
 from capkit.errors import CapkitError
 from capkit.notebook import tell
 from capkit.probes.manifest import SAMPLE, Manifest

@@ -22,7 +22,7 @@ _ADDED_TOKENS = 1_000  # room for a provider's tool preamble and a gateway's own
 _LARGEST_CONTEXT_TOKENS = 1_000_000
 _LARGEST_OUTPUT_TOKENS = 400_000
 _UNSEEN_TOKENS, _UNSEEN_TOKENS_PER_S = 1_000, 500  # room for reasoning that an answer does not show
-_DEAREST_SHORT_WRITE = 1.25  # times the input rate
+_HIGHEST_SHORT_WRITE = 1.25  # times the input rate
 _TYPICAL_OUTPUT_TOKENS = 500
 _TIMED_OUT_UPSTREAM = (504, 524)  # the provider may have finished, and billed, after the gateway gave up
 
@@ -41,7 +41,7 @@ def worst_usd(
         input_tokens = min(most or context_tokens, max(context_tokens, text_tokens)) + _ADDED_TOKENS
     output_tokens = output_tokens or _most_output_tokens(body, rates)
     if not asks_for_long_cache(body):
-        rates = replace(rates, cache_write_1h=rates.cache_write or rates.input * _DEAREST_SHORT_WRITE)
+        rates = replace(rates, cache_write_1h=rates.cache_write or rates.input * _HIGHEST_SHORT_WRITE)
     return worst_case_usd(input_tokens, output_tokens, server_tool_uses(body), rates, body)
 
 

@@ -113,7 +113,7 @@ def link_jobs(jobs: list[Job], run: Run, config: Config) -> dict[str, Overlap]:
 
 def _overlaps(rows: list[Row], run: Run, config: Config) -> dict[str, Overlap]:
     parent, size_bytes = run.trace.parent.tolist(), run.trace.size_bytes.tolist()
-    ends = zip(run.trace.calls["end"].tolist(), run.trace.calls["markers"].any(axis=1).tolist(), strict=True)
+    ends = zip(run.trace.calls["end"].tolist(), map(any, run.trace.calls["markers"].tolist()), strict=True)
     prompts = dict(zip((row.id for row in run.rows), ends, strict=False))
     first_with: dict[tuple[int, bool, bool], str] = {}
     overlaps = {}

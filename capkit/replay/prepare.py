@@ -61,7 +61,7 @@ def body_for(row: Row, name: str, config: Config, tag: str | None = None) -> tup
 
 
 def takes_tag(row: Row, config: Config) -> bool:
-    """Whether a tag leaves the row valid. Some models' signatures cover the text ahead of them, and an alias may be one."""
+    """Whether a tag leaves the row valid. Some models sign the text ahead of their reasoning, and an alias may too."""
     named = model_of(row.request)
     models = [model_facts(route.model_for(named)) for route in config.routes.values()] + [model_facts(named)]
     binds = any(model.binds_signatures for model in models) or not any(model.caches for model in models)

@@ -194,7 +194,7 @@ class Sender:
             self._watch(call)
 
     def _pass_over(self, job: Job, usd: float) -> None:
-        """One dear row, such as a PDF, should not end a run that has room for the others."""
+        """One expensive row, such as a PDF, should not end a run that has room for the others."""
         self.unmet_usd = min(self.unmet_usd, usd)
         self._passed_over[job.route] += 1
         if self._passed_over[job.route] >= _MAX_PASSED_OVER:

@@ -14,7 +14,7 @@ from capkit.apis.edits import route_tag
 from capkit.apis.requests import model_of
 from capkit.calls import Row
 from capkit.config import Config, Route
-from capkit.config.routes import FOLLOW_UP_SHARE
+from capkit.config.sections import FOLLOW_UP_SHARE
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY, StrPath
 from capkit.notebook import hides_errors, rerun_advice, setting_advice, tell
@@ -39,8 +39,7 @@ from capkit.runs.folder import (
     run_folder,
     writing,
 )
-from capkit.runs.load import assemble_run
-from capkit.runs.recorded import recorded_models
+from capkit.runs.load import assemble_run, recorded_models
 from capkit.runs.records import Entry
 from capkit.sample import Sample
 from capkit.text import counted, usd

@@ -29,7 +29,7 @@ from capkit.apis.http import (
     useful_headers,
 )
 from capkit.config import Replay, Route, load_function
-from capkit.config.routes import FromEnv
+from capkit.config.sections import FromEnv
 from capkit.errors import CapkitError
 from capkit.runs.records import Exchange
 
@@ -118,7 +118,7 @@ def open_session(endpoints: Iterable[Endpoint], settings: Replay) -> aiohttp.Cli
                 if bundle := os.environ.get(variable):
                     context.load_verify_locations(**{"capath" if os.path.isdir(bundle) else "cafile": bundle})
             except OSError:
-                raise CapkitError(f"{variable} does not name a file of certificates. Mend or unset it.") from None
+                raise CapkitError(f"{variable} does not name a file of certificates. Fix or unset it.") from None
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, ssl=context),
         cookie_jar=aiohttp.DummyCookieJar(),

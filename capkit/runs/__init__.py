@@ -2,8 +2,7 @@
 
 from capkit.calls import Call
 from capkit.runs.folder import default_folder, private_folder
-from capkit.runs.load import Run, load_plan, load_run
-from capkit.runs.recorded import recorded_run
+from capkit.runs.load import Run, load_plan, load_run, recorded_run
 from capkit.runs.records import Plan, RouteInfo
 
 __all__ = [

@@ -31,13 +31,13 @@ _defaults: dict[tuple[str, str, Path], Path] = {}
 
 
 def default_folder(kind: str, key: Any) -> Path:
-    """A private folder under runs/. The same work gets the same one in one process, so that it is never paid for twice."""
+    """A private folder under runs/. In one process the same work gets the same one, and is not paid for twice."""
     name = f"{kind}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     return private_folder(_defaults.setdefault((kind, repr(key), Path.cwd()), Path("runs", name)))
 
 
 def run_folder(run_dir: StrPath | None, kind: str, key: Any) -> Path:
-    """The private folder that the user named, or else a default one: that of the same work if it was left unfinished."""
+    """The private folder that the user named, or else a default one: that of the same work, if left unfinished."""
     if run_dir:
         return private_folder(run_dir)
     flag = f"{_UNFINISHED}{sha256(repr(key).encode()).hexdigest()[:16]}"

@@ -1,8 +1,9 @@
-"""Read a run folder."""
+"""Read a run from its folder, or from the responses that a sample already holds."""
 
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from statistics import mode
 from typing import IO, Any
 
 import msgspec
@@ -19,7 +20,7 @@ from capkit.errors import CapkitError
 from capkit.files import Stored, StrPath, read_record
 from capkit.notebook import hides_errors, setting_advice
 from capkit.prices import Rates, freeze_prices
-from capkit.runs.folder import BODIES, CALLS, FOLLOW_UPS, JOURNAL, PLAN, ROWS, outermost
+from capkit.runs.folder import BODIES, CALLS, FOLLOW_UPS, JOURNAL, PLAN, ROWS, outermost, rows_sha256
 from capkit.runs.records import Entry, Exchange, Plan, PriceBook, RouteInfo, Spans, read_call
 from capkit.sample import with_shared_parts
 from capkit.trace import Trace, trace_rows
@@ -250,3 +251,41 @@ def _records(path: Path, kind: type[Stored]) -> Iterator[tuple[int, Stored]]:
             else:
                 yield offset, record
             offset += len(line)
+
+
+def recorded_run(rows: list[Row], config: Config | None = None) -> Run:
+    """Analyse rows with `responses` as if they had been sent. Nothing is stored."""
+    calls = recorded_calls(rows)
+    routes = {}
+    for name in dict.fromkeys(call.route for call in calls):
+        own = [call for call in calls if call.route == name]
+        if all(map(_is_in_another_api, own)):
+            raise CapkitError(
+                f"None of the sample's `responses` for `{name}` is an answer or an error in Messages, Chat "
+                "Completions, Responses, Gemini or Converse. Record the raw bodies in one of these, or leave it out."
+            )
+        api = mode(call.api for call in own)
+        routes[name] = RouteInfo(api, host="recorded", url="recorded")
+    prices = freeze_prices(config or Config(), recorded_models(calls))
+    plan = Plan(
+        kind="replay", rows_sha256=rows_sha256(rows), routes=routes, calls=len(calls), recorded=True, prices=prices
+    )
+    return Run(None, plan, rows, calls, prices)
+
+
+def _is_in_another_api(call: Call) -> bool:
+    """Well-formed JSON or events that capkit cannot read may be a good answer, and are no evidence of a failure."""
+    response = call.row.response(call.route)
+    is_events = isinstance(response, list) or (isinstance(response, str) and response.startswith(("data:", "event:")))
+    return call.error == "not_an_answer" or (call.error == "invalid_json" and is_events)
+
+
+def recorded_models(calls: list[Call]) -> dict[str, dict[str, str]]:
+    """Each route's models, with the model of the first call for the same row."""
+    models: dict[str, dict[str, str]] = {}
+    first: dict[str, str] = {}
+    for call in calls:
+        by_model = models.setdefault(call.route, {})
+        if call.model:
+            by_model[call.model] = first.setdefault(call.row.id, call.model)
+    return models

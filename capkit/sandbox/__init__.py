@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
 
-from capkit.config.routes import Api, Route
-from capkit.config.sandbox import Sandbox, check_faults
+from capkit.config.sections import Route, Sandbox, check_faults
 from capkit.errors import CapkitError
 from capkit.sandbox.gateway import gateway
 from capkit.sandbox.provider import Exchange, Provider
@@ -49,7 +48,7 @@ def serve_gateway(upstream_url: str, faults: Iterable[str] = ()) -> Iterator[Gat
         yield Gateway(url)
 
 
-def simulated_route(root_url: str, api: Api) -> Route:
+def simulated_route(root_url: str, api: str) -> Route:
     """The route to a stand-in's root URL."""
     return Route(api=api, base_url=root_url if api == "messages" else f"{root_url}/v1", simulated=True)
 

@@ -35,9 +35,9 @@ def verdict(found: Audit) -> None:
 def bills(found: Audit) -> None:
     """Each route's bill, beside what the model makes of it, and what full delivery or no caching would cost."""
     page.say(
-        f"The cost {found.models[0].period}. Billed is the logged tokens times their prices. Modelled is the same calls "
-        "played through the cache model under the route's fitted behaviour: the closer the two, the more the other "
-        "columns can be trusted."
+        f"The cost {found.models[0].period}. Billed is the logged tokens times their prices. Modelled is the same "
+        "calls played through the cache model under the route's fitted behaviour: the closer the two, the more the "
+        "other columns can be trusted."
     )
     page.table(_totals(found))
 

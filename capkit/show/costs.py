@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from capkit.config.costs import RATE_NAMES
+from capkit.config.sections import RATE_NAMES
 from capkit.cost.model import KINDS, CostModel
 from capkit.logs.names import shown_model
 from capkit.prices import Rates
@@ -18,16 +18,16 @@ _MOST_WORKLOADS = 6  # worked through on the page; working.csv has them all
 def working(costs: pd.DataFrame) -> None:
     """For each workload and route, the calls times each kind of token times its price, so that a reader can redo it."""
     priced = costs.dropna(subset="total_usd").query("calls > 0")
-    dearest = priced.groupby("workload")["total_usd"].max().nlargest(_MOST_WORKLOADS).index
+    most_expensive = priced.groupby("workload")["total_usd"].max().nlargest(_MOST_WORKLOADS).index
     lines = []
-    for line in priced.set_index("workload").loc[dearest].reset_index().to_dict("records"):
+    for line in priced.set_index("workload").loc[most_expensive].reset_index().to_dict("records"):
         names = [
             line["workload"] + f", {line['model']}" * (priced["model"].nunique() > 1),
             line["route"],
             line["calls"],
         ]
         kinds = [(name, line[f"{kind}_tokens"], line[f"{kind}_usd"]) for kind, name in _KIND_NAMES.items()]
-        parts = [(name, tokens / line["calls"], 1e6 * usd / tokens, usd) for name, tokens, usd in kinds if tokens >= 1]
+        parts = [(name, tokens / line["calls"], 1e6 * usd / tokens, usd) for name, tokens, usd in kinds if usd >= 0.005]
         parts += [("fees", None, None, line["fees_usd"])] * bool(line["fees_usd"]) + [
             ("total", None, None, line["total_usd"])
         ]
@@ -38,7 +38,7 @@ def working(costs: pd.DataFrame) -> None:
         {"calls": ",.0f", "tokens a call": ",.2f", "USD a million": ".4g"},
         missing="",
     )
-    if (others := priced["workload"].nunique() - len(dearest)) > 0:
+    if (others := priced["workload"].nunique() - len(most_expensive)) > 0:
         say(f"The other {others:,} workloads cost less, and are worked out in the same way.")
 
 
@@ -59,7 +59,8 @@ def lifetimes(choices: pd.DataFrame, period: str) -> None:
 
 def assumptions(models: Iterable[CostModel]) -> None:
     """The lifetimes that capkit had to assume, and the prices used."""
-    assumed, prices = {}, {}
+    assumed: dict[str, str] = {}
+    prices: dict[tuple[str, str], Rates | None] = {}
     for model in models:
         for name, route in model.routes.items():
             for group, behaviour, rule, rates in zip(

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pandas as pd
 
-from capkit.config.evals import Rule
+from capkit.config.sections import Rule
 from capkit.evals.compare import Gap
 from capkit.evals.decision import UNMEASURED, Cause, Decision, Objection, Stay
 from capkit.evals.evaluation import Comparison, Evaluation

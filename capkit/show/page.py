@@ -8,7 +8,7 @@ from html import escape, unescape
 from importlib.metadata import version
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from IPython.display import DisplayHandle, display
 
@@ -159,8 +159,8 @@ def table(frame: "pd.DataFrame", formats: Mapping[str, Format] | None = None, mi
         by_unit = next((form for unit, form in _FORMATS.items() if name.endswith(unit) and not is_text), None)
         form = (formats or {}).get(name, by_unit)
         styler.format(partial(_cell, form=form, is_text=is_text), subset=[at], na_rep=_cell(missing, None, is_text))
-        heads.append(_cell(name.removesuffix("_usd").replace("_", " "), None, is_text))
-    markup = styler.format_index(heads.__getitem__, axis="columns").to_html(exclude_styles=True)
+        heads.append(_cell(re.sub(r"_s$", " (s)", name.removesuffix("_usd")).replace("_", " "), None, is_text))
+    markup = styler.format_index(lambda at: heads[cast(int, at)], axis="columns").to_html(exclude_styles=True)
     more = f'<p class="aside">The first {MAX_TABLE_ROWS} of {counted(len(frame), "row")}.</p>'
     html(f'<div class="scroll">{markup}</div>{more * (len(frame) > MAX_TABLE_ROWS)}')
 
@@ -168,7 +168,7 @@ def table(frame: "pd.DataFrame", formats: Mapping[str, Format] | None = None, mi
 def _cell(value: Any, form: Format | None, is_text: bool) -> str:
     """Each cell aligns itself, since JupyterLab would put text on the right."""
     text = value if isinstance(value, Markup) else _text(_formatted(value, form))
-    kind = "long" if len(text) > _LONG_CELL_CHARS else "text"
+    kind = "long" if len(re.sub(r"<[^>]*>", "", text)) > _LONG_CELL_CHARS else "text"
     return (
         f'<div class="{kind}" style="text-align:left">{text}</div>' if is_text else f'<div class="number">{text}</div>'
     )

@@ -73,10 +73,12 @@ def _finished(plot: Figure, axes: Any, text: str, simulated: bool, legend_column
 def costs(costs: pd.DataFrame, period: str = "a month", simulated: bool = False) -> Figure | None:
     """Each workload's cost on each route, split by kind of token. None if nothing has a price."""
     priced = costs.dropna(subset="total_usd")
-    dearest = priced.groupby("workload")["total_usd"].max().nlargest(_MOST_BARS // max(1, priced["route"].nunique()))
-    if dearest.empty:
+    most_expensive = (
+        priced.groupby("workload")["total_usd"].max().nlargest(_MOST_BARS // max(1, priced["route"].nunique()))
+    )
+    if most_expensive.empty:
         return None
-    sums = priced.groupby(["workload", "route"], sort=False)[list(_KINDS)].sum().loc[dearest.index]
+    sums = priced.groupby(["workload", "route"], sort=False)[list(_KINDS)].sum().loc[most_expensive.index]
     plot, axes = figure(height_in=1.4 + 0.3 * len(sums))
     places = np.arange(len(sums)) + 0.5 * pd.factorize(sums.index.get_level_values("workload"))[0]
     left = np.zeros(len(sums))
@@ -114,7 +116,7 @@ def first_token(calls: pd.DataFrame, simulated: bool = False) -> Figure | None:
 def prefix_day(windows: pd.DataFrame, days: float | None = 30, simulated: bool = False) -> Figure | None:
     """The writes and reads of the prefix with most at stake along one day, with its TTL windows, on each route.
 
-    Where `windows` has no real times, calls are drawn at random, given the `days` that it covers. None if those are unknown.
+    Without real times, calls are drawn at random, given the `days` that `windows` covers. None if those are unknown.
     """
     read = (windows["tokens"] * windows["calls"] * (1 - windows["write_chance"])).groupby(windows["prefix"]).sum()
     is_drawn = windows["time_s"].isna().any()

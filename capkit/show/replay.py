@@ -36,7 +36,7 @@ def _verdict(found: Investigation, route: str) -> str:
         reviews = sum(finding.severity == "review" for finding in own)
         verdict = f"Route {route} showed no loss on {counted(pairs, 'request')}"
         verdict += f", with {counted(reviews, 'point')} to review." if reviews else "."
-    gap = found.gaps.at[route, "gap_usd"]
+    gap = found.gaps["gap_usd"][route]
     return (
         f"{verdict} {'What it costs is unknown' if pd.isna(gap) else f'It {_costs(found, gap, found.run.baseline)}'}."
     )
@@ -52,11 +52,11 @@ def _figures(found: Investigation) -> dict[str, str]:
     run, gaps, period = found.run, found.gaps, found.study.model.period
     figures = {}
     for route in run.compared:
-        _, gap, low, high = gaps.loc[route]
+        _, gap, low, high = gaps.loc[route].to_numpy()
         is_ranged = pd.isna(gap) and pd.notna(low)
         figures[f"gap {period}, {route}"] = f"{usd(low)} to {usd(high).removeprefix('USD ')}" if is_ranged else usd(gap)
     detailed = list(run.routes) if len(run.routes) <= _MOST_ROUTES_WITH_DETAIL else [run.baseline]
-    figures |= {f"{period} on {route}": usd(gaps.at[route, "cost_usd"]) for route in detailed}
+    figures |= {f"{period} on {route}": usd(gaps["cost_usd"][route]) for route in detailed}
     if len(run.routes) == _MOST_ROUTES_WITH_DETAIL:
         shares = call_stats(found.calls, ["route"])["cached_share"].reindex(detailed)
         figures[f"of the replay's input cached, {' → '.join(detailed)}"] = " → ".join(
@@ -88,9 +88,10 @@ def gaps(found: Investigation) -> None:
     model = found.study.model
     page.say(*(_gap_sentence(found, route) for route in found.run.compared))
     parts = found.study.parts.dropna()
-    if parts.select_dtypes("number").abs().ge(0.005).any(axis=None):
+    is_zero = parts.select_dtypes("number").abs().lt(0.005).all()
+    if not is_zero.all():
         page.say(f"The gap's parts, {model.period}:")
-        page.table(parts.drop(columns=["model"] * (parts["model"].nunique() == 1)))
+        page.table(parts.drop(columns=[*is_zero.index[is_zero], *["model"] * (parts["model"].nunique() == 1)]))
     if bill := model.logged_bill:
         served = f" That route did not cache as asked: {'; '.join(bill.departures)}." * bool(bill.departures)
         page.say(
@@ -101,13 +102,14 @@ def gaps(found: Investigation) -> None:
         figures = found.study.routes[route]
         if (fixed := figures["monthly_gap_usd_fixed_lifetime"]) and usd(fixed) != usd(figures["monthly_gap_usd"]):
             page.say(
-                f"For reference: if a read did not restart an entry's lifetime, the gap on `{route}` would be {usd(fixed)}."
+                "For reference: if a read did not restart an entry's lifetime, "
+                f"the gap on `{route}` would be {usd(fixed)}."
             )
 
 
 def _gap_sentence(found: Investigation, route: str) -> str:
     """What a route costs beyond the baseline, with its range, or why that is unknown."""
-    model, (_, gap, low, high) = found.study.model, found.gaps.loc[route]
+    model, (_, gap, low, high) = found.study.model, found.gaps.loc[route].to_numpy()
     if pd.isna(low):
         share = found.study.routes[route]["priced_share"]
         return (

@@ -10,7 +10,7 @@ from scipy.stats import bootstrap
 from timing import Result, best_s
 
 from capkit.config import Config
-from capkit.config.evals import Rule
+from capkit.config.sections import Rule
 from capkit.evals.evaluation import evaluate
 from capkit.evals.outputs import write_outputs
 

@@ -116,9 +116,10 @@ def test_in_jupyterlab_progress_shows_an_interrupt_resumes_and_running_again_sen
             start_all_cells(page)
             expect(page.locator(".jp-OutputArea-output", has_text=re.compile(r" [1-9]\d/210")).first).to_be_visible()
             page.evaluate("window.jupyterapp.commands.execute('notebook:interrupt-kernel')")
-            expect(page.get_by_text("KeyboardInterrupt: Resume with: papermill replay.ipynb")).to_be_visible()
+            expect(page.get_by_text("KeyboardInterrupt: To resume, set `run_dir")).to_be_visible()
             assert len(server.seen) < 210
-            for _ in range(2):
+            for origin in ("Resumed the run", "this is the stored run"):
                 start_all_cells(page)
-                finished_outputs(page)
+                assert origin in finished_outputs(page)
+                expect(page.locator(".capkit .aside", has_text=origin).first).to_contain_text("in the first cell")
                 assert len(server.seen) == 210

@@ -18,10 +18,11 @@ def blocks(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_commands_run_in_a_new_folder(page):
     subprocess.run([sys.executable, "-m", "capkit", "init"], check=True, capture_output=True)
-    for language, code in blocks(page):
-        command = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
+    commands = [["bash", "-ec", code] for language, code in blocks(page) if language == "sh"]
+    cells = "".join(code for language, code in blocks(page) if language == "python")
+    for command in [*commands, [sys.executable, "-c", cells]]:
         done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
-        assert done.returncode == 0, f"{code}\n{done.stderr[-3000:]}"
+        assert done.returncode == 0, f"{command[-1]}\n{done.stderr[-3000:]}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,8 +8,7 @@ import pytest
 
 from capkit import run_probes
 from capkit.config import Config, Replay, Route
-from capkit.config.costs import Traffic
-from capkit.config.probes import Probe
+from capkit.config.sections import Probe, Traffic
 from capkit.notebook import example
 
 LITELLM_TRANSLATED = {"strict_tools", "beta_headers", "pause", "context_exceeded"}

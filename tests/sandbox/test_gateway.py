@@ -11,7 +11,7 @@ from capkit.apis.streams import assemble_stream
 from capkit.apis.translate import translate
 from capkit.apis.usage import read_usage
 from capkit.config import load_config
-from capkit.config.sandbox import LOOK_ALIKES, SWITCHES
+from capkit.config.sections import LOOK_ALIKES, SWITCHES
 from capkit.errors import CapkitError
 from capkit.sandbox import serve_gateway, serve_provider
 

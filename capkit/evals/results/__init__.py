@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 from msgspec import Struct
 
-from capkit.config.evals import Eval
+from capkit.config.sections import Eval
 from capkit.errors import CapkitError
 from capkit.evals.results import inspect, lm_eval, plain, promptfoo
 from capkit.evals.results.combine import combine

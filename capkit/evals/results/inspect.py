@@ -13,7 +13,7 @@ import zstandard
 from msgspec import Meta, Struct, field
 
 from capkit.apis.values import as_dict, dicts
-from capkit.config.evals import Eval
+from capkit.config.sections import Eval
 from capkit.errors import CapkitError
 from capkit.evals.results.values import checked, choose, digest, label, read_score
 from capkit.evals.trials import Status, Trial, trial_table

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from capkit.config.evals import Eval
+from capkit.config.sections import Eval
 from capkit.errors import CapkitError
 from capkit.evals.results.values import choose, digest, label, read_score
 from capkit.evals.trials import Trial, trial_table

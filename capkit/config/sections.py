@@ -1,0 +1,367 @@
+"""The sections of capkit.toml."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from math import inf, isfinite
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from capkit.apis import LIVE_APIS
+from capkit.apis.http import usual_thinking_field
+from capkit.errors import suggest
+
+if TYPE_CHECKING:
+    ApiName = str
+else:
+    ApiName = Literal[*LIVE_APIS]
+
+DEFAULT_MAX_USD = 25.0
+FOLLOW_UP_SHARE = 0.05  # of the cap; at the default, enough for a few routes on any but the most expensive models
+
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_TOKEN_IN_PATH = re.compile(r"[^/]{20,}|[^/]*(key|token|secret|sk-)[^/]*", re.IGNORECASE)
+
+EVERY_MODEL = "*"
+RATE_NAMES = ("input", "output", "cache_read", "cache_write", "cache_write_1h")
+
+Loss = Literal["cache", "reasoning"]
+
+# Each kind of fault, and the switch for a harmless behaviour that resembles it. None where the look-alike is
+# something that the client or the model does.
+LOOK_ALIKES: dict[str, str | None] = {
+    "marker-stripped": None,
+    "marker-partial": None,
+    "marker-moved": "marker-added",
+    "ttl-downgraded": "default-ttl-spelt-out",
+    "affinity-lost": "own-account",
+    "prefix-volatile": "metadata-added",
+    "prefix-reordered": "envelope-reordered",
+    "system-hoisted": "system-converted",
+    "cache-usage-hidden": "cache-usage-renamed",
+    "usage-double-counted": "usage-exclusive",
+    "usage-undercounted": "usage-exclusive",
+    "stream-usage-lost": "stream-usage-late",
+    "cost-mispriced": "cost-reported",
+    "signature-dropped": "signature-wrapped",
+    "reasoning-not-replayed": None,
+    "reasoning-setting-lost": None,
+    "schema-altered": "schema-tidied",
+    "strict-dropped": "defaults-omitted",
+    "param-dropped": "defaults-omitted",
+    "default-injected": None,
+    "beta-dropped": "beta-in-body",
+    "content-dropped": None,
+    "prompt-injected": "template-tokens",
+    "citations-dropped": "citations-annotated",
+    "stop-reason-collapsed": "stop-reason-renamed",
+    "tool-calls-merged": "tool-ids-rewritten",
+    "stream-failure-masked": "sentinel-omitted",
+    "stream-buffered": "latency-added",
+    "model-substituted": "model-resolved",
+    "response-cached": None,
+}
+# Faults that are variants of those kinds, or fall under none of them.
+_OTHER_FAULTS = (
+    "unknown-fields-dropped",
+    "thinking-retyped",
+    "system-merged",
+    "ttl-downgraded-on-messages",
+    "cache-split-hidden",
+)
+SWITCHES = (*LOOK_ALIKES, *_OTHER_FAULTS, *filter(None, LOOK_ALIKES.values()))
+DEMO_FAULTS = ("marker-stripped", "signature-dropped", "stop-reason-collapsed")
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True):
+    """Read-only settings in which a misspelt key is an error. `__post_init__` may raise ValueError with a remedy."""
+
+
+class FromEnv(Section, frozen=True):
+    """A header value that is read from an environment variable."""
+
+    env: str
+
+
+class Route(Section, frozen=True, omit_defaults=True):
+    """One way to reach a model. Defaults stay out of its fingerprint, so a later release can add a key."""
+
+    api: ApiName
+    base_url: str | None = None
+    call: str | None = None  # "module:function", in place of HTTP
+    key_env: str | None = None
+    key_header: str | None = None
+    model: str | None = None
+    models: dict[str, str] = {}
+    headers: dict[str, str | int | bool | FromEnv] = {}
+    body: dict[str, Any] = {}
+    thinking_field: Literal["thinking", "reasoning"] | None = None  # None: as is usual for the host
+    prices: dict[str, Any] = {}
+    simulated: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.base_url is None) == (self.call is None):
+            raise ValueError('give either `base_url` or `call = "module:function"`')
+        if self.base_url is not None:
+            _check_url(self.api, self.base_url)
+        if self.model and self.models:
+            raise ValueError("give either `model` or `models`")
+        variables = [self.key_env, *(value.env for value in self.headers.values() if isinstance(value, FromEnv))]
+        if not all(name is None or _VARIABLE.fullmatch(name) for name in variables):
+            raise ValueError("`key_env` and `env` take the name of an environment variable, never the key itself")
+        if not all(_HEADER_NAME.fullmatch(name) for name in [*self.headers, self.key_header or "x"]):
+            raise ValueError("a header's name may hold only letters, digits and dashes")
+        check_prices(self.prices)
+
+    def identity(self) -> "Route":
+        """The route without its key and prices, which may change while a run is unfinished."""
+        return replace(self, key_env=None, key_header=None, prices={})
+
+    def model_for(self, requested: str | None) -> str | None:
+        """The model to ask this route for."""
+        return self.model or self.models.get(requested or "", requested)
+
+    @property
+    def takes_thinking_in(self) -> str:
+        """The field in which a translated request asks this route for thinking."""
+        return self.thinking_field or usual_thinking_field(self.host)
+
+    @property
+    def url(self) -> str:
+        """The endpoint. It may hold secrets: show `public_url`."""
+        parts = urlsplit(self.base_url or "")
+        return parts._replace(path=parts.path.rstrip("/") + LIVE_APIS[self.api].endpoint).geturl()
+
+    @property
+    def host(self) -> str:
+        """The host and port, or the function, that answers."""
+        return "sandbox" if self.simulated else self.call or urlsplit(self.url).netloc.rpartition("@")[2]
+
+    @property
+    def public_url(self) -> str:
+        """The endpoint without user, password, query, or path segments that look like tokens."""
+        if self.call or self.simulated:
+            return self.host
+        parts = urlsplit(self.url)
+        path = "/".join("***" if _TOKEN_IN_PATH.fullmatch(piece) else piece for piece in parts.path.split("/"))
+        return f"{parts.scheme}://{self.host}{path}"
+
+
+def _check_url(api: str, base_url: str) -> None:
+    try:
+        parts = urlsplit(base_url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and " " not in base_url
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError("`base_url` must look like https://host or http://host:port/path")
+    endpoint = LIVE_APIS[api].endpoint
+    for ending in (endpoint, *(["/v1"] if api == "messages" else [])):
+        if parts.path.rstrip("/").endswith(ending):
+            raise ValueError(f"take `{ending}` off the end of `base_url`: capkit adds `{endpoint}`, as the SDK does")
+
+
+class Replay(Section, frozen=True):
+    """How calls are sent."""
+
+    concurrency: Annotated[int, Meta(ge=1, le=1024)] = 8
+    max_usd: Annotated[float, Meta(ge=0)] | None = None  # None: DEFAULT_MAX_USD, of which simulated calls use none
+    retries: Annotated[int, Meta(ge=0, le=20)] = 4
+    timeout_s: Annotated[float, Meta(gt=0)] = 600
+    stall_s: Annotated[float, Meta(gt=0)] = 300  # the longest silence inside a stream
+    stream: bool | None = None  # None: as each row was recorded
+    output_limit: Annotated[int, Meta(ge=1)] = 4096  # only where a translation needs one that the row lacks
+    repeat_share: Annotated[float, Meta(ge=0, le=1)] = 0.04
+    seed: int = 0
+    isolate_caches: bool = True
+    allow_side_effects: bool = False
+    follow_ups: bool = True  # a few more calls, where a route missed the cache more than the baseline
+    wait_for_expiry: bool = True  # among them, some after the short lifetime, where usage hides the lifetime
+
+    def cap_usd(self, simulated: bool) -> float:
+        """The most that a run may spend."""
+        return self.max_usd if self.max_usd is not None else inf if simulated else DEFAULT_MAX_USD
+
+
+class Traffic(Section, frozen=True):
+    """How many calls production makes, and when. With nothing set, no monthly figure is given."""
+
+    calls_per_day: float | None = None
+    hours_per_day: float = 24.0
+    """The hours of a day in which the calls arrive."""
+    bursts: int = 1
+    """How many separate stretches those hours fall into."""
+    arrivals: Literal["random", "even"] = "random"
+    log: str | None = None
+    """A CSV file of real arrival times, which then replace the three keys above."""
+    days_per_month: float = 30.0
+    workloads: dict[str, float] = {}
+    """Each workload's share of production, in any unit, where the sample's own weights are not it."""
+    caches: int | dict[str, int] = 1
+    """How many separate upstream caches the calls are spread over, for all routes or by route."""
+    ttl_s: float | None = None
+    """The usual lifetime of a cache entry, in place of the provider's documented one."""
+    refresh: bool | None = None
+    """Whether a read restarts that lifetime, in place of the provider's documented rule."""
+    writes_per_day: float | None = None
+    """A known number of writes a day for each shared prefix, in place of the modelled one."""
+    min_cache_tokens: int | None = None
+    """The shortest prefix that the provider caches, in place of the documented one."""
+
+    def __post_init__(self) -> None:
+        _check_amounts(self, ("calls_per_day", "hours_per_day", "bursts", "days_per_month", "ttl_s"), above_zero=True)
+        _check_amounts(self, ("min_cache_tokens", "writes_per_day"))
+        if self.hours_per_day > 24 or self.days_per_month > 31:
+            raise ValueError("hours_per_day can be at most 24, and days_per_month at most 31")
+        if self.bursts > 1 and self.hours_per_day == 24:
+            raise ValueError("bursts needs hours_per_day under 24: the hours that all the bursts last together")
+        shares = self.workloads.values()
+        if shares and not (all(isfinite(share) and share >= 0 for share in shares) and any(shares)):
+            raise ValueError("workloads must give each workload a share of zero or more, and one of them above zero")
+        counts = self.caches.values() if isinstance(self.caches, dict) else [self.caches]
+        if not all(1 <= count <= 10_000 for count in counts):
+            raise ValueError("caches must be from 1 to 10,000")
+
+    def caches_on(self, route: str) -> int:
+        """The number of upstream caches behind a route."""
+        return self.caches.get(route, 1) if isinstance(self.caches, dict) else self.caches
+
+
+class LongContext(Section, frozen=True):
+    """Multiples of the rates for a request with more input than `above_tokens`."""
+
+    above_tokens: int
+    input_factor: float
+    output_factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_amounts(self, self.__struct_fields__, above_zero=True)
+
+
+class Price(Section, frozen=True):
+    """Rates in USD per million tokens, and fees. Whatever is left out is looked up."""
+
+    input: float | None = None
+    output: float | None = None
+    cache_read: float | None = None
+    cache_write: float | None = None
+    cache_write_1h: float | None = None
+    search_usd: float | None = None
+    request_usd: float | None = None
+    fee_percent: float | None = None
+    max_output_tokens: int | None = None
+    long_context: LongContext | None = None
+
+    def __post_init__(self) -> None:
+        _check_amounts(self, (*RATE_NAMES, "search_usd", "request_usd", "fee_percent"))
+        _check_amounts(self, ("max_output_tokens",), above_zero=True)
+        # Prices per token would make every cost a millionth of the truth, and the spending cap useless.
+        if any(0 < (rate or 0) < 0.001 for rate in (self.input, self.output)):
+            raise ValueError("rates are USD per million tokens: write 3.0, not 0.000003")
+
+
+Prices = dict[str, Price]
+"""By model; the entry under EVERY_MODEL holds what was written outside any model's table."""
+
+
+def check_prices(table: Mapping[str, Any]) -> Prices:
+    """Read `[prices]` or a route's `prices`: keys for every model, tables for single models, or both."""
+    try:
+        return {model or EVERY_MODEL: msgspec.convert(fields, Price) for model, fields in _price_tables(table, "")}
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        raise ValueError(f"{problem}{key and ' for `' + key} in prices") from None
+
+
+def _price_tables(table: Mapping[str, Any], model: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each table with its model's name. Unquoted, `[prices.gpt-5.6]` is a table `6` inside a table `gpt-5`."""
+    inner = {name: value for name, value in table.items() if isinstance(value, Mapping) and name != "long_context"}
+    if own := {name: value for name, value in table.items() if name not in inner}:
+        yield model, own
+    for name, value in inner.items():
+        yield from _price_tables(value, f"{model}.{name}" if model else name)
+
+
+def _check_amounts(section: Section, names: tuple[str, ...], *, above_zero: bool = False) -> None:
+    """Refuse a negative or endless number."""
+    for name in names:
+        value = getattr(section, name)
+        if value is not None and not (isfinite(value) and (value > 0 if above_zero else value >= 0)):
+            raise ValueError(f"{name} must be a finite number, {'above zero' if above_zero else 'zero or more'}")
+
+
+class Probe(Section, frozen=True):
+    """What to probe, and how."""
+
+    upstream_port: Annotated[int, Meta(ge=1, le=65535)] | None = None  # set: the wire test, in place of live probes
+    upstream_host: str = "127.0.0.1"
+    models: tuple[str, ...] = ()  # by the baseline's names; empty: the sample's commonest, or the baseline's own
+    capabilities: tuple[str, ...] = ()  # empty: all
+    wait_for_expiry: bool = False  # live: idle six minutes to see whether a one-hour entry survives
+    live: bool = False  # with no routes: rehearse the live probes on the sandbox
+
+    def __post_init__(self) -> None:
+        if self.live and self.upstream_port:
+            raise ValueError("give either `upstream_port`, for the wire test, or `live`")
+        if not self.upstream_host.strip():
+            raise ValueError("`upstream_host` must be an address, such as 127.0.0.1")
+
+
+class Rule(Section, frozen=True):
+    """What a route must show before traffic moves to it."""
+
+    margin_points: float = 5.0
+    """How far the route's pass rate may fall below the baseline's, in points of 100."""
+    max_monthly_usd: float | None = None
+    """How much more than the baseline the migrated traffic may cost a month."""
+    decline_on: tuple[Loss, ...] | None = None
+    """Losses that keep a workload direct. Naming any demands a replay; unset means both, if there is a replay."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.margin_points < 100:
+            raise ValueError("margin_points must be from 0 to under 100: 5 lets the route be five points worse")
+        if self.max_monthly_usd is not None and not abs(self.max_monthly_usd) < float("inf"):
+            raise ValueError("max_monthly_usd must be a finite number; leave it out for no limit")
+
+    def losses(self, replayed: bool) -> list[Loss]:
+        """The kinds of loss that have to be ruled out."""
+        return [loss for loss in get_args(Loss) if (replayed if self.decline_on is None else loss in self.decline_on)]
+
+
+class Eval(Section, frozen=True):
+    """How answers are graded, and which score is read from a log that holds several."""
+
+    graders: dict[str, str] = {}
+    """The user's own graders: the name that tasks use, and its `module:function`."""
+    score: str | tuple[str, ...] = ()
+    """The Inspect scorer or lm-evaluation-harness metric; of several, the first that a file has."""
+    filter: str | tuple[str, ...] = ()
+    """The lm-evaluation-harness filter; of several, the first that a file has."""
+
+
+def check_faults(names: Iterable[str]) -> None:
+    """Refuse a name that switches nothing."""
+    for name in names:
+        if name not in SWITCHES:
+            raise ValueError(f"unknown fault `{name}`. {suggest(name, set(SWITCHES))}")
+
+
+class Sandbox(Section, frozen=True):
+    """The stand-in that answers when no routes are configured."""
+
+    faults: tuple[str, ...] = DEMO_FAULTS
+    api: ApiName | None = None  # the gateway's; by default the direct route's
+    direct_api: ApiName | None = None  # by default the sample's
+    pace: Annotated[float, Meta(ge=0, le=1000)] = 1.0  # scales every simulated delay
+
+    def __post_init__(self) -> None:
+        check_faults(self.faults)
+
+    def apis_for(self, sample_api: str | None) -> tuple[ApiName, ApiName]:
+        """The APIs of the direct route and of the gateway."""
+        direct = self.direct_api or (sample_api if sample_api in LIVE_APIS else "messages")
+        return direct, self.api or direct
