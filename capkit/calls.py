@@ -64,7 +64,8 @@ class Call(Struct, frozen=True, kw_only=True, gc=False):
     model: str | None = None  # as sent
     status: int | None = 200
     error: str | None = None  # a short kind that is safe to share; None if the call succeeded
-    attempts: int = 1
+    attempts: int = 1  # without those that a rate limit turned away,
+    rate_limited: int = 0  # which are counted here
     headers: dict[str, str] = {}  # of the response
     body: Body | None = None  # parsed, or assembled from the stream
     usage: Usage = field(default_factory=Usage)

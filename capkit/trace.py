@@ -48,6 +48,9 @@ _FACTS = [
     ("cache_write_tokens", "f4"),
     ("long_write_tokens", "f4"),
     ("output_tokens", "f4"),
+    ("audio_input_tokens", "f4"),
+    ("audio_output_tokens", "f4"),
+    ("image_output_tokens", "f4"),
     ("searches", "f4"),
     ("server_work", "i2"),  # 1 if the provider added input of its own
     ("problem", "i2"),  # which of apis.usage.PROBLEMS its counters have; -1 if none
@@ -65,7 +68,7 @@ def _record(number: str) -> np.dtype:
 
 
 CALL, _CALL_WITH_DIGESTS = _record("i4"), _record("i8")
-_pack_facts = struct.Struct("=2d8f2h3i").pack
+_pack_facts = struct.Struct("=2d11f2h3i").pack
 _pack_prompt = struct.Struct(f"=6q{MAX_MARKERS}q{MAX_MARKERS}b{MAX_MARKERS}?").pack
 _NO_PROMPT = _pack_prompt(*[0] * (6 + 3 * MAX_MARKERS))
 
@@ -289,6 +292,9 @@ def _facts(time_s: float | None, weight: float, call: Call | None, *numbers: int
         usage.cache_write_tokens,
         usage.long_write_tokens,
         usage.output_tokens,
+        usage.audio_input_tokens,
+        usage.audio_output_tokens,
+        usage.image_output_tokens,
         usage.server_tool_uses,
     )
     problem = PROBLEMS.index(usage.problem) if usage.problem else -1

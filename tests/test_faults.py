@@ -108,7 +108,7 @@ def test_a_storm_is_ridden_out():
     with serve(storm) as server:
         run = send(rows(40), config_for(server, retries=20))
     assert not any(call.error for call in run.calls)
-    assert sum(call.attempts for call in run.calls) == len(server.seen) > 1.5 * len(run.calls)
+    assert sum(call.attempts + call.rate_limited for call in run.calls) == len(server.seen) > 1.5 * len(run.calls)
 
 
 def test_a_reset_before_any_answer_is_retried():
@@ -241,7 +241,7 @@ def test_an_interrupt_keeps_the_calls_in_flight_and_a_second_process_is_refused(
         with pytest.raises(CapkitError, match="in use by another process"):
             send(rows(300), config_for(server), "run")
         process.send_signal(signal.SIGINT)
-        assert "Resume with: papermill replay.ipynb out.ipynb -p run_dir run" in process.communicate()[1]
+        assert "To resume, run `papermill replay.ipynb out.ipynb -p run_dir run`" in process.communicate()[1]
         assert len(load_run("run").calls) == len(server.seen) < 600
         run = send(rows(300), config_for(server, concurrency=64), "run")
     assert Counter(call.resume for call in run.calls).keys() == {0, 1}

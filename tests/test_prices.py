@@ -44,16 +44,14 @@ def test_an_unknown_count_or_rate_gives_no_cost():
     assert cost_usd(Usage(100, 0, 0, 0), Rates(input=3, output=15)) == pytest.approx(0.0003)
 
 
-@given(st.lists(st.integers(0, 150_000), min_size=5, max_size=5), st.sampled_from(["priority", "flex", "auto"]))
+@given(st.lists(st.integers(0, 150_000), min_size=5, max_size=5), st.sampled_from(["priority", "flex"]))
 def test_no_call_costs_more_than_its_worst_case(counts, tier):
     plain, read, short, long, output = counts
     rates = Rates(
         **PRICES, tiers=(Tier(200_000, 2, 1.5, 2),), fee_percent=5, premium_factors={"priority": 2, "flex": 0.5}
     )
     usage = Usage(plain + read + short + long, read, short + long, output, long, server_tool_uses=1, premiums=(tier,))
-    assert (
-        cost_usd(usage, rates) <= worst_case_usd(usage.input_tokens, output, 1, rates, {"service_tier": tier}) + 1e-12
-    )
+    assert cost_usd(usage, rates) <= worst_case_usd(usage.input_tokens, output, 1, rates, usage.premiums) + 1e-12
 
 
 def test_break_even_hit_rates():
@@ -68,7 +66,8 @@ def test_a_name_that_merely_starts_like_a_model_has_no_price(name):
 @pytest.mark.parametrize("name", [MODEL, "anthropic/claude-sonnet-4.6", "claude-sonnet-4-6-20260217"])
 def test_spellings_of_one_model_have_its_dated_price(name):
     rates = look_up(name, None, DAY)
-    assert (rates.input, rates.cache_write_1h, rates.source, rates.date) == (3, 6, "genai-prices", "2027-01-02")
+    assert (rates.input, rates.cache_write_1h, rates.source, rates.date) == (3, 6, "genai-prices", "2027-01-01")
+    assert look_up(name, None, date(2031, 1, 1)).date < "2031"
     assert rates.version
 
 
@@ -145,6 +144,9 @@ def test_the_arithmetic_agrees_with_the_publishers_on_recorded_calls(shared_data
         if row["provider"] in ("anthropic", "openai") and (price := row["expected_price"]) and not row["caveat"]:
             theirs = float(price.get("total_price") or float(price["input_price"]) + float(price["output_price"]))
             rates = look_up(row["model"], f"api.{row['provider']}.com", date(2025, 11, 6))
-            assert cost_usd(read_usage(row["body"]), rates) == pytest.approx(theirs), row["id"]
+            usage = read_usage(row["body"])
+            # Where the list lacks a model's audio rate, its publisher charges the text rate, which is far too low.
+            is_unknown = usage.audio_input_tokens and rates.audio_input is None
+            assert cost_usd(usage, rates) == (None if is_unknown else pytest.approx(theirs)), row["id"]
             checked += 1
     assert checked > 300

@@ -17,20 +17,21 @@ from capkit.summary import route_stats
 
 
 def billed_usd(server):
-    """What the `dear` server charges at list prices: 3.75 a million written and 15 a million out."""
+    """What the `at_the_limit` server charges at list prices: 3.75 a million written and 15 a million out."""
     return sum(len(seen.raw) // 4 * 3.75e-6 + seen.body.get("max_tokens", 64_000) * 15e-6 for seen in server.seen)
 
 
-async def dear(request, seen):
+async def at_the_limit(request, seen):
     await asyncio.sleep(0.005)
     output = seen.body.get("max_tokens", 64_000)
     usage = {"input_tokens": 0, "cache_creation_input_tokens": len(seen.raw) // 4, "output_tokens": output}
+    usage["cache_read_input_tokens"] = 0
     return web.json_response(message(**usage))
 
 
 def test_the_cap_holds_across_resumes_and_a_higher_one_finishes_the_run(capsys):
     sample = rows(40, max_tokens=4000)
-    with serve(dear) as server:
+    with serve(at_the_limit) as server:
         for _ in range(2):
             run = send(sample, config_for(server, max_usd=1, concurrency=32), "run")
             assert 0.8 < billed_usd(server) <= 1
@@ -44,7 +45,7 @@ def test_the_cap_holds_across_resumes_and_a_higher_one_finishes_the_run(capsys):
 
 def test_a_request_with_no_output_limit_reserves_the_models_maximum():
     bodies = [{"model": "claude-sonnet-4-6", "messages": [{"role": "user", "content": f"q{n}"}]} for n in range(30)]
-    with serve(dear) as server:
+    with serve(at_the_limit) as server:
         config = config_for(server, {"api": "chat"}, max_usd=5, concurrency=32)
         config = replace(config, routes={name: replace(route, api="chat") for name, route in config.routes.items()})
         run = send([Row(str(n), "chat", body) for n, body in enumerate(bodies)], config)
@@ -91,7 +92,8 @@ def test_usage_of_zero_is_not_taken_for_a_free_call():
 def test_a_route_that_charges_above_the_worst_case_is_allowed_for():
     async def padded(request, seen):
         await asyncio.sleep(0.005)
-        return web.json_response(message(input_tokens=30_000))
+        tokens = 30_000 if seen.route == "gateway" else 2000
+        return web.json_response(message(input_tokens=tokens, cache_read_input_tokens=0, cache_creation_input_tokens=0))
 
     with serve(padded) as server:
         run = send(rows(30), config_for(server, max_usd=1, concurrency=32))
@@ -125,12 +127,12 @@ def test_a_missing_cache_price_does_not_void_the_counts(tmp_path):
         assert send(rows(20, model="unlisted", max_tokens=30_000), config).stopped is None
 
 
-def test_a_small_cap_sends_images_and_passes_over_a_dear_row():
+def test_a_small_cap_sends_images_and_passes_over_an_expensive_row():
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "A" * 400_000}}
     pdf = {"type": "document", "source": {"type": "file", "file_id": "file_1"}}
     sample = [Row("pdf", "messages", request_body([pdf])), Row("image", "messages", request_body([image])), *rows(5)]
-    with serve() as server:
-        run = send(sample, config_for(server, max_usd=0.5))
+    with serve(at_the_limit) as server:
+        run = send(sample, config_for(server, max_usd=2))
     assert run.stopped == "cap"
     assert {call.row.id for call in run.calls} == {row.id for row in sample} - {"pdf"}
 
@@ -201,7 +203,7 @@ def test_rows_that_could_act_are_skipped_unless_allowed(fields):
         assert ({call.row.id for call in run.calls}, run.skipped) == ({"r0", "acts"}, {})
 
 
-def test_a_refusing_route_stops_the_run_early_and_resumes_once_mended():
+def test_a_refusing_route_stops_the_run_early_and_resumes_once_fixed():
     async def refuse(request, seen):
         if seen.route == "direct":
             return web.json_response(message())
@@ -214,7 +216,7 @@ def test_a_refusing_route_stops_the_run_early_and_resumes_once_mended():
         assert f"{server.url}/gateway/v1/messages" in str(refusal.value)
         assert 'HTTP 401 Unauthorized ("invalid x-api-key for …")' in str(refusal.value)
         assert len(server.seen) <= 20
-        server.answer = dear
+        server.answer = at_the_limit
         run = send(rows(200), config_for(server), "run")
     assert (len(run.calls), sum(bool(call.error) for call in run.calls)) == (run.plan.calls, 0)
     assert sum(seen.route == "direct" for seen in server.seen) == run.plan.calls / 2

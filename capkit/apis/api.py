@@ -52,6 +52,7 @@ class Sending(Struct, frozen=True, kw_only=True):
     text_type: str = "text"  # of a block of the user's text
     limit_key: Callable[[str], str]  # the field for an output limit, by model
     needs_limit: bool = False
+    counts_cache_apart: bool = False  # whether its count of input leaves out cache reads and writes
     usage_option: str | None = None  # the stream option without which a stream has no usage
     foreign_keys: tuple[str, ...] = ()  # other APIs' switches, which a gateway may leave out on the way here
     # The turns that hand an answer back, with or without its reasoning, and its tools' results by call id.

@@ -83,6 +83,7 @@ API = Api(
         usual_model="claude-sonnet-4-6",
         limit_key=lambda model: "max_tokens",
         needs_limit=True,
+        counts_cache_apart=True,
         foreign_keys=("stream_options", "store", "prompt_cache_key"),
         hand_back=_hand_back,
     ),

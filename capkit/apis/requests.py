@@ -181,7 +181,17 @@ def side_effect(body: Body) -> str | None:
         return "runs code in a stored container"
     if body.get("fallbacks") or body.get("models") or any(tool.get("model") for tool in tools):
         return "lets the provider call another model, at prices that the cap does not know"
+    if any(tool.get("type") == "image_generation" for tool in tools):
+        return "lets the provider draw images, at prices that the cap does not know"
     return None
+
+
+def media_asked(body: Body) -> set[str]:
+    """The kinds of token, other than text, that a request sends or asks for."""
+    modalities = body.get("modalities") if isinstance(body.get("modalities"), list) else []
+    asked = {f"{kind}_output" for kind in ("audio", "image") if kind in (modalities or ())}
+    has_audio = any(part.get("type") in ("input_audio", "audio_url") or part.get("audio") for part in _parts(body))
+    return asked | {"audio_input"} if has_audio else asked
 
 
 def server_tool_uses(body: Body) -> int:

@@ -1,13 +1,19 @@
 """Token counts from a response body, in one convention whatever the API, vendor or gateway."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
+from capkit.apis.values import dicts
+
 MAX_TOKENS = 10**12  # a count above this is junk, not a count
 TEMPLATE_TOKENS = 64  # a server reads up to about this much of its own chat template even when cold
-PREMIUMS = ("fast", "priority", "flex", "batch", "us")  # service levels and regions that have their own price
+# Service tiers at the list price. Any other needs a price of its own.
+_USUAL_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "provisioned", "scale")
+_TIER_KEYS = {"speed", "service_tier", "inference_geo"}
+_TIER_NAME = re.compile(r"[a-z_-]{1,20}")
 
 # What Usage.problem can hold.
 NOT_A_COUNT = "a counter is negative or not a whole number"
@@ -58,9 +64,12 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     output_tokens: int | None = None  # including reasoning
     long_write_tokens: int | None = None  # the writes made at the longer lifetime (1 hour; 12 hours on Responses)
     reasoning_tokens: int | None = None
+    audio_input_tokens: int = 0  # these three are parts of the input and the output, with rates of their own
+    audio_output_tokens: int = 0
+    image_output_tokens: int = 0
     server_tool_uses: int = 0  # web searches, which carry a fee each
     server_work: bool = False  # server tools or extra passes added input that the request did not hold
-    premiums: tuple[str, ...] = ()  # those of PREMIUMS that the response names
+    premiums: tuple[str, ...] = ()  # the service tier and region, where they are not at the list price
     reported_cost_usd: float | None = None
     problem: str | None = None  # how the counters contradict one another
 
@@ -128,6 +137,9 @@ def read_usage(body: Any) -> Usage:
         output_tokens=output,
         long_write_tokens=long,
         reasoning_tokens=reasoning,
+        audio_input_tokens=_first(details, ("audio_tokens",), []) or 0,
+        audio_output_tokens=_first(output_details, ("audio_tokens",), []) or 0,
+        image_output_tokens=_first(output_details, ("image_tokens",), []) or 0,
         server_tool_uses=searches,
         server_work=server_work,
         premiums=premiums(usage) or premiums(body),
@@ -146,8 +158,19 @@ def cached_share(usages: Iterable[Usage]) -> float | None:
 
 def premiums(fields: Mapping[str, Any]) -> tuple[str, ...]:
     """The specially priced service levels and regions that a request, a response or its usage names."""
-    named = (fields.get("speed"), fields.get("service_tier"), fields.get("inference_geo"))
-    return tuple([name for name in PREMIUMS if name in named]) if any(named) else ()
+    named = [name.lower() for name in (fields.get("speed"), fields.get("service_tier")) if name and type(name) is str]
+    tiers = [name if _TIER_NAME.fullmatch(name) else "other" for name in named if name not in _USUAL_TIERS]
+    return (*dict.fromkeys(tiers), "us") if fields.get("inference_geo") == "us" else tuple(dict.fromkeys(tiers))
+
+
+def at_tier_asked(usage: Usage, request: Mapping[str, Any], response: Any) -> Usage:
+    """The usage at the request's service tier, if the response names none. Gateways often drop that field."""
+    if usage.premiums or not (asked := premiums(request)) or not isinstance(response, dict):
+        return usage
+    named = any(
+        fields.get(key) for fields in (response, _member(response, "usage")) for key in _TIER_KEYS & request.keys()
+    )
+    return usage if named else msgspec.structs.replace(usage, premiums=asked)
 
 
 def charged_usd(usage: Usage, headers: Mapping[str, str]) -> float | None:
@@ -228,9 +251,17 @@ def _read_gemini(usage: dict[str, Any]) -> Usage:
         cache_read_tokens=read,
         output_tokens=answer + thoughts,
         reasoning_tokens=thoughts,
+        audio_input_tokens=_of_modality(usage, "prompt", "AUDIO"),
+        audio_output_tokens=_of_modality(usage, "candidates", "AUDIO"),
+        image_output_tokens=_of_modality(usage, "candidates", "IMAGE"),
         server_work=tools > 0,
         problem=NOT_A_COUNT if junk else CACHE_EXCEEDS_INPUT if impossible else None,
     )
+
+
+def _of_modality(usage: dict[str, Any], part: str, modality: str) -> int:
+    entries = dicts(usage.get(f"{part}TokensDetails"))
+    return sum(_first(entry, ("tokenCount",), []) or 0 for entry in entries if entry.get("modality") == modality)
 
 
 def _server_tools(body: dict[str, Any], usage: dict[str, Any]) -> tuple[int, bool]:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from capkit.cache.evidence import Checked
 from capkit.prices import Bill, Rates, price
+from capkit.prices.rates import MEDIA_TOKENS, by_kind
 from capkit.trace import Array, Trace
 
 TOLERANCE = 0.01  # of a charge; gateways round rates and counts
@@ -47,8 +48,8 @@ class Charges(NamedTuple):
 def bill_of(calls: Array, read: Array, written: Array, long: Array, input_tokens: Array | None = None) -> Bill:
     """The calls' tokens by kind, given those that were cached."""
     total = calls["input_tokens"].astype(float) if input_tokens is None else input_tokens
-    output, searches = calls["output_tokens"].astype(float), calls["searches"].astype(float)
-    return Bill(np.maximum(total - read - written, 0), read, written - long, long, output, searches)
+    others = (calls[name].astype(float) for name in ("output_tokens", *MEDIA_TOKENS, "searches"))
+    return by_kind(total, read, written, long, *others)
 
 
 def priced(trace: Trace, tokens: Bill, rates: Sequence[Rates | None]) -> Bill:

@@ -171,6 +171,7 @@ class Replay(Section, frozen=True):
     concurrency: Annotated[int, Meta(ge=1, le=1024)] = 8
     max_usd: Annotated[float, Meta(ge=0)] | None = None  # None: DEFAULT_MAX_USD, of which simulated calls use none
     retries: Annotated[int, Meta(ge=0, le=20)] = 4
+    patience_s: Annotated[float, Meta(ge=0)] = 600  # the longest that one call waits out a rate limit
     timeout_s: Annotated[float, Meta(gt=0)] = 600
     stall_s: Annotated[float, Meta(gt=0)] = 300  # the longest silence inside a stream
     stream: bool | None = None  # None: as each row was recorded
@@ -250,6 +251,10 @@ class Price(Section, frozen=True):
     cache_read: float | None = None
     cache_write: float | None = None
     cache_write_1h: float | None = None
+    audio_input: float | None = None
+    audio_output: float | None = None
+    image_output: float | None = None
+    tier_factors: dict[str, Annotated[float, Meta(gt=0, le=1000)]] | None = None  # multiples, by service tier
     search_usd: float | None = None
     request_usd: float | None = None
     fee_percent: float | None = None
@@ -257,7 +262,8 @@ class Price(Section, frozen=True):
     long_context: LongContext | None = None
 
     def __post_init__(self) -> None:
-        _check_amounts(self, (*RATE_NAMES, "search_usd", "request_usd", "fee_percent"))
+        _check_amounts(self, (*RATE_NAMES, "audio_input", "audio_output", "image_output"))
+        _check_amounts(self, ("search_usd", "request_usd", "fee_percent"))
         _check_amounts(self, ("max_output_tokens",), above_zero=True)
         # Prices per token would make every cost a millionth of the truth, and the spending cap useless.
         if any(0 < (rate or 0) < 0.001 for rate in (self.input, self.output)):
@@ -279,7 +285,8 @@ def check_prices(table: Mapping[str, Any]) -> Prices:
 
 def _price_tables(table: Mapping[str, Any], model: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each table with its model's name. Unquoted, `[prices.gpt-5.6]` is a table `6` inside a table `gpt-5`."""
-    inner = {name: value for name, value in table.items() if isinstance(value, Mapping) and name != "long_context"}
+    keys = Price.__struct_fields__
+    inner = {name: value for name, value in table.items() if isinstance(value, Mapping) and name not in keys}
     if own := {name: value for name, value in table.items() if name not in inner}:
         yield model, own
     for name, value in inner.items():

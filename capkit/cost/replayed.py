@@ -18,6 +18,7 @@ from capkit.cost.logged import MATERIAL, LoggedBill, fit_log
 from capkit.cost.model import UNCACHED, CostModel, RouteModel, line_costs
 from capkit.cost.production import Production
 from capkit.prices import Rates
+from capkit.prices.rates import MEDIA_TOKENS
 from capkit.trace import Array, Group, Trace
 
 UNEVEN_CACHES = 0.5  # load is never spread quite evenly, so a number of caches is known only to the nearest whole
@@ -86,16 +87,19 @@ def _sample_trace(fitted: Fitted) -> Trace:
     run = fitted.run
     trace = replace(run.trace, calls=run.trace.calls[: len(run.rows)].copy())
     trace = trace.of_groups(np.unique(trace.calls["group"]).tolist())
-    place, groups = {row.id: at for at, row in enumerate(run.rows)}, list(trace.groups)
+    place, groups = (
+        {row.id: at for at, row in enumerate(run.rows)},
+        {group: at for at, group in enumerate(trace.groups)},
+    )
     on_baseline = [judged for (route, _), judged in fitted.judged.items() if route == run.baseline]
     for one in (one for judged in on_baseline for one in judged.each_group()):
         first = one.mask & one.judged.counted
-        rows = [place[row] for row in one.judged.ids[first]]
-        for name in ("input_tokens", "output_tokens", "searches", "server_work"):
+        rows = np.array([place[row] for row in one.judged.ids[first]], int)
+        for name in ("input_tokens", "output_tokens", *MEDIA_TOKENS, "searches", "server_work"):
             trace.calls[name][rows] = one.judged.evidence.trace.calls[name][first]
-        for at in np.unique(trace.calls["group"][rows]).tolist():
-            groups[at] = groups[at]._replace(premiums=one.group.premiums)
-    return replace(trace, groups=groups)
+        at_tier = (trace.groups[at]._replace(premiums=one.group.premiums) for at in trace.calls["group"][rows])
+        trace.calls["group"][rows] = [groups.setdefault(group, len(groups)) for group in at_tier]
+    return replace(trace, groups=list(groups)).of_groups(np.unique(trace.calls["group"]).tolist())
 
 
 def _sample_tokens(fitted: Fitted, sample: Trace) -> Array:

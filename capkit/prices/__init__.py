@@ -1,7 +1,7 @@
 """Prices: looked up once, frozen into a run, and applied to token counts here."""
 
 from capkit.prices.lookup import freeze_prices
-from capkit.prices.rates import Bill, Rates, break_even_hit_rate, cost_usd, price, token_prices, worst_case_usd
+from capkit.prices.rates import Bill, Rates, break_even_hit_rate, cost_usd, price, worst_case_usd
 
 __all__ = [
     "Bill",
@@ -10,6 +10,5 @@ __all__ = [
     "cost_usd",
     "freeze_prices",
     "price",
-    "token_prices",
     "worst_case_usd",
 ]

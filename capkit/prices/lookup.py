@@ -15,14 +15,17 @@ from capkit.apis.models import model_facts, model_name, same_model
 from capkit.config import Config
 from capkit.config.sections import EVERY_MODEL, RATE_NAMES, Prices, check_prices
 from capkit.errors import CapkitError
-from capkit.prices.rates import Rates, Tier
+from capkit.prices.rates import MEDIA, Rates, Tier
 
 _CONTEXTS = {
     "fast": {"speed": "fast", "service_tier": "fast"},
     "priority": {"service_tier": "priority"},
     "flex": {"service_tier": "flex"},
+    "ultrafast": {"service_tier": "ultrafast"},
     "batch": {"processing": "batch"},
 }
+# Multiples that the providers document and the price list lacks. Anthropic's priority tier is paid for in advance.
+_PREMIUM_FACTORS = {"anthropic": {"us": 1.1, "priority": 1.0}, "openai": {"ultrafast": 6.0}}
 
 
 def freeze_prices(
@@ -101,11 +104,13 @@ def _override(listed: Rates | None, given: dict[str, Any]) -> Rates | None:
     """List prices with the config's laid over them; cache rates left out keep their ratio to input."""
     if tier := given.pop("long_context", None):
         given["tiers"] = (Tier(tier.above_tokens, tier.input_factor, tier.output_factor, tier.input_factor),)
+    if factors := given.pop("tier_factors", None):
+        given["premium_factors"] = (listed.premium_factors if listed else {}) | factors
     if listed is None:
         if "input" not in given or "output" not in given:
             return None
-        free: dict[str, Any] = dict.fromkeys(RATE_NAMES, 0.0) if given["input"] == 0 else {}
-        return Rates(date=datetime.now(UTC).date().isoformat(), **(free | given))
+        free: dict[str, Any] = dict.fromkeys((*RATE_NAMES, *MEDIA), 0.0) if given["input"] == 0 else {}
+        return Rates(**(free | given))
     if not given:
         return listed
     scale = given.get("input", listed.input) / listed.input
@@ -168,7 +173,7 @@ def _rates(provider_id: str, entry: Any, day: date) -> Rates | None:
         long_write = input_rate * (2.0 if name.startswith("claude") else 2.5)
         notes.append("The price list has no rate for long-lived writes; the maker's multiple of input is used.")
 
-    factors = {"us": 1.1} if provider_id == "anthropic" else {}
+    factors = dict(_PREMIUM_FACTORS.get(provider_id, {}))
     for premium, context in _CONTEXTS.items():
         varied = vars(entry.get_prices(when, context))
         factor = max((_base(varied[key]) or 0) / (_base(listed[key]) or 1) for key in ("input_mtok", "output_mtok"))
@@ -181,6 +186,10 @@ def _rates(provider_id: str, entry: Any, day: date) -> Rates | None:
         cache_read=input_rate if read is None else read,
         cache_write=write,
         cache_write_1h=write if long_write is None else long_write,
+        # Google charges the text rate for audio, unless it lists another.
+        audio_input=_base(listed.get("input_audio_mtok")) or (input_rate if name.startswith("gemini") else None),
+        audio_output=_base(listed.get("output_audio_mtok")),
+        image_output=_base(listed.get("output_image_mtok")),
         tiers=_tiers(listed),
         search_usd=(_base(listed.get("web_searches_kcount")) or 0) / 1000,
         request_usd=(_base(listed.get("requests_kcount")) or 0) / 1000,
@@ -191,9 +200,20 @@ def _rates(provider_id: str, entry: Any, day: date) -> Rates | None:
         priced_as=f"{provider_id}: {entry.id}",
         source="genai-prices",
         version=version("genai-prices"),
-        date=day.isoformat(),
+        date=_latest_change(day),
         notes=tuple(notes),
     )
+
+
+@cache
+def _latest_change(day: date) -> str:
+    """The date of the list's newest price that has taken effect. The list bears no date, and is at least this new."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    entries = [entry for provider in get_snapshot().providers for entry in provider.models]
+    prices = [price for entry in entries if isinstance(entry.prices, list) for price in entry.prices]
+    starts = [getattr(price.constraint, "start_date", None) for price in prices]
+    return max((start.isoformat() for start in starts if start and start <= day), default="")
 
 
 def _base(price: Any) -> float | None:

@@ -25,6 +25,7 @@ class Job(Struct, eq=False):
     waits: int = 0
     followers: list["Job"] = []  # wait for this call's cache entry
     successors: list["Job"] = []  # come after it whatever happens: the next turn, the repeat
+    failed_s: float = 0.0  # when its first attempt failed, in epoch seconds
     substitute: int = 0  # how many first calls of its prefix failed before it took their place
 
     @property

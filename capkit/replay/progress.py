@@ -51,11 +51,15 @@ def drive(sender: Sender, total: int, resume: str) -> None:
 def _show_progress(sender: Sender, total: int, ended: Future[None]) -> None:
     watched = is_watched()
     logged_step, logged_at = 0, time.monotonic()
+    slowed: set[str] = set()
     with tqdm(total=total, unit="call", disable=not watched, file=sys.stdout, leave=False, ncols=90) as bar:
         while not wait([ended], 0.2).done:
             done, spent = len(sender.calls), f"USD {sender.budget.spent_usd:,.2f}"
             bar.set_postfix_str(spent, refresh=False)
             bar.update(done - bar.n)
+            for route in {name for name, pace in sender.paces.items() if pace.was_slowed} - slowed:
+                tell(f"Route `{route}` has reached its rate limit. Slowing down to what it allows.")
+                slowed.add(route)
             step = done * _LOG_LINES // total
             if not watched and step > logged_step and time.monotonic() - logged_at > _LOG_EVERY_S:
                 tell(f"{done:,} of {total:,} calls, {spent}")

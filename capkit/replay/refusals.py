@@ -1,4 +1,4 @@
-"""Decide when to retry a call, and when a route is not worth another."""
+"""Decide whose fault a failure is, when to try again, and when a route is not worth another call."""
 
 import random
 import re
@@ -9,9 +9,11 @@ from http.client import responses as STATUS_PHRASES
 from capkit.calls import Call
 
 TRIAL_CALLS = 10  # a route that fails this many before its first success is refusing
-_ROUTE_WIDE_CALLS = 3  # fewer are enough when the failure is plainly not the row's doing
+ROUTE_WIDE_CALLS = 3  # fewer are enough when the failure is plainly not the row's doing
 _OUTAGE_CALLS = 25  # failures of that kind in a row, on a route that had been answering
 _LONGEST_WAIT_S = 120
+_ACCOUNT_STATUSES = (401, 402, 407, 429)  # about the key or the account, whatever the row
+_WAITING_IS_USELESS = re.compile(r"insufficient_quota|[Rr]equest too large")
 
 _HINTS = {
     401: "Check the key in the variable that `key_env` names, and `key_header`.",
@@ -44,10 +46,30 @@ def retry_after_s(call: Call, tries: int) -> float | None:
     passing = status in (408, 409, 429) or status >= 500 or (advice == "true" and status >= 400)
     if not (unanswered or passing) or advice == "false":
         return None
-    asked_s = _asked_wait_s(call.headers)
-    if not asked_s:  # a wait of zero would use up every retry in an instant
-        return min(0.5 * 2 ** (tries - 1), 8) * random.uniform(0.75, 1)
-    return asked_s if asked_s <= _LONGEST_WAIT_S else None
+    wait_s = wait_after_s(call, tries)
+    return wait_s if wait_s <= _LONGEST_WAIT_S else None
+
+
+def wait_after_s(call: Call, tries: int) -> float:
+    """The wait that the route asks for, or else one that grows. A wait of zero would use up every retry at once."""
+    return _asked_wait_s(call.headers) or min(0.5 * 2 ** min(tries - 1, 4), 8) * random.uniform(0.75, 1)
+
+
+def is_rate_limited(call: Call, text: str, was_answering: bool) -> bool:
+    """Whether a route only asks for calls to come more slowly. A spent quota has the same status."""
+    if call.status != 429 or call.headers.get("x-should-retry") == "false" or _WAITING_IS_USELESS.search(text[:4000]):
+        return False
+    return was_answering or _asked_wait_s(call.headers) is not None
+
+
+def is_not_the_rows(call: Call) -> bool:
+    """Whether a failure cannot be the row's doing: a limit, a key or no connection."""
+    return call.error == "connection_failed" or call.status in _ACCOUNT_STATUSES
+
+
+def may_be_outage(call: Call) -> bool:
+    """Whether a failure is what a route that is down gives for any row."""
+    return call.error in ("timeout", "disconnected") or (call.status or 0) >= 500
 
 
 def _asked_wait_s(headers: dict[str, str]) -> float | None:
@@ -71,11 +93,11 @@ def is_route_wide(call: Call) -> bool:
     return call.error == "connection_failed" or call.status in _HINTS or 300 <= (call.status or 0) < 400
 
 
-def is_refusing(failures: list[Call], was_answering: bool) -> bool:
+def is_refusing(failures: list[Call], was_answering: bool, is_down: bool) -> bool:
     """Whether a route's latest failures, with no success among them, should stop the run."""
     if was_answering:
-        return len(failures) >= _OUTAGE_CALLS and all(map(is_route_wide, failures[-_OUTAGE_CALLS:]))
-    return len(failures) >= TRIAL_CALLS or sum(map(is_route_wide, failures)) >= _ROUTE_WIDE_CALLS
+        return len(failures) >= _OUTAGE_CALLS and (is_down or all(map(is_route_wide, failures[-_OUTAGE_CALLS:])))
+    return len(failures) >= TRIAL_CALLS or sum(map(is_route_wide, failures)) >= ROUTE_WIDE_CALLS
 
 
 def reason(call: Call, text: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,23 @@ from msgspec.structs import replace
 from capkit.apis.requests import is_streamed, model_of
 from capkit.calls import Call
 from capkit.config import Config
-from capkit.replay.budget import Budget, charge_usd, worst_usd
+from capkit.logs.names import shown_model
+from capkit.replay.bounds import Outgoing, unpriced
+from capkit.replay.budget import Budget, Meter
 from capkit.replay.order import Job
+from capkit.replay.pace import Pace
 from capkit.replay.prepare import body_for
-from capkit.replay.refusals import TRIAL_CALLS, has_answered, is_refusing, reason, retry_after_s
+from capkit.replay.refusals import (
+    ROUTE_WIDE_CALLS,
+    TRIAL_CALLS,
+    has_answered,
+    is_not_the_rows,
+    is_rate_limited,
+    is_refusing,
+    may_be_outage,
+    reason,
+    retry_after_s,
+)
 from capkit.replay.wire import Endpoint, attempt, open_session
 from capkit.runs.folder import Writer, serialise
 from capkit.runs.load import Run
@@ -55,19 +69,26 @@ class Sender:
         self._turn = asyncio.Lock()
         self._expect_errors = expect_errors
         # Until every route has answered once, the others do not run ahead and spend.
-        answered = {call.route for call in run.calls if has_answered(call)}
-        self._on_trial = set() if expect_errors else {job.route for job in jobs} - answered
+        self._last_answered = {call.route: call for call in run.calls if has_answered(call)}
+        self._on_trial = set() if expect_errors else {job.route for job in jobs} - self._last_answered.keys()
         self._started: Counter[str] = Counter()
         self._held: list[Job] = []
         self._failures: dict[str, list[Call]] = defaultdict(list)
         self._last_reason: dict[str, str] = {}
         self._passed_over: Counter[str] = Counter()
-        self._overrun_usd: dict[str, float] = defaultdict(float)  # the most that a route charged above a worst case
+        self._meter = Meter(run, {job.row.id for job in jobs if job.route == run.baseline})
+        self.paces = {route: Pace(config.replay.concurrency, config.replay.patience_s) for route in config.routes}
+        self.unpriced: Counter[str] = Counter()  # calls held back, by the price that they lack
+        self.deferred: list[Call] = []  # failed for a reason that is not the row's, and are sent again on resuming
+        self._in_doubt: dict[str, list[Call]] = defaultdict(list)  # failed, with no sign that the route was up
+        self._down: set[str] = set()
 
     def stop(self, why: str) -> None:
         """Start nothing more, and let the calls in flight finish: they are paid for."""
         self.stopped = self.stopped or why
         self._halt.set()
+        for pace in self.paces.values():
+            pace.halt()
         self._wake.set()
 
     async def send_all(self) -> None:
@@ -87,6 +108,8 @@ class Sender:
             self.stop("cap")
         if not self.stopped and (silent := [route for route in self._on_trial if self._failures[route]]):
             self._refuse(silent[0])
+        if self.unpriced or self.deferred:
+            self.stop("unpriced" if self.unpriced else "unavailable")
         if self.stopped:
             void = self._failures[self.refusal[0]] if self.refusal else []
             self._writer.note(Entry(stopped=self.stopped, void=[call.key for call in void]))
@@ -95,6 +118,8 @@ class Sender:
         while job := await self._next_job():
             try:
                 if call := await self._send(job, session, threads):
+                    if call.error and not self._expect_errors:
+                        await self._weigh_failure(job, call, session, threads)
                     self._finish(job, call)
             except BaseException:
                 self.stop("interrupted")
@@ -125,53 +150,98 @@ class Sender:
             await self._wake.wait()
         return None
 
-    async def _send(self, job: Job, session: aiohttp.ClientSession, threads: ThreadPoolExecutor) -> Call | None:
-        """Make one call, with its retries. None if the cap or a stop kept it from an outcome."""
+    async def _send(
+        self, job: Job, session: aiohttp.ClientSession, threads: ThreadPoolExecutor, is_check: bool = False
+    ) -> Call | None:
+        """Make one call, with its retries. None if it was held back or the run stopped. A check is not recorded."""
         await self._take_a_turn()
         settings, api = self._config.replay, self._config.routes[job.route].api
         body, _, tagged = body_for(job.row, job.route, self._config, self._tags.get(job.route))
-        pieces = serialise(body)
-        data = b"".join(pieces)
-        model = model_of(body)
+        pieces, model = serialise(body), model_of(body)
         rates = self._run.prices[job.route].get(model or "")
-        bound_usd = worst_usd(body, data, rates)
+        sent = Outgoing(body, b"".join(pieces), rates, job.route == self._run.baseline)
+        if not self._run.routes[job.route].simulated and (lacking := unpriced(sent)):
+            self.unpriced[f'`{lacking}` under [prices."{shown_model(model)}"]'] += 1
+            self._release(job, cached=False)
+            return None
+        spans = self._writer.store(pieces)
         exchange = Exchange(
-            job.row.id,
-            job.route,
-            job.repeat,
-            self._run.starts,
-            model,
-            is_streamed(body),
-            tagged,
-            self._writer.store(pieces),
+            job.row.id, job.route, job.repeat, self._run.starts, model, is_streamed(body), tagged, spans
         )
+        tries, pace = 0, self.paces[job.route]
         while True:
-            reserved_usd = bound_usd + self._overrun_usd[job.route]
-            if not await self.budget.reserve(reserved_usd):
-                self._pass_over(job, reserved_usd)
-                return None
-            charged_usd = 0.0
+            call = None
+            await pace.enter(job.rank)
             try:
-                if self.stopped:
+                if not (call := await self._attempt(job, exchange, sent, api, session, threads)):
                     return None
-                charged_usd = reserved_usd
-                await attempt(exchange, self._endpoints[job.route], job.row.headers, data, session, threads, settings)
-                exchange.attempts.append(exchange.failure or exchange.status or 0)
-                call = read_call(exchange, job.row, api)
-                charged_usd = charge_usd(call, body, data, rates)
-                self._overrun_usd[job.route] = max(self._overrun_usd[job.route], charged_usd - bound_usd)
-                # A route that has never been reached is more likely misspelt than busy.
-                unreached = call.error == "connection_failed" and job.route in self._on_trial
-                tries, retries = len(exchange.attempts), min(settings.retries, 1) if unreached else settings.retries
-                wait_s = retry_after_s(call, tries) if tries <= retries else None
-                if wait_s is None:
-                    if call.error:
-                        self._last_reason[job.route] = reason(call, exchange.text)
-                    return replace(call, offset=self._writer.record(exchange))
+                is_limited = is_rate_limited(call, exchange.text, job.route in self._last_answered)
+                if is_limited and pace.slow_down(call):
+                    continue
             finally:
-                self.budget.settle(reserved_usd, charged_usd)
+                pace.leave(was_admitted=bool(call and call.status != 429))
+            if call.error and not tries:
+                job.failed_s = time.time()
+            # A route that has never been reached is more likely misspelt than busy.
+            unreached = call.error == "connection_failed" and job.route in self._on_trial
+            tries, retries = tries + 1, min(settings.retries, 1) if unreached else settings.retries
+            wait_s = retry_after_s(call, tries) if tries <= retries and not (is_limited or is_check) else None
+            if wait_s is None:
+                if call.error:
+                    self._last_reason[job.route] = reason(call, exchange.text)
+                return call if is_check else replace(call, offset=self._writer.record(exchange))
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._halt.wait(), wait_s)
+
+    async def _attempt(
+        self,
+        job: Job,
+        exchange: Exchange,
+        sent: Outgoing,
+        api: str,
+        session: aiohttp.ClientSession,
+        threads: ThreadPoolExecutor,
+    ) -> Call | None:
+        """Reserve, send once and settle. None if the cap or a stop kept it from being sent."""
+        reserved_usd = self._meter.reservation_usd(job, sent)
+        if not await self.budget.reserve(reserved_usd):
+            self._pass_over(job, reserved_usd)
+            return None
+        charged_usd = 0.0
+        try:
+            if self.stopped:
+                return None
+            charged_usd = reserved_usd
+            endpoint, settings = self._endpoints[job.route], self._config.replay
+            await attempt(exchange, endpoint, job.row.headers, sent.data, session, threads, settings)
+            exchange.attempts.append(exchange.failure or exchange.status or 0)
+            call = read_call(exchange, job.row, api)
+            charged_usd = self._meter.charge_usd(call, exchange.text, sent, reserved_usd)
+            return call
+        finally:
+            self.budget.settle(reserved_usd, charged_usd)
+
+    async def _weigh_failure(
+        self, job: Job, call: Call, session: aiohttp.ClientSession, threads: ThreadPoolExecutor
+    ) -> None:
+        """Defer a failure unless it can be the row's. After several in a row, a row that was answered is the test."""
+        route, answered = call.route, self._last_answered.get(call.route)
+        if is_not_the_rows(call) or (may_be_outage(call) and (route in self._down or not answered)):
+            self._defer([call])
+        elif may_be_outage(call) and answered and (answered.started_s or 0) < job.failed_s:
+            self._in_doubt[route].append(call)
+            if len(self._in_doubt[route]) == ROUTE_WIDE_CALLS:
+                check = await self._send(Job(answered.row, route, answered.repeat), session, threads, is_check=True)
+                doubted = self._in_doubt.pop(route)
+                if check and has_answered(check):
+                    self._last_answered[route] = check
+                else:
+                    self._down.add(route)
+                    self._defer(doubted)
+
+    def _defer(self, calls: list[Call]) -> None:
+        self.deferred += calls
+        self._writer.note(Entry(void=[call.key for call in calls]))
 
     async def _take_a_turn(self) -> None:
         """Start one call in each round of the loop. In a crowd, each one's clock would run while the rest prepare."""
@@ -184,11 +254,17 @@ class Sender:
         failures = self._failures[job.route]
         if not has_answered(call):
             failures.append(call)
-            if not self._expect_errors and is_refusing(failures, job.route not in self._on_trial):
+            if not self._expect_errors and is_refusing(
+                failures, job.route not in self._on_trial, job.route in self._down
+            ):
                 self._refuse(job.route)
         elif not self.refusal:
             failures.clear()
             self._on_trial.discard(job.route)
+            self._down.discard(job.route)
+            if len(self._in_doubt[job.route]) < ROUTE_WIDE_CALLS:  # or else they are being tested
+                self._in_doubt[job.route].clear()
+            self._last_answered[job.route] = call
         self._release(job, cached=not call.error)
         if self._watch:
             self._watch(call)

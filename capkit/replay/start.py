@@ -23,6 +23,7 @@ from capkit.replay.budget import Budget, expected_usd, require_prices
 from capkit.replay.order import Job, link_jobs, plan_jobs
 from capkit.replay.prepare import survey
 from capkit.replay.progress import drive
+from capkit.replay.refusals import is_not_the_rows
 from capkit.replay.sender import Sender
 from capkit.replay.wire import endpoints_of
 from capkit.runs import Call, Plan, RouteInfo, Run, load_plan, load_run, recorded_run
@@ -42,7 +43,7 @@ from capkit.runs.folder import (
 from capkit.runs.load import assemble_run, recorded_models
 from capkit.runs.records import Entry
 from capkit.sample import Sample
-from capkit.text import counted, usd
+from capkit.text import counted, listed, usd
 
 _SHAPING_SETTINGS = ("stream", "output_limit", "repeat_share", "seed", "isolate_caches", "allow_side_effects")
 _NO_USAGE = (
@@ -114,7 +115,7 @@ def send(
             **source,
         )
         with _opened(plan, rows, config, run_dir, found.models) as (run, writer):
-            done = {call.key for call in run.calls}
+            done = {call.key for call in run.calls if expect_errors or not is_not_the_rows(call)}
             if jobs := [job for job in jobs if job.key not in done]:
                 if found.without_usage:
                     tell(f"In {counted(found.without_usage, 'row')}, {_NO_USAGE}")
@@ -153,7 +154,7 @@ def _finished_real_run(folder: Path, rows: list[Row]) -> Run | None:
         return None
     _refuse_changes(folder, plan, replace(plan, rows_sha256=rows_sha256(rows)))
     run = load_run(folder, rows)
-    if run.stopped not in (None, "cap"):
+    if run.stopped in ("refused", "interrupted"):
         raise CapkitError(f"{folder} holds an unfinished run. To resume it, {setting_advice('config', 'FILE')}.")
     return run
 
@@ -263,6 +264,15 @@ def _send_jobs(
         if not run.calls and not spent_usd:
             raise CapkitError(f"Nothing was sent: a call's worst case is above the cap of {usd(cap_usd)}. {advice}")
         tell(f"Stopped by the cap of {usd(cap_usd)} after {len(run.calls):,} of {run.plan.calls:,} calls. {advice}")
-    else:
+    if sender.unpriced:
+        advice = f"Set {listed(list(sender.unpriced)[:5])} in the config, then {resume}."
+        if not run.calls:
+            raise CapkitError(
+                f"Nothing was sent: the cap cannot hold without a price for what these rows ask. {advice}"
+            )
+        tell(f"{counted(sender.unpriced.total(), 'call')} held back, as the cap cannot price what they ask. {advice}")
+    if sender.deferred:
+        tell(f"{counted(len(sender.deferred), 'call')} met a limit, a key or an outage. To send them again, {resume}.")
+    if not run.stopped:
         announce(f"Done: {len(sender.calls):,} calls, {sum(bool(call.error) for call in sender.calls):,} failed.")
     return run

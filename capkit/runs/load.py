@@ -23,7 +23,17 @@ from capkit.prices import Rates, freeze_prices
 from capkit.runs.folder import BODIES, CALLS, FOLLOW_UPS, JOURNAL, PLAN, ROWS, outermost, rows_sha256
 from capkit.runs.records import Entry, Exchange, Plan, PriceBook, RouteInfo, Spans, read_call
 from capkit.sample import with_shared_parts
+from capkit.text import counted, listed
 from capkit.trace import Trace, trace_rows
+
+# Why a run's calls are missing, and what to do before resuming it.
+STOPS = {
+    "cap": ("the spending cap stopped the run", "raise `max_usd` under `[replay]`"),
+    "unpriced": ("a service tier or kind of token has no price", "add the price under `[prices]`"),
+    "unavailable": ("a route was down, or its key or quota ran out", "see that the route answers"),
+    "refused": ("a route refused its calls", "see that the route answers"),
+    "interrupted": ("the run was interrupted", "change nothing"),
+}
 
 
 class Run(Struct, frozen=True, dict=True):
@@ -37,7 +47,7 @@ class Run(Struct, frozen=True, dict=True):
     prices_fingerprint: str = ""
     spent_usd: float = 0.0  # an upper bound: a call whose cost is unknown counts at its worst case
     starts: int = 0
-    stopped: str | None = None  # why calls are missing: "cap", "refused" or "interrupted"
+    stopped: str | None = None  # why calls are missing: a key of STOPS
     follow_ups: list["Run"] = []  # their calls are not among `calls`, but their cost is in `spent_usd`
     calls_before: int | None = None  # those that were already stored when it was last asked for; None: all of them
 
@@ -89,6 +99,29 @@ class Run(Struct, frozen=True, dict=True):
             else f"Resumed the run of {begun} in `{folder}`, with {self.calls_before:,} of {self.plan.calls:,} done"
         )
         return f"{what}. To send afresh, {setting_advice('run_dir', f'{folder.as_posix()}-again')}."
+
+    @property
+    def shortfall(self) -> str | None:
+        """A sentence that says which part of the sample was compared, unless all of it was."""
+        compared = {call.row.id for route in self.compared for _, call in self.pairs(route)}
+        failed, missing = sum(bool(call.error) for call in self.calls), self.plan.calls - len(self.calls)
+        causes = [f"{counted(failed, 'call')} failed"] * bool(failed)
+        causes += [f"capkit skipped {counted(sum(self.skipped.values()), 'row')}"] * bool(self.skipped)
+        if self.stopped:
+            causes.insert(0, f"{missing:,} of {self.plan.calls:,} calls are missing because {STOPS[self.stopped][0]}")
+        return (
+            f"This covers {len(compared):,} of {counted(len(self.rows), 'row')}: {listed(causes)}." if causes else None
+        )
+
+    @property
+    def slowed(self) -> str | None:
+        """A sentence that names the routes whose rate limit slowed the run, if any did."""
+        routes = [f"`{route}`" for route in self.routes if any(c.rate_limited for c in self.calls if c.route == route)]
+        return (
+            f"The run was slowed to the rate limit of {listed(routes)}. No timing includes that wait."
+            if routes
+            else None
+        )
 
     @cached_property
     def trace(self) -> Trace:

@@ -11,7 +11,7 @@ from capkit.apis import response_api
 from capkit.apis.answers import is_answered, is_error
 from capkit.apis.http import fell_back, gateway_retries, is_stored_answer
 from capkit.apis.streams import read_stream
-from capkit.apis.usage import charged_usd, read_usage
+from capkit.apis.usage import at_tier_asked, charged_usd, read_usage
 from capkit.apis.values import Body
 from capkit.calls import Call, CallKey, Row
 from capkit.files import FORMAT, now_text, too_deep
@@ -104,7 +104,8 @@ def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int 
     times_s = (
         [exchange.total_s] if content_ends is None else _arrivals_s(exchange, content_ends[:1] + content_ends[-1:])
     )
-    usage, headers = read_usage(body), exchange.headers
+    usage, headers = at_tier_asked(read_usage(body), row.request_for(exchange.route), body), exchange.headers
+    limited = exchange.attempts[:-1].count(429)
     return Call(
         row=row,
         route=exchange.route,
@@ -114,7 +115,8 @@ def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int 
         model=exchange.model,
         status=status,
         error=error,
-        attempts=len(exchange.attempts) or 1,
+        attempts=len(exchange.attempts) - limited or 1,
+        rate_limited=limited,
         headers=headers,
         body=body,
         usage=usage,

@@ -11,7 +11,12 @@ from capkit.prices import Rates
 from capkit.show.page import say, table
 from capkit.text import duration
 
-_KIND_NAMES = dict(zip(KINDS, ("uncached input", "reads", "writes", "long-lived writes", "output"), strict=True))
+_KIND_NAMES = {kind: kind.replace("_", " ") for kind in KINDS} | {
+    "uncached": "uncached input",
+    "read": "reads",
+    "write": "writes",
+    "long_write": "long-lived writes",
+}
 _MOST_WORKLOADS = 6  # worked through on the page; working.csv has them all
 
 

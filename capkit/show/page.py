@@ -214,7 +214,7 @@ def run_facts(run: "Run") -> dict[str, str]:
     digest = plan.sample_sha256 or plan.rows_sha256
     facts["Sample"] = f"{plan.sample_name + ': ' if plan.sample_name else ''}{len(run.rows):,} rows, SHA-256 `{digest}`"
     sources = {
-        " ".join(filter(None, [rates.source, rates.version, rates.date and f"as of {rates.date}"]))
+        " ".join(filter(None, [rates.source, rates.version, rates.date and f"(its latest price is of {rates.date})"]))
         for by_model in run.prices.values()
         for rates in by_model.values()
         if rates

@@ -10,6 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from capkit.cache.arrivals import cache_writes
 from capkit.cache.expected import DAY_S
+from capkit.prices.rates import MEDIA
 from capkit.text import counted, usd
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
@@ -25,7 +26,7 @@ _KINDS = {
     "read_usd": "reads",
     "long_write_usd": "long-lived writes",
     "output_usd": "output",
-    "fees_usd": "fees",
+    "other_usd": "audio, images and fees",
 }
 
 
@@ -72,7 +73,8 @@ def _finished(plot: Figure, axes: Any, text: str, simulated: bool, legend_column
 
 def costs(costs: pd.DataFrame, period: str = "a month", simulated: bool = False) -> Figure | None:
     """Each workload's cost on each route, split by kind of token. None if nothing has a price."""
-    priced = costs.dropna(subset="total_usd")
+    others = [f"{kind}_usd" for kind in (*MEDIA, "fees")]
+    priced = costs.dropna(subset="total_usd").assign(other_usd=lambda frame: frame[others].sum(axis="columns"))
     most_expensive = (
         priced.groupby("workload")["total_usd"].max().nlargest(_MOST_BARS // max(1, priced["route"].nunique()))
     )

@@ -6,6 +6,7 @@ from capkit.findings import CODES
 from capkit.frames import call_stats
 from capkit.investigation import Investigation
 from capkit.notebook import rerun_advice
+from capkit.runs.load import STOPS
 from capkit.show import costs, page
 from capkit.text import counted, listed, percent, usd
 
@@ -17,9 +18,9 @@ def verdict(found: Investigation) -> None:
     """The first screen: what each route loses, what that costs, and what to do next."""
     run = found.run
     sentences = [_verdict(found, route) for route in run.compared] or [f"Only {run.baseline} has responses to read."]
-    if run.stopped:
-        sentences.append(f"The spending cap stopped the run after {len(run.calls):,} of {run.plan.calls:,} calls.")
-    page.answer(" ".join(sentences), _figures(found), found.findings, _next_steps(found), run.simulated, run.origin)
+    headline = " ".join(filter(None, [run.shortfall, *sentences]))
+    origin = " ".join(filter(None, [run.origin, run.slowed]))
+    page.answer(headline, _figures(found), found.findings, _next_steps(found), run.simulated, origin)
 
 
 def _verdict(found: Investigation, route: str) -> str:
@@ -69,7 +70,7 @@ def _next_steps(found: Investigation) -> list[str]:
     run, steps = found.run, []
     again = rerun_advice("replay", run.path) if run.path else "run it again"
     if run.stopped:
-        steps.append(f"To finish, raise `max_usd` under `[replay]`, then {again}.")
+        steps.append(f"To finish, {STOPS[run.stopped][1]}, then {again}.")
     steps += dict.fromkeys(finding.remedy for finding in page.most_important(found.findings, 2) if finding.remedy)
     for route in run.compared:
         losses = [finding for finding in found.findings if finding.route == route and finding.severity == "loss"]

@@ -12,10 +12,13 @@ import anthropic
 import nbformat
 import numpy as np
 import orjson
+from metered import Billing, Limited
+from scripted import config_for, request_body, rows, serve
 from timed_server import LATENCY_S, WORDS, timed_server
 from timing import Result, best_s, run_measured
 
 from capkit import load_config, read_sample, send
+from capkit.calls import Row
 from capkit.notebook import STARTER
 
 CONCURRENCY = 32
@@ -108,12 +111,27 @@ def sent(folder, url, requests):
     return send(sample, config, folder / "run"), time.perf_counter() - start
 
 
+def under_a_rate_limit(folder):
+    """50 requests and 40,000 input tokens a minute, with a minute lasting half a second."""
+    tasks = [Row(f"t{n}", "messages", request_body(f"q{n}", system="Be brief.")) for n in range(500)]
+    for work, sample, options in (
+        ("A replay of 500 rows", rows(500), {}),
+        ("An eval of 500 tasks", tasks, {"runs": 3}),
+    ):
+        limited = Limited(Billing(), minute_s=0.5)
+        with serve(limited) as server:
+            send(sample, config_for(server, max_usd=1e6), folder / work, **options)
+        took_s = server.seen[-1].ended - server.seen[0].began
+        yield Result(f"{work} under a rate limit", took_s, limited.least_s, "s", "the least that it allows", 1.2)
+
+
 def measure():
     with tempfile.TemporaryDirectory() as name, timed_server() as url:
         folder = Path(name)
         yield one_more_call(folder, url, "shared prefix", 200, 4000, 0.5)
         yield one_more_call(folder, url, "all-different prefixes", 200, 2000, None)
-        yield one_more_call(folder, url, "200-turn conversations", 100, 1000, None)
+        yield one_more_call(folder, url, "200-turn conversations", 100, 1000, 0.5)
+        yield from under_a_rate_limit(folder)
 
         sent(folder, f"{url}/instant", bodies(1))  # loads the price list, which is no part of sending
         run, took_s = sent(folder, f"{url}/slow", bodies(500))
