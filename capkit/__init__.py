@@ -9,6 +9,8 @@ _NAMES = {
     "apis.usage": "read_usage",
     "cache.arrivals": "cache_writes",
     "config": "load_config",
+    "contracts.draft": "propose_minimum",
+    "contracts.frames": "check_contract",
     "cost.audit": "audit",
     "cost.model": "lifetime_costs monthly_costs ttl_windows",
     "diff": "diff_paths diff_run",

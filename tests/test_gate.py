@@ -6,18 +6,14 @@ import sys
 from pathlib import Path
 
 import msgspec
-import papermill
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support_workflow import APPROVAL, CONTRACT, capkit, codes, write
 
-from capkit.contracts.baseline import read_baseline
-from capkit.contracts.candidate import read_records
 from capkit.contracts.compare import RATIO_CODE
 from capkit.contracts.contract import read_contract
-from capkit.errors import CapkitError
-from capkit.report import write_report
+from capkit.contracts.record import read_baseline, read_records
 
 FINGERPRINTS = {"system_policy": "aa", "tool_schema": "bb", "knowledge_pack": "cc", "message_count": 3}
 
@@ -133,6 +129,12 @@ def test_every_mode_writes_evidence_and_leaves_the_baseline_alone(mode, exit_cod
     assert Path("evidence/comment.md").exists() == (mode != "observe")
 
 
+def test_a_mode_is_read_in_any_case_and_a_misspelt_one_is_refused():
+    assert check(run(cached=0), mode="Enforce").exit_code == 1
+    misspelt = check(run(), mode="enforec")
+    assert (misspelt.exit_code, "Did you mean `enforce`" in misspelt.stderr) == (2, True)
+
+
 def test_a_comment_keeps_other_peoples_text_inert():
     check(run(resolved_model="x` | @all <img src=x>\n# [a](b)"), "--out", "evidence", mode="review")
     comment = Path("evidence/comment.md").read_text(encoding="utf-8")
@@ -156,7 +158,7 @@ def test_without_a_baseline_it_says_how_to_make_one(mode, exit_code):
 
 
 def test_a_crash_is_not_a_failed_gate(monkeypatch):
-    monkeypatch.setattr("capkit.contracts.gate.compare", lambda *_: {}["a prompt"])
+    monkeypatch.setattr("capkit.contracts.find_issues", lambda *_: {}["a prompt"])
     result = check(run())
     assert (result.exit_code, "KeyError" in result.stderr, "a prompt" in result.stderr) == (2, True, False)
 
@@ -261,7 +263,7 @@ def test_an_edited_baseline_is_noticed():
 
 
 def test_files_of_format_1_open_whole_and_keep_their_verdict():
-    """Users have committed such files. Never remake the fixtures: mend the code, or add a folder for a new format."""
+    """Users have committed such files. Never remake the fixtures: fix the code, or add a folder for a new format."""
     folder = Path(__file__).parent / "fixtures" / "format-1" / "gate"
     contract, baseline, record = (folder / f"{name}.json" for name in ("contract", "baseline", "record"))
     blessed, changes = read_baseline(baseline)
@@ -274,6 +276,14 @@ def test_files_of_format_1_open_whole_and_keep_their_verdict():
     assert codes(failed.json) == {"stable_segment_changed", "stable_segment_varies", RATIO_CODE}
     # The calls that were blessed must still give the same fingerprints, and the baseline the same seal.
     assert capkit("check", contract, folder / "calls.jsonl", "--baseline", baseline).json["verdict"] == "pass"
+
+
+def test_the_blessed_calls_give_the_record_that_format_1_stored():
+    folder = Path(__file__).parent / "fixtures" / "format-1" / "gate"
+    capkit("check", folder / "contract.json", folder / "calls.jsonl", "--out", "evidence")
+    fields = ("segment_fingerprints", "fingerprint_method", "steps", "totals", "reuse", "traffic_share")
+    made, kept = stored("evidence/record.json"), stored(folder / "baseline.json")
+    assert holds(made, {name: kept[name] for name in fields})
 
 
 def holds(opened, kept):
@@ -301,28 +311,3 @@ def test_a_check_of_two_records_imports_nothing_heavy():
     done = subprocess.run([*command, "--baseline", "baseline.json"], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"click", "pandas", "numpy", "aiohttp", "genai_prices", "IPython"} == {"click"}
-
-
-def test_the_notebooks_example_blocks_and_still_has_its_report(run_notebook, tmp_path):
-    with pytest.raises(papermill.PapermillExecutionError, match="gate failed"):
-        run_notebook("contract", tmp_path, run_dir="out", mode="enforce")
-    page = write_report("out.ipynb").read_text(encoding="utf-8")
-    summary = stored("out/summary.json")
-    assert (summary["simulated"], summary["verdict"]) == (True, "fail")
-    assert summary["report"]["changed_segments"] == ["system_policy"]
-    assert summary["report"]["monthly_usd"] > 0
-    assert all(text in page for text in ("Simulated", "breaks its cache contract", "image/png", "They suggest"))
-    assert "Exception" not in page and "refunds" not in Path("out.ipynb").read_text(encoding="utf-8")
-
-
-def test_the_notebook_blocks_under_enforce_after_writing_its_summary():
-    from capkit.show import contracts
-
-    check(run(cached=0))
-    files = {name: f"{name}.json" for name in ("contract", "candidate", "baseline")}
-    result, past = contracts.run_check("enforce", None, run_dir="out", **files)
-    with pytest.raises(CapkitError, match="gate failed"):
-        contracts.enforce(result)
-    assert (stored("out/summary.json")["verdict"], [record.totals.ratio for record in past]) == ("fail", [0.8])
-    with pytest.raises(CapkitError, match="Give `contract`"):
-        contracts.run_check("observe", None, candidate="candidate.json")

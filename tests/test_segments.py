@@ -1,18 +1,22 @@
 """Fingerprints change when a cache would miss, and not otherwise."""
 
 import copy
+import json
+from hashlib import sha256
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from json_lines import read_lines
+from support_workflow import capkit, write
 
-from capkit.apis.edits import route_tag, with_tag
-from capkit.apis.http import gateway_retries
-from capkit.apis.segments import BUILT_IN, parse_path
+from capkit.apis.gateways import gateway_retries
+from capkit.apis.tags import route_tag, with_tag
 from capkit.apis.translate import translate
 from capkit.apis.usage import Usage
-from capkit.contracts.calls import WorkflowCall
-from capkit.contracts.contract import Contract, Selector
+from capkit.calls import Call, Row
+from capkit.contracts.contract import BUILT_IN, Contract, Selector, parse_path
 from capkit.contracts.tally import tally
 
 MARKER = {"type": "ephemeral"}
@@ -30,15 +34,22 @@ REQUEST = {
     "metadata": {"user_id": "pack-7"},
 }
 
+# Made with capkit 0.1.0. Never remake them with later code.
+RELEASED_DIGESTS = {
+    "messages": "57f1da4c7dd6aa5b",
+    "chat": "7b08b5848a546796",
+    "responses": "52061e3eb4b74b7d",
+    "gemini": "bf2b42e14d572b18",
+    "converse": "7c1ca876a5b11e33",
+}
+
 
 def record_of(*requests, api="messages", names=BUILT_IN, **segments):
     contract = Contract(
         contract_id="c", stable_segments=[*names, *segments], segments=segments, minimum_cached_input_ratio=0
     )
     usage = Usage(100, 0, 0, 1)
-    return tally(
-        contract, (WorkflowCall("s", "w", api, r, usage, "m", "m", False, 0, False, False, 1) for r in requests)
-    )
+    return tally(contract, (Call(row=Row("r", api, body), route="direct", api=api, usage=usage) for body in requests))
 
 
 def changed(edit, **how):
@@ -128,6 +139,12 @@ def test_a_shared_start_inside_one_string_counts_as_repeated():
     assert record_of(*requests).reuse.repeated_share == 0.45
 
 
+@pytest.mark.parametrize(("setting", "share"), [("user", 0.5), ("tool_choice", 0.45), ("prompt_cache_key", 0)])
+def test_nothing_is_repeated_from_the_segment_where_a_setting_breaks_the_prefix(setting, share):
+    body = {"system": "x" * 90, "messages": [{"role": "user", "content": "y" * 10}]}
+    assert record_of(body | {setting: "a"}, body | {setting: "b"}).reuse.repeated_share == share
+
+
 def test_stored_baselines_keep_their_fingerprints():
     """If this fails, every user's baseline would too: change FINGERPRINT_METHOD along with these values."""
     fingerprints = record_of(REQUEST).segment_fingerprints
@@ -139,6 +156,24 @@ def test_stored_baselines_keep_their_fingerprints():
         "d0e18f18",
         "bf00fce6",
     ]
+
+
+@pytest.mark.parametrize(("api", "digest"), RELEASED_DIGESTS.items())
+def test_real_requests_keep_the_fingerprints_of_the_first_release(shared_data, api, digest):
+    """A fingerprint covers every value that its segment took, so one record speaks for all of an API's requests."""
+    exchanges = [row for row in read_lines(shared_data / "recorded" / "exchanges.jsonl") if row["api"] == api]
+    calls = write("calls.jsonl", *({"request": row["request"], "api": api} for row in exchanges))
+    paths = {
+        "opening": ["messages[0]", "input[:2]", "contents[0].parts", "system[0].text", "model"],
+        "span": {"path": ["system_policy", "user_question"], "after": "e", "before": "."},
+    }
+    segments = []
+    for names, defined in ((BUILT_IN, {}), (["system_policy", *paths], paths)):
+        contract = {"contract_id": "c", "stable_segments": names, "segments": defined, "minimum_cached_input_ratio": 0}
+        capkit("check", write("contract.json", contract), calls, "--out", "evidence")
+        record = json.loads(Path("evidence/record.json").read_bytes())
+        segments += [record[name] for name in ("segment_fingerprints", "varying_segments", "missing_segments")]
+    assert sha256(json.dumps(segments, sort_keys=True).encode()).hexdigest()[:16] == digest
 
 
 @given(

@@ -1,41 +1,46 @@
-"""`capkit init`"""
+"""Copy the notebooks and examples into a user's folder, and upgrade the copies. Each function yields what it did."""
 
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
-import click
-
 from capkit.errors import CapkitError
+from capkit.files import replacing
 from capkit.notebook import STARTER
 
 NOTEBOOKS = ("replay", "eval", "cache", "probe", "contract")
+_SHIPPED = [STARTER / "notebooks" / f"{name}.ipynb" for name in NOTEBOOKS]
 
 
-@click.command("init")
-@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
-@click.option(
-    "--upgrade", is_flag=True, help="Replace the notebooks with this release's, keeping a copy of each that differs."
-)
-def command(folder: Path, upgrade: bool) -> None:
-    """Put the notebooks and example inputs into FOLDER. Nothing is lost."""
-    sources = [STARTER / "notebooks" / f"{name}.ipynb" for name in NOTEBOOKS]
-    sources += [] if upgrade else sorted(path for path in (STARTER / "data").iterdir() if path.is_file())
-    for source in sources:
+def copy_starter(folder: Path) -> Iterator[str]:
+    """Add the notebooks and examples that the folder lacks."""
+    examples = sorted(path for path in (STARTER / "data").iterdir() if path.is_file())
+    for source in [*_SHIPPED, *examples]:
+        yield _add(source, folder / source.name)
+    yield "\nNext, in that folder:\n  papermill replay.ipynb out.ipynb -p sample s.jsonl\n  capkit report out.ipynb"
+
+
+def upgrade_notebooks(folder: Path) -> Iterator[str]:
+    """Replace the notebooks with this release's, after moving each that differs to a name that is free."""
+    any_moved = False
+    for source in _SHIPPED:
         target = folder / source.name
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            if upgrade and target.exists() and target.read_bytes() != source.read_bytes():
-                names = (target.with_suffix(f".old{f'-{number}' * (number > 1)}.ipynb") for number in count(1))
-                copy = target.rename(next(name for name in names if not name.exists()))
-                click.echo(f"moved  {target} to {copy}")
-            with open(target, "xb") as file:
-                file.write(source.read_bytes())
-        except FileExistsError:
-            click.echo(f"kept   {target}")
+            if target.exists() and target.read_bytes() != source.read_bytes():
+                suffixes = (".old.ipynb" if number == 1 else f".old-{number}.ipynb" for number in count(1))
+                copy = next(path for path in map(target.with_suffix, suffixes) if not path.exists())
+                yield f"moved  {target} to {target.rename(copy)}"
+                any_moved = True
         except OSError as error:
-            raise CapkitError(f"{target}: cannot be written ({error.strerror}). Name another folder.") from None
-        else:
-            click.echo(f"wrote  {target}")
-    click.echo(
-        "\nNext, in that folder:\n  papermill replay.ipynb out.ipynb -p sample s.jsonl\n  capkit report out.ipynb"
-    )
+            raise CapkitError(f"{target}: cannot be replaced ({error.strerror}). Move it out of the way.") from None
+        yield _add(source, target)
+    if any_moved:
+        yield "\nCopy your own parameters and cells from the moved notebooks. In JupyterLab, reload any that is open."
+
+
+def _add(source: Path, target: Path) -> str:
+    if target.exists():
+        return f"kept   {target}"
+    with replacing(target) as file:
+        file.write(source.read_bytes())
+    return f"wrote  {target}"

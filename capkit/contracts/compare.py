@@ -1,5 +1,6 @@
-"""Judge a run record against its contract and its baseline, and say which side a fall points at."""
+"""Compare a run record with its contract and its baseline: the issues, their cause, and the report of both."""
 
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -7,19 +8,47 @@ from msgspec import Struct
 
 from capkit.apis.models import family_of, listed_family, model_name
 from capkit.contracts.contract import Contract
-from capkit.contracts.record import Record, add_up
+from capkit.contracts.pricing import MonthlyCost
+from capkit.contracts.record import SEVERAL, Record, add_up
+from capkit.files import FORMAT, now_text
+from capkit.text import percent, usd
 
 Verdict = Literal["pass", "review", "fail"]
 Cause = Literal["segment_changed", "route", "requests", "threshold"]
 
-SEGMENT_CODES = ("stable_segment_changed", "stable_segment_varies", "stable_segment_missing")
 RATIO_CODE = "cached_input_ratio_below_contract"
-SEVERAL = ", "  # joins the models, or the families, of a run that met more than one
+_SEGMENT_CODES = ("stable_segment_changed", "stable_segment_varies", "stable_segment_missing")
 _ROUTE_CODES = ("requested_model_changed", "resolved_model_changed", "model_family_changed", "fallback_used")
 _UNKNOWN = "unknown"
-_SAME_RATIO = 0.02  # two ratios this close do not show a fall
-# The least part of the baseline's stable tokens that an intact call is billed. Another model counts differently.
-_INTACT, _INTACT_ON_ANOTHER_MODEL = 0.9, 0.6
+_LONGEST_QUOTED_CHARS = 200  # of a name in a comment; no model, segment or price list needs more
+
+# A longer question or a provider's rounding of cached tokens moves a ratio by this much, so it shows no fall.
+_SAME_RATIO = 0.02
+# The requests are the cause of a fall, rather than the route, if they account for most of it.
+_MOST_OF_A_FALL = 0.5
+# The least part of the baseline's stable tokens that an intact call is billed. That count is an estimate from bytes,
+# and another model's tokenizer may need a third fewer tokens for the same text.
+_INTACT_SHARE = 0.9
+_INTACT_SHARE_ON_ANOTHER_MODEL = 0.6
+
+_ACTION_BY_CAUSE = {
+    "segment_changed": "Review the change to the prompt before you release it.",
+    "route": "Review the route (provider, gateway, retries, fallback, cache lifetime) before promotion.",
+    "requests": "Review how requests are built outside the stable segments before promotion.",
+    "threshold": "Compare the minimum with cold runs of the baseline; `capkit draft` proposes one.",
+}
+_ACTION_BY_CODE = {
+    "contract_mismatch": "Name the record and the baseline that belong to this contract.",
+    "empty_run": "Run the workflow again, and check that it logs its calls.",
+    "usage_unreported": "Make every call report its cached-token counts; a streamed call may have to ask for usage.",
+    "usage_inconsistent": "Fix the token accounting that wrote this record.",
+    "prompts_unrecorded": "Log each call's whole request, or supply a run record with fingerprints.",
+    "fingerprints_not_comparable": "Bless a baseline that was recorded in the same way as the candidate.",
+    "cached_input_ratio_below_contract": "Find out why less is cached than the contract asks, before promotion.",
+    "pricing_version_changed": "Review the new prices, then put their version in the contract.",
+    "baseline_missing": "Make the first baseline with `capkit bless`.",
+    "baseline_edited": "Restore the baseline, or replace it with `capkit bless`.",
+}
 
 
 class Issue(Struct, frozen=True, omit_defaults=True):
@@ -35,7 +64,41 @@ class Issue(Struct, frozen=True, omit_defaults=True):
     maximum: int | None = None
 
 
-def compare(contract: Contract, baseline: Record | None, candidate: Record) -> list[Issue]:
+class Report(Struct, frozen=True, kw_only=True):
+    """Every field is safe to share. None means unknown."""
+
+    contract_id: str
+    candidate_run_id: str
+    verdict: Verdict
+    checked_at: str
+    pricing_version: str | None
+    resolved_model: str | None
+    cached_input_ratio: float | None
+    minimum_cached_input_ratio: float
+    changed_segments: list[str]
+    retry_count: int
+    fallback_used: bool
+    next_action: str
+    cause: Cause | None
+    explanation: str | None
+    baseline_run_id: str | None
+    baseline_cached_input_ratio: float | None
+    monthly_usd: float | None  # more than the baseline
+    monthly_usd_basis: str
+    issues: list[Issue]
+    mode: str
+    blocked: bool
+    simulated: bool
+    route: str | None
+    requested_model: str | None
+    pricing_source: str | None
+    pricing_checked_at: str | None
+    effective_group: str | None
+    copied_from_contract: list[str]  # and so not checked against it
+    format: int = FORMAT
+
+
+def find_issues(contract: Contract, baseline: Record | None, candidate: Record) -> list[Issue]:
     """Every issue, failures first. With no baseline, those that the candidate has on its own."""
     for side, record in (("candidate", candidate), ("baseline", baseline)):
         if record and record.contract_id != contract.contract_id:
@@ -87,7 +150,8 @@ def _dropped_prefix(baseline: Record | None, candidate: Record) -> Iterator[Issu
     """A prefix that is lost on the way leaves the ratio high, since its tokens vanish from both of its terms."""
     if baseline is None:
         return
-    intact = _INTACT if baseline.resolved_model == candidate.resolved_model else _INTACT_ON_ANOTHER_MODEL
+    same_model = baseline.resolved_model == candidate.resolved_model
+    intact = _INTACT_SHARE if same_model else _INTACT_SHARE_ON_ANOTHER_MODEL
     stable_tokens = {step.step_name: step.stable_tokens or 0 for step in baseline.steps}
     for step in candidate.steps:
         least = round(intact * stable_tokens.get(step.step_name, min(stable_tokens.values(), default=0)))
@@ -168,12 +232,12 @@ def _limits(contract: Contract, candidate: Record) -> Iterator[Issue]:
         yield Issue("review", "run_incomplete", "The run stopped early, so it is not the whole workflow.")
 
 
-def cause_of(issues: list[Issue], baseline: Record | None, candidate: Record) -> tuple[Cause | None, str | None]:
+def _cause_of(issues: list[Issue], baseline: Record | None, candidate: Record) -> tuple[Cause | None, str | None]:
     """Which side to look at, and why in a sentence; nothing where the evidence points at neither."""
     codes = {issue.code for issue in issues}
     ratio, before = candidate.totals.ratio or 0, baseline.totals.ratio if baseline else None
-    fall = None if before is None else before - ratio
-    if codes & set(SEGMENT_CODES):
+    fall = None if before is None else round(before - ratio, 4)
+    if codes & set(_SEGMENT_CODES):
         if RATIO_CODE in codes and fall is not None and fall > _SAME_RATIO:
             return "segment_changed", "The cached-input ratio fell because a stable segment changed."
         return "segment_changed", "A stable segment did not stay the same."
@@ -193,19 +257,103 @@ def _cause_of_fall(fall: float, baseline: Record, candidate: Record) -> tuple[Ca
     same = "The stable segments did not change"
     then, now = baseline.reuse, candidate.reuse
     if then and now:
-        # A baseline that began with a warm cache is no yardstick for a run that began with a cold one.
+        # A baseline that began with a warm cache cannot be compared with a run that began with a cold one.
         if now.cold_start_ratio > _SAME_RATIO:
-            fall = then.cold_start_ratio - now.cold_start_ratio
+            fall = round(then.cold_start_ratio - now.cold_start_ratio, 4)
         if fall <= _SAME_RATIO:
             return "threshold", f"{same}, and from a cold start the baseline does no better."
-        if then.repeated_share - now.repeated_share > fall / 2:
+        if then.repeated_share - now.repeated_share > fall * _MOST_OF_A_FALL:
             shares = f"{now.repeated_share:.0%} against {then.repeated_share:.0%}"
             if candidate.calls < baseline.calls:
                 shares += f", in a shorter run ({candidate.calls:,} against {baseline.calls:,} calls)"
             return "requests", f"{same}, but less of each prompt repeats the start of an earlier one: {shares}."
-        if then.marked_share - now.marked_share > fall / 2:
+        if then.marked_share - now.marked_share > fall * _MOST_OF_A_FALL:
             shares = f"{now.marked_share:.0%} against {then.marked_share:.0%}"
             return "requests", f"{same}, but cache markers cover less of the prompt: {shares}."
     elif fall <= 0:
         return "threshold", f"{same}, and the baseline does no better."
     return "route", f"{same}, yet the cached-input ratio fell. That points at the route."
+
+
+def build_report(
+    contract: Contract, baseline: Record | None, candidate: Record, issues: list[Issue], cost: MonthlyCost, mode: str
+) -> Report:
+    """Put the verdict, its cause and the next action together."""
+    verdict, (cause, explanation) = verdict_of(issues), _cause_of(issues, baseline, candidate)
+    action = "No action is needed."
+    if issues:
+        fallback = "Ask the workflow's owner to review the change, and bless a new baseline if it is intended."
+        action = _ACTION_BY_CAUSE.get(cause or "") or _ACTION_BY_CODE.get(issues[0].code, fallback)
+    return Report(
+        contract_id=contract.contract_id,
+        candidate_run_id=candidate.run_id,
+        verdict=verdict,
+        checked_at=now_text(),
+        pricing_version=candidate.pricing_version,
+        resolved_model=candidate.resolved_model,
+        cached_input_ratio=_rounded(candidate),
+        minimum_cached_input_ratio=contract.minimum_cached_input_ratio,
+        changed_segments=list(dict.fromkeys(i.segment for i in issues if i.segment and i.code in _SEGMENT_CODES)),
+        retry_count=candidate.retry_count,
+        fallback_used=candidate.fallback_used,
+        next_action=action,
+        cause=cause,
+        explanation=explanation,
+        baseline_run_id=baseline.run_id if baseline else None,
+        baseline_cached_input_ratio=_rounded(baseline),
+        monthly_usd=cost.usd,
+        monthly_usd_basis=cost.basis,
+        issues=issues,
+        mode=mode,
+        blocked=mode == "enforce" and verdict == "fail",
+        simulated=candidate.simulated or bool(baseline and baseline.simulated),
+        route=candidate.route,
+        requested_model=candidate.requested_model,
+        pricing_source=candidate.pricing_source,
+        pricing_checked_at=candidate.pricing_checked_at,
+        effective_group=candidate.effective_group,
+        copied_from_contract=candidate.copied_from_contract,
+    )
+
+
+def _rounded(record: Record | None) -> float | None:
+    ratio = record.totals.ratio if record else None
+    return None if ratio is None else round(ratio, 4)
+
+
+def details(issue: Issue) -> str:
+    """An issue's message, with the segment and the values that it is about, each as code."""
+    facts = {name: getattr(issue, name) for name in ("segment", "observed", "expected", "minimum", "maximum")}
+    listed = ", ".join(f"{name} {_code(value)}" for name, value in facts.items() if value is not None)
+    return f"{issue.message} ({listed})" if listed else issue.message
+
+
+def comment(report: Report, owner: str | None) -> str:
+    """A comment for a pull request. Whatever a user or a gateway wrote stands in a code span, where it is inert."""
+    facts = {
+        "Cached-input ratio": percent(report.cached_input_ratio),
+        "Baseline": percent(report.baseline_cached_input_ratio),
+        "Contract minimum": percent(report.minimum_cached_input_ratio),
+        "Changed segments": ", ".join(map(_code, report.changed_segments)) or "none",
+        "Extra cost a month": f"{usd(report.monthly_usd)}. {report.monthly_usd_basis}",
+        "Retries": f"{report.retry_count:,}{', and a fallback' if report.fallback_used else ''}",
+        "Model": f"{_code(report.requested_model)} asked for, {_code(report.resolved_model)} answered",
+        "Prices": f"{_code(report.pricing_source)}, version {_code(report.pricing_version)}",
+        "Run": _code(report.candidate_run_id) + (f", route {_code(report.route)}" if report.route else ""),
+    }
+    paragraphs = [
+        f"### Cache contract {_code(report.contract_id)}: {report.verdict}",
+        report.simulated and "**Simulated:** capkit's sandbox answered these calls.",
+        report.explanation,
+        f"**Next action:** {report.next_action}" + (f" Owner: {_code(owner)}." if owner and report.issues else ""),
+        "| | |\n|---|---|\n" + "\n".join(f"| {name} | {value} |" for name, value in facts.items()),
+        "\n".join(f"- **{issue.severity}** `{issue.code}`: {details(issue)}" for issue in report.issues),
+        report.copied_from_contract
+        and f"Copied from the contract, not checked: {', '.join(map(_code, report.copied_from_contract))}.",
+    ]
+    return "\n\n".join(str(paragraph) for paragraph in paragraphs if paragraph) + "\n"
+
+
+def _code(value: object) -> str:
+    inert = re.sub(r"[`|<>\s]+", " ", str(value)).strip()[:_LONGEST_QUOTED_CHARS]
+    return _UNKNOWN if value is None else f"`{inert or '?'}`"

@@ -1,25 +1,30 @@
-"""Propose a contract from runs that are known to be good."""
+"""Propose a contract, and its minimum ratio, from runs that are known to be good."""
 
+import re
 from collections import Counter
+from collections.abc import Iterable
+from math import floor
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from capkit.apis.segments import built_in_segments, own_request, plain_path
+from capkit.apis.prompt import Block
 from capkit.calls import Call
-from capkit.contracts.calls import read_calls, step_of
-from capkit.contracts.candidate import Source, read_candidate, read_records
-from capkit.contracts.compare import SEVERAL
-from capkit.contracts.contract import Contract, Selector
-from capkit.contracts.record import Record
-from capkit.contracts.threshold import propose_threshold
+from capkit.contracts import read_candidate
+from capkit.contracts.contract import Contract, Selector, built_in_segments, own_request
+from capkit.contracts.record import SEVERAL, Record, Source, read_records
+from capkit.contracts.tally import read_calls, step_of
 from capkit.errors import CapkitError, suggest
 
 _SURFACES = {"messages": "anthropic-messages", "chat": "openai-compatible-chat", "responses": "openai-responses"}
 _VARIABLE = ["user_question", "conversation_tail"]
 # Answers vary far more in length than a few runs show, and the limit is there to catch a runaway one.
-_OUTPUT_HEADROOM, _LEAST_OUTPUT_LIMIT = 4, 1000
+_OUTPUT_HEADROOM = 4
+_LEAST_OUTPUT_LIMIT_TOKENS = 1000
+_SPARE_RETRIES = 1  # any provider fails a call now and then
+_LEAST_MARGIN = 0.05  # a few runs that agree do not show how far the next one may differ
+_LARGEST_MARGIN_SHARE = 0.5  # of the lowest ratio; any wider, and a run that loses most of its cache would pass
 
 
 class _Common(NamedTuple):
@@ -49,7 +54,7 @@ def draft_contract(
         segments={name: selector for name, selector in segments.items() if selector != Selector(name)},
         minimum_cached_input_ratio=0,
     )
-    records = [record for found in stored.values() for record in found]
+    records = [record for held in stored.values() for record in held]
     if not raw:
         if len({record.contract_id for record in records}) > 1:
             raise CapkitError("These records belong to several contracts. Name those of one workflow.")
@@ -66,14 +71,34 @@ def draft_contract(
     return _with_limits(contract, records, sources[0].path), notes
 
 
+def propose_minimum(cold_start_ratios: Iterable[float], calls: Iterable[int]) -> tuple[float, str] | None:
+    """A minimum that runs like these clear from a cold cache, and why; None if next to nothing is cached."""
+    ratios = list(cold_start_ratios)
+    if not ratios:
+        return None
+    lowest, spread = min(ratios), max(ratios) - min(ratios)
+    # One warm call's worth: two first calls may start together, or an entry may be evicted.
+    one_more = max(ratio / max(count - 1, 1) for ratio, count in zip(ratios, calls, strict=True))
+    margin = max(_LEAST_MARGIN, min(max(one_more, spread), lowest * _LARGEST_MARGIN_SHARE))
+    minimum = floor(round((lowest - margin) * 100, 6)) / 100
+    if minimum <= 0:
+        return None
+    observed = "The one observed run has" if len(ratios) == 1 else f"The lowest of {len(ratios)} observed runs has"
+    return minimum, (
+        f"{observed} a ratio of {lowest:.2f} when its first calls are counted as cold. The minimum lies {margin:.2f} "
+        f"below that, to allow for one more cold call and for differences between runs ({spread:.2f} so far)."
+    )
+
+
 def _is_stable(name: str, records: list[Record]) -> bool:
     same = len({record.segment_fingerprints.get(name) for record in records}) == 1
     return same and name not in _VARIABLE and not any(name in record.varying_segments for record in records)
 
 
 def _with_limits(contract: Contract, records: list[Record], path: Path) -> Contract:
-    threshold = propose_threshold(records)
-    if threshold is None:
+    counted = [record for record in records if record.totals.ratio is not None]
+    proposal = propose_minimum([record.cold_start_ratio for record in counted], [record.calls for record in counted])
+    if proposal is None:
         raise CapkitError(
             f"{path}: from a cold start next to nothing is reported as cached, so there is no ratio to guard. Draft "
             "from runs of several calls that share a prefix, on a route that reports its cached tokens."
@@ -86,10 +111,10 @@ def _with_limits(contract: Contract, records: list[Record], path: Path) -> Contr
         pricing_source=last.pricing_source,
         pricing_version=last.pricing_version,
         effective_group=last.effective_group,
-        minimum_cached_input_ratio=threshold[0],
-        threshold_reason=threshold[1],
-        maximum_output_tokens=max(_LEAST_OUTPUT_LIMIT, _OUTPUT_HEADROOM * longest) if longest else None,
-        maximum_retry_count=max(record.retry_count for record in records) + 1,
+        minimum_cached_input_ratio=proposal[0],
+        threshold_reason=proposal[1],
+        maximum_output_tokens=max(_LEAST_OUTPUT_LIMIT_TOKENS, _OUTPUT_HEADROOM * longest) if longest else None,
+        maximum_retry_count=max(record.retry_count for record in records) + _SPARE_RETRIES,
         allow_fallback=any(record.fallback_used for record in records),
     )
 
@@ -100,7 +125,7 @@ def _propose_segments(sources: list[Source], workflow: str | None) -> tuple[dict
     counts: Counter[str] = Counter()
     apis: dict[str, set[str]] = {}
     for source in sources:
-        for call in read_calls(source.path, source.route, compared=False).stream:
+        for call in read_calls(source, compared=False).stream:
             if not call.problem:
                 key = call.row.workload, step_of(call)
                 outlines[key] = _common([_outline(call), *filter(None, [outlines.get(key)])])
@@ -116,7 +141,7 @@ def _propose_segments(sources: list[Source], workflow: str | None) -> tuple[dict
     segments, notes = dict(shared), []
     for step, outline in by_step.items():
         own = _stable(outline, step) if counts[step] > 1 else {}
-        segments |= {f"{step}.{name}": found for name, found in own.items() if _adds(found, shared.get(name))}
+        segments |= {f"{step}.{name}": selector for name, selector in own.items() if _adds(selector, shared.get(name))}
         for name in ("tool_schema", "system_policy"):
             if not outline[name].whole:
                 notes.append(
@@ -136,7 +161,7 @@ def _outline(call: Call) -> Outline:
     end = blocks.index(parts["user_question"][0]) if parts["user_question"] else len(blocks)
     parts["knowledge_pack"] = [block for block in blocks[:end] if block.segment == "messages"]
     names = ("tool_schema", "system_policy", "knowledge_pack")
-    return {name: _Common([(plain_path(block), block.digest) for block in parts[name]], True) for name in names}
+    return {name: _Common([(_plain_path(block), block.digest) for block in parts[name]], True) for name in names}
 
 
 def _common(outlines: list[Outline]) -> Outline:
@@ -157,3 +182,8 @@ def _stable(outline: Outline, step: str | None) -> dict[str, Selector]:
         for name, (blocks, whole) in outline.items()
         if blocks
     }
+
+
+def _plain_path(block: Block) -> str:
+    """A block's place, spelt as a contract spells it."""
+    return re.sub(r"\['(\w+)'\]", r".\1", block.path).removeprefix("root.")

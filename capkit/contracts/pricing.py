@@ -3,33 +3,23 @@
 from hashlib import sha256
 from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from capkit.apis.models import model_facts
 from capkit.apis.usage import Usage
 from capkit.config import Config
-from capkit.config.sections import RATE_NAMES, Traffic
-from capkit.contracts.compare import SEVERAL
+from capkit.config.costs import RATE_NAMES, Traffic
 from capkit.contracts.contract import Contract
-from capkit.contracts.record import Record
+from capkit.contracts.record import SEVERAL, Record
 from capkit.cost.production import read_production
 from capkit.prices import Rates, cost_usd, freeze_prices
 
+PRICING_FIELDS = ("pricing_source", "pricing_version", "pricing_checked_at", "effective_group")
 UNPRICED = "none"
 _OWN_SOURCES = (None, UNPRICED, "config", "genai-prices", "config and genai-prices")
 
 
-class Pricing(NamedTuple):
-    """Pricing evidence that only the caller can know, under the record's field names."""
-
-    pricing_source: str | None = None
-    pricing_version: str | None = None
-    pricing_checked_at: str | None = None
-    effective_group: str | None = None
-
-
-class MonthlyCost(Struct, frozen=True):
+class MonthlyCost(NamedTuple):
     """How much more the candidate costs than the baseline, and on what assumptions or why it is unknown."""
 
     usd: float | None
@@ -50,9 +40,9 @@ def pin_pricing(contract: Contract, record: Record) -> Record:
     """Add the evidence of the prices that capkit read. It fetches no price list, so another source's is copied."""
     copied = {"effective_group": contract.effective_group} if contract.effective_group else {}
     if contract.pricing_source not in _OWN_SOURCES or (contract.pricing_version and not contract.pricing_source):
-        copied |= {name: value for name in Pricing._fields if (value := getattr(contract, name))}
+        copied |= {name: value for name in PRICING_FIELDS if (value := getattr(contract, name))}
     elif rates := record.rates:
-        # Of the rates themselves: a dated price moves with no new release, and most releases move none.
+        # Hash the rates themselves: a dated price changes without a release, and most releases change no price.
         amounts = [getattr(rates, name) for name in (*RATE_NAMES, "fee_percent")]
         version = sha256(repr([amount and round(float(amount), 9) for amount in amounts]).encode()).hexdigest()[:32]
         checked_at = rates.date or record.checked_at

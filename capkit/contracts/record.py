@@ -1,15 +1,35 @@
-"""The run record: one run of a workflow as counts and fingerprints, with no prompt text."""
+"""The run record, which is one run as counts and fingerprints with no prompt text, and the baseline file."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from capkit.contracts.contract import Count, Share, convert
-from capkit.files import FORMAT, StrPath, json_rows
+from capkit.contracts.contract import Count, convert
+from capkit.errors import CapkitError
+from capkit.files import FORMAT, StrPath, json_rows, read_json
 from capkit.prices.rates import Rates
 
+Share = Annotated[float, Meta(ge=0, le=1)]
+
 FINGERPRINT_METHOD = "capkit-1"
+SEVERAL = ", "  # joins the models, or the families, of a run that met more than one
+
+
+class Source(NamedTuple):
+    """A run record, a run folder or a log, and what the user says about the run."""
+
+    path: Path
+    route: str | None = None
+    run_id: str | None = None
+    config: Path | None = None
+    # Pricing evidence that only the user can know, under the record's field names.
+    pricing_source: str | None = None
+    pricing_version: str | None = None
+    pricing_checked_at: str | None = None
+    effective_group: str | None = None
+    advice: Callable[[str, str], str] = "pass `--{} {}`".format  # how to give one of these a value, for messages
 
 
 class Totals(Struct, frozen=True, kw_only=True):
@@ -42,7 +62,7 @@ class Step(Totals, frozen=True, kw_only=True):
 
 
 class Reuse(Struct, frozen=True):
-    """How much the requests themselves left for a cache to find, whatever the route made of it."""
+    """How much the requests themselves left for a cache to find, whatever the route delivered."""
 
     repeated_share: Share  # of prompt bytes, those that repeat the start of an earlier call
     marked_share: Share  # those of them that lie before a cache marker
@@ -106,6 +126,36 @@ class Record(Struct, frozen=True, kw_only=True):
         unaccounted = (self.totals.output_tokens or 0) - sum(step.output_tokens or 0 for step in self.steps)
         return max([unaccounted, *(step.largest_output_tokens or step.output_tokens or 0 for step in self.steps)])
 
+    @property
+    def cold_start_ratio(self) -> float:
+        """The ratio that the run would have had if no earlier run had warmed the cache."""
+        if self.reuse:
+            return self.reuse.cold_start_ratio
+        # Without the prompts, take a run in which every step read the cache to have started warm.
+        reads = [step.cached_input_tokens or 0 for step in self.steps]
+        first = reads[0] / self.steps[0].calls if len(reads) > 1 and all(reads) and self.steps[0].calls else 0
+        return max(0, (self.totals.ratio or 0) - first / (self.totals.input_tokens or 1))
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    """Why a baseline was replaced, and by whom."""
+
+    baseline_change_id: str = ""
+    contract_id: str = ""
+    reason: str = ""
+    expected_effect: str = ""
+    approved_by: str = ""
+    pricing_version: str | None = None
+    rollback_signal: str = ""
+    blessed_at: str | None = None
+    run_id: str | None = None
+    seal: str | None = None  # of the record that was blessed
+    replaced: Record | None = None
+
+
+class _History(Struct):
+    baseline_changes: list[Change] = []
+
 
 def add_up(steps: list[Step]) -> Totals:
     """The totals of the steps that report their counts."""
@@ -124,13 +174,37 @@ def first_value(path: Path) -> Any:
     return None if path.is_dir() else next(json_rows(path), (0, None))[1]
 
 
-def is_record(stored: Any) -> bool:
+def _is_record(stored: Any) -> bool:
     """Whether stored JSON is meant as a run record, rather than as a logged call."""
     return isinstance(stored, dict) and bool(stored.keys() & {"totals", "segment_fingerprints"})
 
 
-def parse_record(stored: Any, where: StrPath) -> Record:
+def _parse_record(stored: Any, where: StrPath) -> Record:
     """Check a stored run record. A CI job's number may stand as its id."""
     if isinstance(stored, dict) and isinstance(stored.get("run_id"), int):
         stored = stored | {"run_id": str(stored["run_id"])}
     return convert(stored, Record, where, "run record")
+
+
+def read_records(path: Path) -> list[Record]:
+    """The run records in a file; none if it holds something else."""
+    if not _is_record(first_value(path)):
+        return []
+    return [_parse_record(value, f"{path}, line {line}") for line, value in json_rows(path)]
+
+
+def read_baseline(path: StrPath) -> tuple[Record | None, list[Change]]:
+    """The approved record and its changes, oldest first; no record where the file does not exist yet."""
+    if not Path(path).exists():
+        return None, []
+    if not _is_record(first_value(Path(path))):
+        raise CapkitError(
+            f"{path}: not a baseline. Name a file that `capkit bless` wrote, or a new one for it to write."
+        )
+    stored = read_json(path)
+    return _parse_record(stored, path), convert(stored, _History, path, "baseline").baseline_changes
+
+
+def read_change(path: StrPath) -> Change:
+    """Read a change record that was written in advance."""
+    return convert(read_json(path), Change, path, "baseline change record")

@@ -1,26 +1,89 @@
-"""Turn the calls of a run into its record. Each call is reduced to counts and digests as it goes by."""
+"""Turn a log, or one route of a run, into its record. Each call is reduced to counts and digests as it is read."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from hashlib import sha256
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from capkit.apis.prompt import Block, Request, common_start
-from capkit.apis.segments import BUILT_IN, built_in_segments, own_request, select, text_between
+from capkit.apis.models import family_of, known_model, listed_family, model_name, same_model
+from capkit.apis.prompt import KEY_SETTINGS, SEGMENTS, Request, common_start
+from capkit.apis.values import as_dict
 from capkit.calls import Call
-from capkit.contracts.calls import step_of
-from capkit.contracts.contract import Contract, Selector
-from capkit.contracts.labels import model_fields
-from capkit.contracts.record import FINGERPRINT_METHOD, Record, Reuse, Step, add_up
+from capkit.contracts.contract import Contract, Selector, find_segments, own_request
+from capkit.contracts.record import FINGERPRINT_METHOD, SEVERAL, Record, Reuse, Source, Step, add_up, first_value
+from capkit.errors import CapkitError, suggest
 from capkit.groups import grouped
+from capkit.logs import read_logs
+from capkit.logs.names import digest, shown_model
+from capkit.runs import Run, load_run, recorded_run
+from capkit.runs.folder import holds_run
+from capkit.sample import read_sample
 
 Digests = tuple[int, ...]
 
+# A workload that a log does not name is called after its model and its prompt. A step must outlive a change of model.
+_MODEL_IN_NAME = re.compile(r".+(?=-[0-9a-f]{6}$)")
 _TEXTS_KEPT = 64  # bounds the prompt text held in memory
+# Even digits and code take more bytes a token than this. With fewer, the tokens are not in the request's text.
 _LEAST_BYTES_A_TOKEN = 1.5
-_COLD_SHARE = 0.1  # a call that repeats less of an earlier one than this has next to nothing to read
+# A call that repeats or reads less of its prompt than this is cold: a chat template or a greeting matches by itself.
+_COLD_SHARE = 0.1
+
+
+class Calls(NamedTuple):
+    """A stream of calls, and the run and route that they came from unless that was a log."""
+
+    stream: Iterator[Call]
+    run: Run | None = None
+    route: str | None = None
+
+
+def read_calls(source: Source, *, compared: bool) -> Calls:
+    """Open a log or a run. Of two routes, the second is the one `compared` and the first the one to compare with."""
+    path, route = source.path, source.route
+    first = first_value(path)
+    if holds_run(path):
+        run = load_run(path)
+    elif len(as_dict(as_dict(first).get("responses"))) > 1:
+        run = recorded_run(read_sample(path).rows)
+    elif route:
+        raise CapkitError(f"{path} is a log, which has no routes to choose from. Leave the route out.")
+    else:
+        return Calls(_logged(path) if first is not None or path.is_dir() else iter(()))
+    names = list(run.routes)
+    if route is None and compared and len(names) > 2:
+        raise CapkitError(f"{path} has the routes {', '.join(names)}. Choose one: {source.advice('route', names[-1])}.")
+    route = route or names[-1 if compared else 0]
+    if route not in names:
+        raise CapkitError(f"{path} has no route `{route}`. {suggest(route, names)}")
+    return Calls(_replayed(run, route), run, route)
+
+
+def _logged(path: Path) -> Iterator[Call]:
+    for call in read_logs([path]):
+        # With no request in the log, its `model` may be whatever the gateway answered.
+        if not call.request and call.model == call.answered_by:
+            call = replace(call, model=known_model(call.model or ""))
+        if not call.response_cached:  # No model was called, and its counts are another call's.
+            yield call
+
+
+def _replayed(run: Run, route: str) -> Iterator[Call]:
+    for call in run.calls:
+        # The replay's own repeats would always hit, and the workflow never makes them.
+        if call.route == route and not (call.repeat or call.response_cached):
+            # The row's request rather than the one sent: capkit's translation is no change of the application's.
+            api = call.api if route in call.row.requests else call.row.api
+            yield replace(call, api=api, simulated=run.routes[route].simulated)
+
+
+def step_of(call: Call) -> str:
+    """The step of the workflow that a call belongs to."""
+    return call.step or _MODEL_IN_NAME.sub("prompt", call.row.workload)
 
 
 class _Digested(NamedTuple):
@@ -47,7 +110,7 @@ def tally(contract: Contract, calls: Iterable[Call]) -> Record:
     requested = {one.call.model for one in digested if one.call.model}
     resolved = {one.answered_by for one in answered if one.answered_by}
     weight = sum(one.call.row.weight for one in everything)
-    fields: dict[str, Any] = model_fields(contract, requested, resolved)
+    fields: dict[str, Any] = _model_fields(contract, requested, resolved)
     return Record(
         contract_id=contract.contract_id,
         steps=steps,
@@ -60,27 +123,60 @@ def tally(contract: Contract, calls: Iterable[Call]) -> Record:
     )
 
 
+def _model_fields(contract: Contract, requested: set[str], resolved: set[str]) -> dict[str, str | None]:
+    """A record's models, under names that are safe to share. A digest in place of a name still shows a change."""
+    shown = {
+        name for name in requested if name == contract.requested_model or not shown_model(name).startswith("model-")
+    }
+
+    def label(name: str) -> str:
+        if name in shown:
+            return name
+        if any(same_model(name, asked) for asked in shown):
+            return model_name(name)
+        return known_model(name) or digest(listed_family(name) or "unlisted", name, digits=8)
+
+    def family(name: str) -> str:
+        named = family_of(name) == family_of(contract.resolved_model_family or "")
+        return family_of(name if named else label(name))
+
+    return {
+        "requested_model": _joined(map(label, requested)),
+        "resolved_model": _joined(map(label, resolved)),
+        "provider_family": _joined(map(family, resolved)),
+    }
+
+
+def _joined(names: Iterable[str]) -> str | None:
+    return SEVERAL.join(sorted(set(names))) or None
+
+
 class _Repeats:
     """How much of each prompt repeats the start of an earlier one: the most that any route could cache."""
 
     def __init__(self) -> None:
         self._sent: set[int] = set()
-        self._next_text: dict[int, str] = {}
+        self._next_text: dict[Digests, str] = {}
 
     def add(self, request: Request) -> tuple[float, float]:
-        """Note a prompt. Return the share of it that was sent before, and the share of that kind before a marker."""
+        """Note a prompt. Return the share of it that was sent before, and the share that also lies before a marker."""
         chain, count = request.prefixes, len(request.blocks)
         while count and chain.digests[count] not in self._sent:
             count -= 1
         self._sent.update(chain.digests)
         repeated: float = chain.sizes[count]
+        affected = {KEY_SETTINGS[name] for name in request.body if name in KEY_SETTINGS}
+        settings = [request.settings_digest(segment) if segment in affected else 0 for segment in SEGMENTS]
         for at, block in enumerate(request.blocks[count:], count):
-            share = self._shared_start(chain.digests[at], block.text) if block.text else 0
-            repeated += (chain.sizes[at + 1] - chain.sizes[at]) * share * (at == count)
+            # A setting breaks the prefix where its segment starts, so the digest before that place leaves it out.
+            place = (chain.digests[at], *settings[: SEGMENTS.index(block.segment) + 1])
+            share = self._shared_start(place, block.text) if block.text else 0
+            if at == count:
+                repeated += (chain.sizes[at + 1] - chain.sizes[at]) * share
         size, marked = chain.sizes[-1], chain.sizes[max(chain.marked, default=0)]
         return (repeated / size, min(repeated, marked) / size) if size else (0.0, 0.0)
 
-    def _shared_start(self, place: int, text: str) -> float:
+    def _shared_start(self, place: Digests, text: str) -> float:
         """Automatic caches also match inside a block, so compare with the last text that stood in this place."""
         last = self._next_text.pop(place, "")
         self._next_text[place] = text
@@ -94,7 +190,8 @@ def _reduce(call: Call, selectors: dict[str, Selector], stable: list[str], repea
     if call.problem:
         return _Digested(bare, call.answered_by)
     request, step = own_request(call.api, call.request), step_of(call)
-    segments = _segments(call, request, {name: s for name, s in selectors.items() if s.step in (None, step)})
+    of_step = {name: selector for name, selector in selectors.items() if selector.step in (None, step)}
+    segments = find_segments(call.request, request, of_step)
     return _Digested(
         bare,
         call.answered_by,
@@ -104,25 +201,6 @@ def _reduce(call: Call, selectors: dict[str, Selector], stable: list[str], repea
         sum(block.text_bytes for block in request.blocks),
         sum({block.path: block.text_bytes for name in stable for block in segments.get(name, ())}.values()),
     )
-
-
-def _segments(call: Call, request: Request, selectors: dict[str, Selector]) -> dict[str, list[Block]]:
-    """Each segment's blocks. A built-in segment leaves out what a path has claimed for another."""
-    paths = {path for selector in selectors.values() for path in selector.paths}
-    found = {path: select(call.request, request.blocks, path) for path in paths if path not in BUILT_IN}
-    whole = [s for s in selectors.values() if not (s.after or s.before)]
-    claimed = {block.path for selector in whole for path in selector.paths for block in found.get(path, ())}
-    for name, own in built_in_segments(request.blocks, with_pack="knowledge_pack" in paths).items():
-        found[name] = [block for block in own if block.path not in claimed] or own
-    segments = {}
-    for name, selector in selectors.items():
-        chosen = [block for path in selector.paths for block in found.get(path, ())]
-        if selector.after or selector.before:
-            chosen = text_between(chosen, selector.after, selector.before)
-        if "cache_settings" in selector.paths:
-            chosen.append(Block("other", "", "", request.settings_digest(), 0, None, None))
-        segments[name] = chosen
-    return segments
 
 
 def _fingerprints(contract: Contract, calls: list[dict[str, Digests]]) -> dict[str, Any]:
@@ -151,7 +229,7 @@ def _step(name: str, group: list[_Digested], answered_endings: set[int | None], 
     usages = [one.call.usage for one in answered]
     known = [usage for usage in usages if usage.cached_share is not None]
     if counts_cache:
-        # Some servers leave out a counter that is zero, which is to be believed of as many calls as were cold.
+        # Some servers leave out a counter that is zero. Accept that for as many calls as were cold.
         cold = sum(one.segments is not None and one.repeated_share < _COLD_SHARE for one in answered)
         known += [usage for usage in usages if usage.input_tokens and usage.cache_read_tokens is None][:cold]
     outputs = [usage.output_tokens for usage in usages if usage.output_tokens is not None]
@@ -192,11 +270,10 @@ def _reuse(by_step: dict[str, list[_Digested]]) -> Reuse | None:
     if not calls or any(one.segments is None for one in calls):
         return None
 
+    input_tokens = sum(one.call.usage.input_tokens or 0 for one in calls)
+
     def share(of: Callable[[_Digested], float]) -> float:
-        weights = [one.call.usage.input_tokens or 0 for one in calls]
-        return min(
-            1, round(sum(of(one) * weight for one, weight in zip(calls, weights, strict=True)) / sum(weights), 4)
-        )
+        return min(1, round(sum(of(one) * (one.call.usage.input_tokens or 0) for one in calls) / input_tokens, 4))
 
     # A log need not be in order, so the call that read least stands for each step's cold first call.
     ranked = [sorted((one.call.usage for one in group), key=lambda usage: usage.cached_share or 0) for group in groups]
@@ -205,8 +282,7 @@ def _reuse(by_step: dict[str, list[_Digested]]) -> Reuse | None:
     long_lived = any(one.call.usage.long_write_tokens for one in calls)
     repeated_share = share(lambda one: one.repeated_share)
     marked_share = share(lambda one: one.marked_share)
-    input_tokens = sum(one.call.usage.input_tokens or 0 for one in calls)
-    cached, unearned = sum(usage.cache_read_tokens or 0 for usage in warm), 0
+    cached, prewarmed = sum(usage.cache_read_tokens or 0 for usage in warm), 0
     cold_start_ratio = share(lambda one: one.call.usage.cached_share or 0)
     began_warm = all((one.call.usage.cached_share or 0) > _COLD_SHARE for one in calls)
     if began_warm:
@@ -216,7 +292,7 @@ def _reuse(by_step: dict[str, list[_Digested]]) -> Reuse | None:
         cold_start_ratio = min(cold_start_ratio, repeated_share)
         if repeated_share > _COLD_SHARE:
             # An earlier run of the same requests warmed even the parts that production sends only once.
-            unearned = max(0, cached - round(repeated_share * input_tokens))
+            prewarmed = max(0, cached - round(repeated_share * input_tokens))
     return Reuse(
         repeated_share=repeated_share,
         marked_share=marked_share,
@@ -224,7 +300,7 @@ def _reuse(by_step: dict[str, list[_Digested]]) -> Reuse | None:
         long_lived=long_lived,
         warm_calls=len(warm),
         warm_input_tokens=sum(usage.input_tokens or 0 for usage in warm),
-        warm_cached_tokens=cached - unearned,
-        warm_written_tokens=sum(usage.cache_write_tokens or 0 for usage in warm) + (unearned if marked_share else 0),
+        warm_cached_tokens=cached - prewarmed,
+        warm_written_tokens=sum(usage.cache_write_tokens or 0 for usage in warm) + (prewarmed if marked_share else 0),
         warm_long_written_tokens=sum(usage.long_write_tokens or 0 for usage in warm),
     )

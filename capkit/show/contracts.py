@@ -1,24 +1,18 @@
-"""The sentences and tables of contract.ipynb."""
-
-from pathlib import Path
+"""The verdict, the plot and the computed sentences of contract.ipynb."""
 
 import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from capkit.contracts import Check, Source, check
-from capkit.contracts.compare import RATIO_CODE
-from capkit.contracts.gate import FIRST_BASELINE
-from capkit.contracts.history import past_runs
-from capkit.contracts.record import Record
-from capkit.contracts.report import details
-from capkit.contracts.threshold import propose_threshold
+from capkit.contracts import FIRST_BASELINE
+from capkit.contracts.compare import Report
+from capkit.contracts.frames import CheckFrames
 from capkit.errors import CapkitError
-from capkit.findings import Finding
-from capkit.notebook import example, hides_errors
+from capkit.notebook import setting_advice
 from capkit.show import page
-from capkit.summary import write_summary
-from capkit.text import counted, percent, usd
+from capkit.show.plots import COLOURS, GREY, figure, title
+from capkit.text import percent, usd
 
-_EXAMPLES = ("contract.json", "contract-calls.jsonl", "contract-baseline.json", "contract-history.jsonl")
 _HEADLINES = {
     "pass": "Pass: {} is within its cache contract.",
     "review": "Review: something about {} changed, and its owner should look.",
@@ -26,44 +20,10 @@ _HEADLINES = {
 }
 
 
-@hides_errors
-def run_check(mode: str, route: object, **paths: object) -> tuple[Check, list[Record]]:
-    """The check and the past runs for the notebook's parameters, or for the example if they name no input."""
-    given = {name: Path(str(value)) for name, value in paths.items() if value not in (None, "")}
-    if not given.keys() & {"contract", "candidate", "baseline"}:
-        given = (
-            dict(zip(("contract", "candidate", "baseline", "history"), map(example, _EXAMPLES), strict=True)) | given
-        )
-    elif missing := sorted({"contract", "candidate"} - given.keys()):
-        raise CapkitError(f"Give `{missing[0]}` too, as in: -p contract contract.json -p candidate calls.jsonl")
-    source = Source(given["candidate"], None if route is None else str(route), config=given.get("config"))
-    result = check(given["contract"], source, given.get("baseline"), str(mode).lower(), given.get("run_dir"))
-    report, record = result.report, result.candidate
-    stats = {"calls": record.calls, "errors": sum(step.failed_calls for step in record.steps)}
-    routes = {report.route or "candidate": stats | {"cached_share": report.cached_input_ratio}}
-    write_summary(result.folder, report.simulated, routes, _findings(result), verdict=report.verdict, report=report)
-    return result, past_runs(result, given.get("history") or (Path("runs") if Path("runs").is_dir() else None))
-
-
-def _findings(result: Check) -> list[Finding]:
-    """The issues as findings. Only a low ratio shows a loss; the report keeps the gate's own severities."""
-    report = result.report
-    return [
-        Finding(
-            issue.code,
-            report.route or "candidate",
-            "loss" if issue.code == RATIO_CODE else "review",
-            details(issue),
-            monthly_usd=report.monthly_usd if issue.code == RATIO_CODE else None,
-        )
-        for issue in report.issues
-    ]
-
-
-def answer(result: Check) -> None:
-    """The verdict, its cause, its cost and the next action."""
-    report = result.report
-    headline = _HEADLINES[report.verdict].format(result.contract.workflow or "the workflow")
+def verdict(check: CheckFrames) -> None:
+    """The verdict, its cause, its cost and the next action, at the top of the notebook."""
+    report = check.report
+    headline = _HEADLINES[report.verdict].format(check.contract.workflow or "the workflow")
     figures = {
         "of input read from the cache": percent(report.cached_input_ratio),
         "in the baseline": percent(report.baseline_cached_input_ratio),
@@ -72,121 +32,77 @@ def answer(result: Check) -> None:
     }
     changed = ", ".join(f"`{name}`" for name in report.changed_segments)
     steps = [report.next_action] if report.issues else []
+    if report.baseline_run_id is None:
+        steps.append(f"Once there is a baseline, {setting_advice('baseline', 'baseline.json')}.")
     if report.cause == "segment_changed":
         steps.append("If the change is intended, record it with `capkit bless`, which replaces the baseline.")
     if report.verdict == "fail" and not report.blocked:
-        steps.append(f"Nothing is blocked in mode `{report.mode}`; `enforce` would stop the release.")
+        steps.append(f"Mode `{report.mode}` blocks nothing. To stop a release, {setting_advice('mode', 'enforce')}.")
     page.answer(
         " ".join(filter(None, [headline, report.explanation, changed and f"Changed: {changed}."])),
         figures,
         [],
         steps,
         report.simulated,
+        f"Checked at {report.checked_at}. A check sends nothing. Its evidence is in `{check.folder.as_posix()}`.",
     )
 
 
-def issues(result: Check) -> None:
-    """Every departure from the contract."""
-    rows = [(issue.severity, issue.code, details(issue)) for issue in result.report.issues]
-    page.table(pd.DataFrame(rows, columns=["severity", "code", "what was found"]))
-    page.say(None if rows else "Nothing departs from the contract.")
-
-
-def segments(result: Check) -> None:
-    """Each segment's fingerprint on both sides."""
-    contract, record = result.contract, result.candidate
-    before = result.baseline.segment_fingerprints if result.baseline else {}
-    rows = []
-    for name in contract.selectors:
-        then, now = before.get(name), record.segment_fingerprints.get(name)
-        if name in contract.variable_segments:
-            state = "may vary"
-        elif name in record.varying_segments:
-            state = "varies from call to call"
-        elif not now or name in record.missing_segments:
-            state = "missing"
-        else:
-            state = "not compared" if result.baseline is None else "the same" if then == now else "changed"
-        kind = "variable" if name in contract.variable_segments else "stable"
-        rows.append((name, kind, *(f"`{str(value)[:12]}`" if value else None for value in (then, now)), state))
-    page.table(pd.DataFrame(rows, columns=["segment", "kind", "baseline", "this run", "result"]), missing="none")
-
-
-def steps(result: Check) -> None:
-    """The token buckets of each step, beside the baseline's ratio."""
-    before = {step.step_name: step.ratio for step in result.baseline.steps} if result.baseline else {}
-    rows = [
-        {
-            "step": step.step_name,
-            "calls": step.calls,
-            "input tokens": step.input_tokens,
-            "cached": step.cached_input_tokens,
-            "ratio": step.ratio,
-            "baseline ratio": before.get(step.step_name),
-            "output tokens": step.output_tokens,
-            "retries": step.retry_count,
-            "fallback": step.fallback_used,
-        }
-        for step in result.candidate.steps
-    ]
-    page.table(pd.DataFrame(rows), {"ratio": ".1%", "baseline ratio": ".1%"})
-    report = result.report
-    gap = report.monthly_usd or 0
-    change = f"{usd(abs(gap))} {'less' if gap < 0 else 'more'}"
-    cost = f"Against the baseline, a month of this run's calls costs {change}. That assumes"
-    page.say(f"{'The monthly cost is unknown.' if report.monthly_usd is None else cost} {report.monthly_usd_basis}")
-
-
-def threshold(result: Check, runs: list[Record]) -> None:
-    """What the past runs say about the minimum."""
-    contract = result.contract
-    # A run that fell short only of the minimum may show that it is too high, so the prompt decides which ones count.
-    model = result.baseline or result.candidate
-    good = [run for run in runs if _as_blessed(run, model, contract.stable_segments)]
-    below = sum((run.totals.ratio or 0) < contract.minimum_cached_input_ratio for run in good)
-    if proposal := propose_threshold(good):
-        page.say(
-            f"Of {counted(len(good), 'past run')} with the baseline's segments and model, {below} fell below the "
-            f"minimum of {contract.minimum_cached_input_ratio:.2f}. They suggest {proposal[0]:.2f}. {proposal[1]}"
-        )
+def cost(report: Report) -> None:
+    """What a month of the candidate costs beyond the baseline and on what assumptions, or why that is unknown."""
+    if (gap_usd := report.monthly_usd) is None:
+        page.say(f"The monthly cost is unknown. {report.monthly_usd_basis}")
     else:
-        page.say("No past run suggests a minimum yet. Keep the evidence of checks in `observe` mode for a week.")
-    if contract.threshold_reason not in (None, proposal and proposal[1]):
-        page.say(f"The contract's own reason: {contract.threshold_reason}")
+        gap = f"{usd(abs(gap_usd))} {'less' if gap_usd < 0 else 'more'}"
+        page.say(f"A month of the candidate costs {gap} than the baseline. That assumes {report.monthly_usd_basis}")
 
 
-def _as_blessed(run: Record, model: Record, stable: list[str]) -> bool:
-    same = all(run.segment_fingerprints.get(name) == model.segment_fingerprints.get(name) for name in stable)
-    return same and run.resolved_model == model.resolved_model
+def plot_ratios(history: pd.DataFrame, report: Report) -> Figure:
+    """Each past run and the candidate against the minimum, with what each would have reached from a cold cache."""
+    plot, axes = figure(height_in=3.4)
+    numbers, last = range(1, len(history) + 1), len(history) + 1
+    if len(history):
+        axes.plot(numbers, history["ratio"], "o", color=COLOURS[0], label="past runs")
+        axes.plot(numbers, history["cold_start_ratio"], "_", color=GREY, markersize=11, label="from a cold cache")
+    if (ratio := report.cached_input_ratio) is not None:
+        colour = COLOURS[1] if report.verdict == "fail" else COLOURS[2]
+        axes.plot([last], [min(ratio, 1)], "D", color=colour, markersize=8, label=f"candidate, {ratio:.0%}")
+    minimum = report.minimum_cached_input_ratio
+    axes.axhline(minimum, color="black", linestyle="--", linewidth=1, label=f"minimum, {minimum:.0%}")
+    axes.set(xlim=(0.4, last + 0.6), ylim=(-0.04, 1.04), xlabel="run, oldest first")
+    axes.set_title(title("Input read from the cache", report.simulated), loc="left", fontsize=11)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    plot.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return plot
 
 
-def provenance(result: Check) -> None:
-    """Who blessed which baseline, and the pinned prices."""
-    columns = ["blessed_at", "approved_by", "reason", "expected_effect", "rollback_signal"]
-    page.table(
-        pd.DataFrame([[getattr(change, name) for name in columns] for change in result.changes], columns=columns)
-    )
-    report = result.report
-    prices = [report.pricing_source, f"version {report.pricing_version or 'unknown'}"]
+def provenance(check: CheckFrames) -> None:
+    """The runs that were compared, their models and their pinned prices."""
+    report = check.report
+    prices = [
+        report.pricing_source,
+        f"version {report.pricing_version or 'unknown'}",
+        f"checked {report.pricing_checked_at or 'at an unknown time'}",
+    ]
     page.provenance(
         {
-            "Contract": ", owned by ".join(filter(None, [report.contract_id, result.contract.owner])),
-            "This run": ", route ".join(filter(None, [report.candidate_run_id, report.route])),
+            "Contract": ", owned by ".join(filter(None, [report.contract_id, check.contract.owner])),
+            "Reason for its minimum": check.contract.threshold_reason,
+            "Candidate": ", route ".join(filter(None, [report.candidate_run_id, report.route])),
             "Baseline": report.baseline_run_id or "none",
             "Checked": f"{report.checked_at}, in mode {report.mode}",
             "Model": f"{report.requested_model or 'unknown'} asked for, {report.resolved_model or 'unknown'} answered",
-            "Prices": ", ".join(
-                filter(None, [*prices, f"checked {report.pricing_checked_at or 'at an unknown time'}"])
-            ),
+            "Prices": ", ".join(filter(None, prices)),
             "Account group": report.effective_group,
             "Copied from the contract, not checked": ", ".join(report.copied_from_contract),
         }
     )
 
 
-def enforce(result: Check) -> None:
+def enforce(report: Report) -> None:
     """Under `enforce`, end the notebook with an error, as `capkit check` ends with an exit code."""
-    if result.report.blocked:
-        raise CapkitError(f"The cache gate failed. {result.report.next_action} The evidence has been written.")
-    if result.baseline is None and result.report.mode == "enforce":
+    if report.blocked:
+        raise CapkitError(f"The cache gate failed. {report.next_action} The evidence has been written.")
+    if report.baseline_run_id is None and report.mode == "enforce":
         raise CapkitError(FIRST_BASELINE)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from timing import Result, best_s
 
-from capkit.contracts import Source, check
+from capkit.contracts import check
+from capkit.contracts.record import Source
 from capkit.notebook import example
 
 LOGGED_CALLS = 2000
