@@ -49,6 +49,12 @@ def read_parameters(name: str) -> None:
     _current.update(name=name, parameters={parameter: shell.user_ns.get(parameter) for parameter in declared})
 
 
+def refuse_earlier_notebook() -> None:
+    """An earlier release's notebook would fail on one of its next imports, with no word of the remedy."""
+    if (shell := _shell()) and "show.begin(" in shell.user_ns["In"][-1]:
+        raise CapkitError("This notebook is from an earlier release. Run `capkit init --upgrade` in its folder.")
+
+
 def _assigned(source: str) -> list[str]:
     try:
         statements = ast.parse(source).body

@@ -54,7 +54,17 @@ jobs:
         run: cat evidence/comment.md >> "$GITHUB_STEP_SUMMARY"
       - name: Comment on the pull request
         if: ${{ !cancelled() && github.event_name == 'pull_request' && hashFiles('evidence/comment.md') != '' }}
-        run: gh pr comment "$NUMBER" --body-file evidence/comment.md --edit-last --create-if-none
+        run: | # Every workflow comments under one account, so this job finds its own comment by a marker.
+          export MARKER="<!-- capkit: $GITHUB_WORKFLOW, $GITHUB_JOB -->"
+          { echo "$MARKER"; cat evidence/comment.md; } > comment.md
+          issues="repos/$GITHUB_REPOSITORY/issues"
+          own='.[] | select(.user.type == "Bot" and (.body | startswith(env.MARKER))) | .id'
+          id=$(gh api "$issues/$NUMBER/comments" --paginate --jq "$own" | tail -n 1)
+          if [ -n "$id" ]; then
+            gh api --silent --method PATCH "$issues/comments/$id" --field body=@comment.md
+          else
+            gh api --silent "$issues/$NUMBER/comments" --field body=@comment.md
+          fi
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.pull_request.number }}

@@ -130,3 +130,10 @@ def test_an_error_in_a_users_own_cell_is_shown():
     mine.cells[3:] = [nbformat.v4.new_code_cell("{}['no such key']")]
     with pytest.raises(papermill.PapermillExecutionError, match="no such key"):
         papermill.execute_notebook(mine, "out.ipynb", progress_bar=False)
+
+
+def test_an_earlier_releases_notebook_is_told_how_to_upgrade():
+    earlier = notebook("replay")
+    earlier.cells[2].source = 'from capkit import show\nfrom capkit.plots import costs\n\nshow.begin("replay")'
+    with pytest.raises(papermill.PapermillExecutionError, match="capkit init --upgrade"):
+        papermill.execute_notebook(earlier, "out.ipynb", progress_bar=False)

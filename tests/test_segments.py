@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from json_lines import read_lines
 from support_workflow import capkit, write
 
-from capkit.apis.gateways import gateway_retries
-from capkit.apis.tags import route_tag, with_tag
+from capkit.apis.edits import route_tag, with_tag
+from capkit.apis.http import gateway_retries
 from capkit.apis.translate import translate
 from capkit.apis.usage import Usage
 from capkit.calls import Call, Row
@@ -143,6 +143,7 @@ def test_a_shared_start_inside_one_string_counts_as_repeated():
 def test_nothing_is_repeated_from_the_segment_where_a_setting_breaks_the_prefix(setting, share):
     body = {"system": "x" * 90, "messages": [{"role": "user", "content": "y" * 10}]}
     assert record_of(body | {setting: "a"}, body | {setting: "b"}).reuse.repeated_share == share
+    assert record_of(body | {setting: "a"}, body).reuse.repeated_share == share
 
 
 def test_stored_baselines_keep_their_fingerprints():

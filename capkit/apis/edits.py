@@ -59,6 +59,8 @@ def with_tag(api: str, body: Body, tag: str) -> Body:
 
 def without_tag(api: str, body: Body) -> Body:
     """A copy as it was before `with_tag`."""
+    if api not in LIVE_APIS:  # capkit tags only what it can send
+        return body
     return _edit_start(api, body, lambda text: text[match.end() :] if (match := _TAG.match(text)) else text)
 
 

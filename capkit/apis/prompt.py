@@ -140,7 +140,8 @@ class Request:
             opens_segment = block.segment is not segment
             if opens_segment:
                 segment = block.segment
-                digest = hash((digest, *self._settings_up_to(segment))) if has_settings else digest
+                if has_settings and (settings := self._settings_up_to(segment)):
+                    digest = hash((digest, *settings))
             if segment != "messages":
                 chain.head = count
                 chain.tools += segment == "tools"

@@ -13,8 +13,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from capkit.apis.edits import without_tag
 from capkit.apis.prompt import Block, Request
-from capkit.apis.tags import without_tag
 from capkit.apis.values import Body, as_dict, as_text
 from capkit.errors import CapkitError
 from capkit.files import FORMAT, StrPath, check_format, read_json

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from capkit.apis.models import model_facts
 from capkit.apis.usage import Usage
 from capkit.config import Config
-from capkit.config.costs import RATE_NAMES, Traffic
+from capkit.config.sections import RATE_NAMES, Traffic
 from capkit.contracts.contract import Contract
 from capkit.contracts.record import SEVERAL, Record
 from capkit.cost.production import read_production

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from statistics import mode
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import msgspec
 import orjson
@@ -24,7 +24,9 @@ from capkit.runs.folder import BODIES, CALLS, FOLLOW_UPS, JOURNAL, PLAN, ROWS, o
 from capkit.runs.records import Entry, Exchange, Plan, PriceBook, RouteInfo, Spans, read_call
 from capkit.sample import with_shared_parts
 from capkit.text import counted, listed
-from capkit.trace import Trace, trace_rows
+
+if TYPE_CHECKING:
+    from capkit.trace import Trace
 
 # Why a run's calls are missing, and what to do before resuming it.
 STOPS = {
@@ -124,8 +126,10 @@ class Run(Struct, frozen=True, dict=True):
         )
 
     @cached_property
-    def trace(self) -> Trace:
+    def trace(self) -> "Trace":
         """The prefixes of the rows, and then of the follow-ups' rows."""
+        from capkit.trace import trace_rows  # The CI gate need not wait for NumPy.
+
         return trace_rows([row for run in (self, *self.follow_ups) for row in run.rows], self.baseline)
 
     def with_calls(self, calls: list[Call]) -> "Run":

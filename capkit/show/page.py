@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, cast
 from IPython.display import DisplayHandle, display
 
 from capkit import notebook
-from capkit.errors import CapkitError
 from capkit.findings import Finding, rank
 from capkit.text import counted, usd
 
@@ -40,11 +39,6 @@ def start(name: str) -> None:
     display({"text/html": f"<style>{STYLE}</style>"}, raw=True, metadata={"capkit": "style"})
     waiting = _bundle("<p>The verdict appears here once every cell has run.</p>")
     _top[:] = filter(None, [display(waiting, raw=True, display_id=True)])
-
-
-def begin(name: str) -> None:
-    """What the notebooks of an earlier release call first."""
-    raise CapkitError(f"This {name}.ipynb is from an earlier release. Run `capkit init --upgrade` in its folder.")
 
 
 def _bundle(markup: str) -> dict[str, str]:
