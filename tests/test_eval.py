@@ -1,24 +1,29 @@
 import json
 import os
+import re
 import shutil
 import time
 from pathlib import Path
 
+import msgspec
+import nbformat
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 
+import capkit
 from capkit.apis.answers import Answer
 from capkit.apis.api import ToolCall
 from capkit.cli import main
 from capkit.config import load_config
 from capkit.errors import CapkitError
-from capkit.evals.evaluation import evaluate
-from capkit.evals.outputs import write_outputs
+from capkit.evals.evaluation import MAX_RUNS, evaluate
+from capkit.evals.rule import stamp
 from capkit.evals.tasks import read_tasks
-from capkit.notebook import example
+from capkit.findings import Finding
+from capkit.notebook import STARTER, example
 from capkit.sandbox import serve_provider
 from capkit.show import decision, evals
-from capkit.show import eval_plots as plots
 
 RULE = "[rule]\nmargin_points = 5\n"
 SANDBOX = "[sandbox]\npace = 0\n"
@@ -48,23 +53,99 @@ def write_results(text=None, age_s=-60):
 
 
 def summary(evaluation):
-    return json.loads(write_outputs(evaluation).read_bytes())
+    return json.loads((evaluation.scores.folder / "summary.json").read_bytes())
 
 
 @pytest.fixture
 def page(monkeypatch):
-    """Everything that the notebook would display for an evaluation, as HTML."""
+    """The notebook's sentences about an evaluation, as HTML."""
 
     def render(evaluation):
         shown = []
         monkeypatch.setattr("capkit.show.page.html", shown.append)
-        for part in (decision.answer, evals.pass_rates, evals.gaps, evals.flips, evals.missing_answers):
+        for part in (decision.verdict, evals.gaps, evals.flips, evals.missing_answers):
             part(evaluation)
-        decision.decision(evaluation)
+        decision.details(evaluation)
         evals.provenance(evaluation)
         return "\n".join(shown)
 
     return render
+
+
+def code_cells():
+    notebook = nbformat.read(STARTER / "notebooks" / "eval.ipynb", as_version=4)
+    return [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+
+
+@pytest.fixture
+def run_cells(monkeypatch):
+    """Run the notebook's code without a kernel, with `edit` applied to each cell. Returns its names and its HTML."""
+
+    def run(edit=str, **parameters):
+        names, shown = {}, []
+        monkeypatch.setattr("capkit.show.page.html", shown.append)
+        monkeypatch.setattr("capkit.show.start", lambda name: None)
+        first, *rest = code_cells()
+        exec(first, names)
+        names |= parameters
+        for source in rest:
+            exec(edit(source), names)
+        return names, "\n".join(shown)
+
+    return run
+
+
+def uneven_results():
+    """Three routes and two workloads, with wrong answers, failed calls, and a task that one route lacks."""
+    rows = [
+        f"{number},{route},{run},{'' if (number + run) % 41 == len(route) else int(number * run % 7 != len(route))},"
+        f"w{number % 2}"
+        for number in range(90)
+        for route in ("other", "direct", "gw")
+        for run in (1, 2)
+        if (number, route) != (5, "gw")
+    ]
+    return write_results("\n".join(["task_id,route,run,passed,workload", *rows]))
+
+
+def test_evaluate_takes_the_notebooks_steps(run_cells):
+    config, results = configure(RULE), uneven_results()
+    cells, shown = run_cells(results=results, run_dir="cells")
+    found = evaluate(config, results=results, run_dir="function")
+    for name in ("trials", "rates", "pairs", "gaps"):
+        pd.testing.assert_frame_equal(cells[name], getattr(found, name), check_like=True)
+    for name in ("summary.json", "task_scores.csv"):
+        assert Path("cells", name).read_bytes() == Path("function", name).read_bytes()
+    assert {"eval_errors", "eval_unpaired"} <= {finding.code for finding in found.findings}
+    assert "made elsewhere" in shown
+
+
+@pytest.mark.parametrize(
+    ("cell", "edited"),
+    [
+        ("trials = scores.trials", "trials = scores.trials[scores.trials.task.str.len() == 1]"),
+        ("pairs.routed - pairs.baseline", "pairs.routed - pairs.baseline - 0.02"),
+        ("gap_intervals(by_route.gap)", "gap_intervals(by_route.gap, 0.999)"),
+    ],
+)
+def test_the_verdict_rests_on_the_notebooks_frames(run_cells, cell, edited):
+    configure(RULE)
+    assert "Migrate to gateway" in run_cells(results=write_results())[1]
+    _, shown = run_cells(lambda source: source.replace(cell, edited), results=write_results())
+    assert "Inconclusive for gateway" in shown
+
+
+def test_the_manual_defines_what_the_notebook_uses_and_its_recipes_run(run_cells):
+    configure(RULE)
+    cells, _ = run_cells(results=uneven_results())
+    manual = (Path(capkit.__file__).parent.parent / "docs" / "evals.md").read_text(encoding="utf-8")
+    frames = [value.reset_index() for value in [*cells.values(), cells["found"].workloads] if hasattr(value, "columns")]
+    columns = {column for frame in frames for column in frame} - {"index"}
+    names = re.findall(r"\b(?:capkit|show|decision|evals|scores|found)\.(?!toml|csv)\w+", "\n".join(code_cells()))
+    assert not [name for name in (*columns, *names) if not re.search(rf"`{name}\b", manual)]
+    (recipes,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    exec(recipes, cells)
+    assert set(cells["behind"]["task"]) == set(cells["found"].findings[0].rows)
 
 
 def test_tasks_run_three_times_and_a_finished_run_sends_nothing(page):
@@ -74,14 +155,47 @@ def test_tasks_run_three_times_and_a_finished_run_sends_nothing(page):
     assert (written["simulated"], written["rule"]["timing"], written["findings"]) == (True, "before", [])
     gateway = written["routes"]["gateway"]
     assert (gateway["calls"], gateway["pass_rate"], gateway["gap"], gateway["decision"]) == (15, 0.8, 0, "inconclusive")
+    assert "A new run" in page(first)
     assert not any(call.tagged for call in first.scores.run.calls)
     assert "secret" not in page(first) + json.dumps(written) + Path("run/task_scores.csv").read_text(encoding="utf-8")
 
     again = evaluate(configure(SANDBOX + "[rule]\nmargin_points = 90\n"), run_dir="run")
     gateway = summary(again)["routes"]["gateway"]
-    assert (again.scores.run.starts, again.standing.timing) == (1, "changed")
+    assert (again.scores.run.starts, again.scores.rule_status.timing) == (1, "changed")
     assert (gateway["decision"], gateway["decision_under_first_rule"]) == ("migrate", "inconclusive")
     assert "The rule has changed since the data began" in page(again)
+    assert "this is the stored run of" in page(again)
+
+
+def test_stored_hashes_stay_valid():
+    """These are the digests that format 1 stores for the examples."""
+    config = load_config(example("demo.toml"))
+    assert stamp(config).sha256 == "25285a3cda9b8289f14eb2338ec828c747a074fef63c7512abedebc067fddb00"
+    assert read_tasks(example("tasks.jsonl"), config).answer_key == "7e5114e34ed9e112"
+
+
+def test_the_number_of_runs_is_limited():
+    config, tasks = configure(SANDBOX), write_tasks([task(0)])
+    assert len(evaluate(config, tasks=tasks, runs=MAX_RUNS).trials) == 2 * MAX_RUNS
+    for runs in (0, MAX_RUNS + 1):
+        with pytest.raises(CapkitError, match="from 1 to 100"):
+            evaluate(config, tasks=tasks, runs=runs)
+
+
+@pytest.mark.parametrize(("is_watched", "advice"), [(True, "in the first cell"), (False, "-p baseline NAME")])
+def test_advice_fits_where_it_is_read(monkeypatch, is_watched, advice):
+    monkeypatch.setattr("capkit.notebook._shell", object)
+    monkeypatch.setattr("capkit.notebook.is_watched", lambda: is_watched)
+    with pytest.raises(CapkitError, match=advice):
+        evaluate(configure(""), results=write_results(), baseline="absent")
+
+
+def test_an_unexpected_error_over_answers_is_hidden_in_a_notebook(monkeypatch):
+    monkeypatch.setattr("capkit.notebook._shell", object)
+    monkeypatch.setattr("capkit.evals.tasks.read_answer", lambda body: int(str(body)))
+    with pytest.raises(CapkitError, match="ValueError at") as hidden:
+        evaluate(configure(SANDBOX), tasks=write_tasks([task(0)]))
+    assert "secret" not in str(hidden.value)
 
 
 ASK = {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": "Why?"}]}
@@ -133,8 +247,9 @@ def test_an_approval_that_rests_on_one_of_many_routes_says_so(page):
 
 def test_a_status_column_tells_failed_calls_from_wrong_answers():
     rows = [f"{n},direct,0,{status}" for n, status in enumerate(["failed", "assertion_error", "API error", "429", ""])]
-    rates = evaluate(configure(""), results=write_results("\n".join(["task_id,route,passed,status", *rows]))).rates
-    assert (rates["tasks"][0], rates["error"][0]) == (3, 2)
+    evaluation = evaluate(configure(""), results=write_results("\n".join(["task_id,route,passed,status", *rows])))
+    direct = summary(evaluation)["routes"]["direct"]
+    assert (direct["tasks"], direct["errors"]) == (3, 2)
 
 
 def test_a_response_cache_turns_three_runs_into_one():
@@ -163,12 +278,13 @@ def stored(body): return fresh(body, body["messages"][0]["content"] + "!")
     assert [finding.code for finding in evaluate(configure(routes), tasks=tasks).findings] == codes
 
 
-def test_calls_that_the_cap_stopped_are_missing_not_wrong():
+def test_calls_that_the_cap_stopped_are_missing_not_wrong(page):
     config = configure(SANDBOX + "[replay]\nmax_usd = 0.02\n[rule]\nmargin_points = 40\n")
     evaluation = evaluate(config, tasks=write_tasks(map(task, range(100))))
     gateway = summary(evaluation)["routes"]["gateway"]
     assert evaluation.scores.run.spent_usd <= 0.02
     assert 100 < gateway["missing"] < 300
+    assert "To finish, raise" in page(evaluation)
     assert (gateway["pass_rate"], gateway["errors"], gateway["decision"]) == (1, 0, "inconclusive")
 
 
@@ -179,9 +295,9 @@ def test_the_users_own_grader_and_its_errors():
     with pytest.raises(CapkitError, match="line 2: the grader raised ValueError") as refusal:
         evaluate(config, tasks=write_tasks([task(0), task(1, grader="bad")]), run_dir="run")
     assert "secret" not in str(refusal.value)
-    mended = evaluate(config, tasks=write_tasks([task(0), task(1, grader="half")]), run_dir="run")
-    assert (list(mended.rates["pass_rate"]), mended.scores.run.starts) == ([0.75, 0.75], 1)
-    assert [finding.code for finding in mended.findings] == ["eval_regraded"]
+    fixed = evaluate(config, tasks=write_tasks([task(0), task(1, grader="half")]), run_dir="run")
+    assert (list(fixed.rates["pass_rate"]), fixed.scores.run.starts) == ([0.75, 0.75], 1)
+    assert [(finding.code, finding.rows) for finding in fixed.findings] == [("eval_regraded", ("t0", "t1"))]
 
 
 @pytest.mark.parametrize(
@@ -217,12 +333,12 @@ def test_a_registered_rule_against_results_made_elsewhere(page, age_s, later, ti
     first, second = (CliRunner().invoke(main, ["register"]) for _ in range(2))
     assert (first.exit_code, first.output) == (0, second.output)
     evaluation = evaluate(configure(later), results=write_results(age_s=age_s))
-    assert evaluation.standing.timing == timing
+    assert evaluation.scores.rule_status.timing == timing
     assert words in page(evaluation)
 
 
 def test_an_unregistered_rule_came_after_and_no_rule_decides_nothing():
-    assert evaluate(configure(RULE), results=write_results()).standing.timing == "after"
+    assert evaluate(configure(RULE), results=write_results()).scores.rule_status.timing == "after"
     written = summary(evaluate(configure(""), results=write_results()))
     assert (written["rule"], written["routes"]["gateway"]["decision"], written["simulated"]) == (None, None, False)
     assert "no [rule]" in CliRunner().invoke(main, ["register"]).output
@@ -246,11 +362,13 @@ def test_the_baseline_is_never_guessed_from_results():
         ("1,direct,1,<b>$x^$\n2,direct,1,_\n1,<i>,1,<b>$x^$\n2,<i>,0,_\n1,third,1,<b>$x^$", "&lt;b&gt;$x^$"),
     ],
 )
-def test_odd_results_still_make_a_page(page, rows, words):
-    evaluation = evaluate(configure(RULE), results=write_results(f"task_id,route,passed,workload\n{rows}"))
-    assert words in page(evaluation)
+def test_odd_results_still_make_a_page(run_cells, rows, words):
+    configure(RULE)
+    cells, shown = run_cells(results=write_results(f"task_id,route,passed,workload\n{rows}"))
+    evaluation = cells["found"]
+    assert words in shown
     assert {route.get("decision") for route in summary(evaluation)["routes"].values()} <= {None, "inconclusive"}
-    for plot in filter(None, (plots.forest(evaluation), plots.runs(evaluation))):
+    for plot in filter(None, (evals.gaps_plot(evaluation), evals.runs_plot(cells["rates"], cells["single_runs"]))):
         plot.draw_without_rendering()
 
 
@@ -275,6 +393,20 @@ def test_the_notebook_ends_in_a_decision_with_exceptions(demo, run_notebook):
     shown = json.dumps([cell.get("outputs") for cell in notebook.cells])
     assert shown.count("image/png") == 2
     assert "Simulated" in shown and "What is the value of" not in shown
+
+
+def test_a_cache_that_the_replay_could_not_verify_holds_its_workload_back(demo, page):
+    path = Path(shutil.copytree(demo / "replay", "replay"), "summary.json")
+    unverified = Finding(
+        "cache_unverified", "gateway", "review", "", remedy="Use two workspaces.", workloads=("agent",)
+    )
+    path.write_bytes(msgspec.json.encode(json.loads(path.read_bytes()) | {"findings": [unverified]}))
+    workloads = ("agent", "drafting", "support", "triage")
+    tasks = write_tasks(task(number, workload=workloads[number % 4]) for number in range(40))
+    evaluation = evaluate(configure(SANDBOX + "[rule]\nmargin_points = 40"), tasks=tasks, runs=1, replay_run="replay")
+    (held,) = summary(evaluation)["routes"]["gateway"]["exceptions"]
+    assert (held["workload"], held["objections"]) == ("agent", [{"cause": "cache", "proven": False}])
+    assert "Use two workspaces." in page(evaluation) and "Replay more" not in page(evaluation)
 
 
 def test_a_simulated_replay_supports_no_real_results(demo):

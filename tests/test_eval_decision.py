@@ -1,17 +1,29 @@
+import json
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from capkit.config.sections import Rule
-from capkit.evals.compare import consistency, gap_over, pair_tasks, pass_rates, workload_gaps
-from capkit.evals.decision import decide
-from capkit.evals.findings import route_findings, sharing_the_blame
-from capkit.evals.replayed import NOT_REPLAYED, Replayed, WorkloadReplay
+from capkit.evals import decision as deciding
+from capkit.evals.compare import (
+    allow_for_translation,
+    compare_trials,
+    consistency,
+    gap_over,
+    route_findings,
+    status_counts,
+    trial_findings,
+)
+from capkit.evals.decision import NOT_REPLAYED, RouteReplay, WorkloadReplay, read_replay
 from capkit.evals.results import read_results
 from capkit.evals.trials import Trial, trial_table
-from capkit.findings import Finding
+from capkit.findings import CODES, Finding
 
+STORED_REPLAY = Path(__file__).parent / "fixtures" / "format-1" / "replay" / "run"
 MARKS = {"1": (1, "answered"), "0": (0, "answered"), "e": (None, "error"), "c": (1, "cached")}
 SAME, LOST = ("111", "111"), ("111", "000")
 
@@ -28,7 +40,16 @@ def trials(**workloads):
 
 
 def pairs(**workloads):
-    return pair_tasks(trials(**workloads), "direct", "gateway")
+    return compare_trials(trials(**workloads), "direct")[1]
+
+
+def decide(table, rule, replayed=None):
+    return deciding.decide(table, gap_over(table), rule, replayed)
+
+
+def findings(margin=0.05, routes=1, **workloads):
+    table, flips = pairs(**workloads), consistency(trials(**workloads), "direct", "gateway")
+    return route_findings(table, gap_over(table), flips, margin, routes)
 
 
 def replay(**workloads):
@@ -36,7 +57,7 @@ def replay(**workloads):
     costs = [cost for cost, _ in workloads.values()]
     losses = {loss: proven for _, seen in workloads.values() for loss, proven in seen.items()}
     whole = WorkloadReplay("", None if None in costs else sum(costs), losses)
-    return Replayed([WorkloadReplay(name, *facts) for name, facts in workloads.items()], whole, [])
+    return RouteReplay([WorkloadReplay(name, *facts) for name, facts in workloads.items()], whole, [])
 
 
 def causes(decision):
@@ -67,7 +88,8 @@ def test_verdicts_on_answers_alone(tasks, verdict):
 
 
 def test_a_failed_call_is_not_a_wrong_answer_and_each_task_counts_once():
-    rates = pass_rates(trials(a=[("111", "1ee"), ("0", "000"), ("1", "eee")]), ["route"]).set_index("route")
+    table = trials(a=[("111", "1ee"), ("0", "000"), ("1", "eee")])
+    rates = compare_trials(table, "direct")[0].join(status_counts(table, ["route"]))
     assert rates["pass_rate"].to_dict() == {"direct": pytest.approx(2 / 3), "gateway": 0.5}
     assert rates.loc["gateway", ["tasks", "calls", "error"]].tolist() == [2, 9, 5]
 
@@ -146,7 +168,7 @@ def test_conditions_from_the_replay(good, rule, replayed, verdict, expected):
 )
 def test_the_cost_limit_is_held_against_the_whole_range(good, own, total, expected):
     workloads = [WorkloadReplay("a", 0, {}, (0, 0)), WorkloadReplay("b", sum(own) / 2, {}, own)]
-    replayed = Replayed(workloads, WorkloadReplay("", sum(own) / 2, {}, total), [])
+    replayed = RouteReplay(workloads, WorkloadReplay("", sum(own) / 2, {}, total), [])
     assert causes(decide(good, LIMIT, replayed)) == expected
 
 
@@ -181,7 +203,7 @@ def test_flips_are_compared_on_equally_many_runs():
         [("111", "101")] * 10 + [("010", "000")] * 2 + [("011", "110")] * 5 + [("11", "1110")] * 9 + [("111", "1cc")]
     )
     test = consistency(trials(a=tasks), "direct", "gateway")
-    assert (test.tasks, test.only_routed, test.only_baseline, round(test.p_value, 4)) == (26, 10, 2, 0.0193)
+    assert (test.tasks, len(test.only_routed), len(test.only_baseline), round(test.p_value, 4)) == (26, 10, 2, 0.0193)
 
 
 @pytest.mark.parametrize(
@@ -196,16 +218,89 @@ def test_flips_are_compared_on_equally_many_runs():
     ],
 )
 def test_findings(tasks, expected):
-    table = trials(a=tasks)
-    paired = pair_tasks(table, "direct", "gateway")
-    found = route_findings("gateway", paired, workload_gaps(paired), consistency(table, "direct", "gateway"), Rule())
+    found = findings(a=tasks)
     assert [(finding.code, finding.severity) for finding in found] == expected
+    assert all(finding.remedy == CODES[finding.code].remedy for finding in found)
+
+
+@pytest.mark.parametrize(
+    ("odd", "code"),
+    [
+        (LOST, "eval_worse"),
+        (("000", "010"), "eval_less_consistent"),
+        (("111", ""), "eval_unpaired"),
+        (("11", "111"), "eval_unpaired"),
+        (("111", "1ee"), "eval_errors"),
+        (("111", "1cc"), "response_cached"),
+    ],
+)
+def test_a_finding_names_every_task_behind_it_and_no_other(odd, code):
+    tasks = [odd] * 20 + [SAME] * 80
+    (finding,) = findings(a=tasks) + trial_findings(trials(a=tasks))
+    assert (finding.code, sorted(finding.rows)) == (code, sorted(f"a{number}" for number in range(20)))
+    assert finding.examples == finding.rows[:3]
+
+
+@pytest.mark.parametrize(
+    ("lost", "routes", "severities"),
+    [(5, 1, []), (6, 1, ["review"]), (13, 1, ["review"]), (14, 1, ["loss"]), (14, 2, ["review"])],
+)
+def test_the_levels_of_worse_answers(lost, routes, severities):
+    found = findings(None, routes, a=[SAME] * (1000 - lost) + [LOST] * lost)
+    assert [finding.severity for finding in found] == severities
+
+
+@pytest.mark.parametrize(("flipping", "steady", "is_worse"), [(4, 50, False), (5, 50, True), (2, 0, False)])
+def test_the_level_of_the_flips_test(flipping, steady, is_worse):
+    table = trials(a=[("111", "101")] * flipping + [SAME] * steady)
+    assert consistency(table, "direct", "gateway").is_worse == is_worse
+
+
+@pytest.mark.parametrize(("failed", "kept"), [(2, {}), (3, {"b": [("missing_answers", False)]})])
+def test_a_workload_may_lack_answers_up_to_the_margin(failed, kept):
+    table = pairs(a=[SAME] * 900, b=[SAME] * (40 - failed) + [("111", "eee")] * failed)
+    assert causes(decide(table, Rule())) == kept
+
+
+def test_a_route_is_not_approved_without_paired_answers():
+    table = pairs(a=[("eee", "111")] * 200)
+    assert (gap_over(table).worst_low > -0.05, gap_over(table).outcome(0.05)) == (True, "open")
+
+
+def replay_with(*found):
+    """The stored replay, as it would read with only these findings on the gateway."""
+    path = Path(shutil.copytree(STORED_REPLAY, "replay"), "summary.json")
+    rows = [{"route": "gateway", "workload": name, "pairs": 9} for name in "ab"]
+    listed = [{"route": "gateway", "message": "", "workloads": ["b"]} | one for one in found]
+    path.write_text(json.dumps({"format": 1, "routes": {}, "workloads": rows, "findings": listed}), encoding="utf-8")
+    return read_replay(path.parent)[1]["gateway"]
+
+
+@pytest.mark.parametrize(
+    ("code", "severity", "count", "expected"),
+    [
+        ("cache_partial", "loss", 2, [("cache", True)]),
+        ("cache_partial", "loss", 1, [("cache", False)]),
+        ("cache_partial", "review", 9, [("cache", False)]),
+        ("cache_ttl_downgraded", "loss", 2, [("cache", True)]),
+        ("signature_lost", "loss", 2, [("reasoning", True)]),
+        ("cache_unverified", "review", 9, [("cache", False)]),
+        ("cache_unreported", "review", 9, [("cache", False)]),
+        ("errors_higher", "loss", 9, [("cache", False), ("reasoning", False)]),
+        ("errors_higher", "info", 9, None),
+        ("stream_buffered", "loss", 9, None),
+        ("from_another_release", "loss", 9, None),
+    ],
+)
+def test_what_a_replays_finding_does_to_its_workload(good, code, severity, count, expected):
+    replayed = replay_with({"code": code, "severity": severity, "count": count})
+    assert causes(decide(good, Rule(), replayed)) == ({"b": expected} if expected else {})
 
 
 @pytest.mark.parametrize(("translated", "severity"), [("gateway", "review"), ("other", "loss")])
 def test_a_route_is_not_blamed_for_what_translation_dropped(translated, severity):
     finding = Finding("eval_worse", "gateway", "loss", "Worse.")
-    assert sharing_the_blame(finding, {translated: {"root['top_k']": 5}}).severity == severity
+    assert allow_for_translation(finding, {translated: {"root['top_k']": 5}}).severity == severity
 
 
 @pytest.fixture(scope="module")
@@ -215,21 +310,22 @@ def cruxeval(shared_data):
 
 def test_every_published_system_against_its_own_other_runs(cruxeval):
     for _, system in cruxeval[cruxeval["run"] <= 6].groupby("route"):
-        table = pair_tasks(system.assign(route=np.where(system["run"] <= 3, "direct", "gateway")), "direct", "gateway")
+        table = compare_trials(system.assign(route=np.where(system["run"] <= 3, "direct", "gateway")), "direct")[1]
         assert (len(table), decide(table, Rule()).verdict) == (800, "migrate")
         assert decide(table.head(20), Rule()).verdict == "inconclusive"
 
 
 def test_gpt_35_is_declined_against_gpt_4(cruxeval):
-    table = pair_tasks(cruxeval[cruxeval["run"] <= 3], "gpt-4-0613_temp0.2", "gpt-3.5-turbo-0613_temp0.2")
-    assert decide(table, Rule()).verdict == "decline"
+    table = compare_trials(cruxeval[cruxeval["run"] <= 3], "gpt-4-0613_temp0.2")[1]
+    assert decide(table[table["route"] == "gpt-3.5-turbo-0613_temp0.2"], Rule()).verdict == "decline"
 
 
 def test_a_higher_temperature_is_less_consistent(cruxeval):
     test = consistency(cruxeval[cruxeval["run"] <= 3], "gpt-4-0613_temp0.2", "gpt-4-0613_temp0.8")
-    assert (test.only_routed, test.only_baseline, round(test.p_value, 4)) == (36, 11, 0.0002)
+    assert (len(test.only_routed), len(test.only_baseline), round(test.p_value, 4)) == (36, 11, 0.0002)
 
 
 def test_published_pass_rate(shared_data):
-    rates = pass_rates(read_results(shared_data / "evals" / "taubench_airline.csv")[0], ["route"])
+    table = read_results(shared_data / "evals" / "taubench_airline.csv")[0]
+    rates = compare_trials(table, table["route"][0])[0]
     assert rates.iloc[0][["tasks", "pass_rate"]].tolist() == [50, pytest.approx(0.42)]

@@ -80,13 +80,20 @@ def test_ways_of_saving_give_the_same_trials(name, content):
         ("1,direct,1,1,a\n1,direct,1,0,a", "line 3: an earlier row has the same task"),
         ("1,direct,1,1,a\n1,gateway,1,1,b", "another workload"),
         ("", "holds no results"),
-        pytest.param("\n".join(f"1,r{number},1,1,a" for number in range(101)), "101 routes", id="too many routes"),
     ],
 )
 def test_bad_rows_are_refused_by_line(rows, message):
     with pytest.raises(CapkitError, match=message) as refusal:
         read(write("bad.csv", f"task_id,route,run,passed,workload\n{rows}\n"))
     assert "private" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("column", "most"), [("route", 100), ("workload", 1000)])
+def test_the_most_routes_and_workloads(column, most):
+    rows = [f"task_id,passed,{column}", *(f"{number},1,n{number}" for number in range(most + 1))]
+    assert read(write("most.csv", "\n".join(rows[:-1])))[column].nunique() == most
+    with pytest.raises(CapkitError, match=f"{most + 1:,} {column}s"):
+        read(write("more.csv", "\n".join(rows)))
 
 
 def test_an_id_for_each_call_is_not_a_run_of_the_suite():
@@ -153,6 +160,15 @@ def test_inspect_values(value, score):
     log = json.loads((LOGS / "inspect_two_scorers.json").read_bytes())
     log["samples"][0]["scores"]["match"]["value"] = value
     assert read(write("log.json", [log]), score="match")["score"].fillna(-1)[0] == score
+
+
+def test_the_most_epochs_that_a_stopped_inspect_log_may_plan():
+    log = json.loads((LOGS / "inspect_two_scorers.json").read_bytes()) | {"status": "cancelled"}
+    log["eval"]["config"]["epochs"] = 1000
+    assert read(write("log.json", [log]), score="match")["run"].max() == 1000
+    log["eval"]["config"]["epochs"] = 1001
+    with pytest.raises(CapkitError, match="epochs"):
+        read(write("log.json", [log]), score="match")
 
 
 def test_unknown_inspect_value_is_refused_not_zero():

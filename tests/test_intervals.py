@@ -1,9 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 
-from capkit import gap_interval, rate_interval
+from capkit import gap_interval, gap_intervals, rate_interval, rate_intervals
 from capkit.errors import CapkitError
-from capkit.intervals import flip_p_value, shared_level, single_run_band, tasks_to_settle
+from capkit.intervals import shared_level, single_run_band, tasks_to_settle
 
 
 @pytest.mark.parametrize(
@@ -24,9 +25,21 @@ def test_the_common_recipes_band_is_about_six_points():
     assert round(100 * single_run_band(0.8, 200), 1) == 5.5
 
 
-@pytest.mark.parametrize(("routed", "baseline", "p"), [(10, 2, 0.0193), (36, 11, 0.0002), (0, 0, 1), (0, 5, 1)])
-def test_flip_test(routed, baseline, p):
-    assert round(flip_p_value(routed, baseline), 4) == p
+def test_each_group_gets_the_interval_of_its_known_values_if_it_has_two():
+    values = pd.Series([1, 0.5, np.nan, 1, np.nan, np.nan], index=list("aaabbc")).groupby(level=0)
+    nan = np.nan
+    np.testing.assert_allclose(
+        rate_intervals(values, 0.9), [[2, 0.75, *rate_interval([1, 0.5], 0.9)], [1, 1, nan, nan], [0, nan, nan, nan]]
+    )
+    np.testing.assert_allclose(
+        gap_intervals(values), [[2, 0.75, *gap_interval([1, 0.5])], [1, nan, nan, nan], [0, nan, nan, nan]]
+    )
+
+
+def test_grouped_points_are_refused_and_rounding_is_not():
+    assert gap_intervals(pd.Series([1 + 1e-12, -1]).groupby([0, 0]))["paired_tasks"][0] == 2
+    with pytest.raises(CapkitError, match="shares, not points"):
+        gap_intervals(pd.Series([1.001, 0]).groupby([0, 0]))
 
 
 @pytest.mark.parametrize(("margin", "tasks"), [(0.10, 33), (0.05, 67), (0.02, 169)])

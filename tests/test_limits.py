@@ -9,7 +9,8 @@ import pytest
 
 from capkit import CapkitError, files, load_config, read_sample, tables
 from capkit.contracts.contract import read_contract
-from capkit.evals.results import promptfoo, read_results
+from capkit.evals import harnesses
+from capkit.evals.results import read_results
 from capkit.logs import read_logs
 
 READERS = {
@@ -24,7 +25,7 @@ HEADER = b"task_id,route,run,passed\n"
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    for module in (files, promptfoo):
+    for module in (files, harnesses):
         monkeypatch.setattr(module, "MAX_DOCUMENT_BYTES", 2**22)
     for module in (files, tables):
         monkeypatch.setattr(module, "MAX_LINE_BYTES", 2**20)

@@ -22,7 +22,7 @@ class Registration(Struct, frozen=True):
     registered_at: str
 
 
-class Standing(Struct, frozen=True):
+class RuleStatus(Struct, frozen=True):
     """Today's rule against the one in force when the data began."""
 
     timing: Literal["before", "after", "changed", "none"]
@@ -74,9 +74,9 @@ def in_force_at(entries: list[Registration], moment_s: float) -> Registration | 
     return next((entry for entry in reversed(entries) if parse_time(entry.registered_at) <= moment_s), None)
 
 
-def standing(now: Registration | None, in_force: Registration | None) -> Standing:
+def rule_status(now: Registration | None, in_force: Registration | None) -> RuleStatus:
     """Whether today's rule was fixed before the data, written after it, or changed (or removed) since."""
     sha256 = now.sha256 if now else None
     if in_force is None:
-        return Standing("after" if now else "none", sha256, None)
-    return Standing("before" if sha256 == in_force.sha256 else "changed", sha256, in_force)
+        return RuleStatus("after" if now else "none", sha256, None)
+    return RuleStatus("before" if sha256 == in_force.sha256 else "changed", sha256, in_force)

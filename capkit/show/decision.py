@@ -2,18 +2,21 @@
 
 from collections import Counter
 from datetime import UTC, datetime
+from math import isnan
 
 import pandas as pd
 
 from capkit.config.sections import Rule
 from capkit.evals.compare import Gap
-from capkit.evals.decision import UNMEASURED, Cause, Decision, Objection, Stay
+from capkit.evals.decision import UNMEASURED, Cause, Decision, Exclusion, Objection
 from capkit.evals.evaluation import Comparison, Evaluation
 from capkit.files import parse_time
+from capkit.notebook import rerun_advice, setting_advice
 from capkit.show import page
 from capkit.text import listed, percent, usd
 
-MAX_NAMES = 6
+_MOST_NAMES = 6
+_MOST_HEADLINES = 2  # with more routes, the headline only counts the verdicts
 
 # Each cause as proven, and as open.
 _CAUSES: dict[Cause, tuple[str, str]] = {
@@ -41,7 +44,7 @@ def points(share: float) -> str:
 
 def gap_text(gap: Gap | None) -> str:
     """A gap and its interval."""
-    if gap is None or gap.mean is None or gap.low is None or gap.high is None:
+    if gap is None or isnan(gap.mean):
         return "unknown"
     return f"{points(gap.mean)} points ({points(gap.low)} to {points(gap.high)})"
 
@@ -51,41 +54,43 @@ def moment(epoch_s: float) -> str:
     return datetime.fromtimestamp(epoch_s, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
-def answer(evaluation: Evaluation) -> None:
-    """The first screen."""
-    comparisons = evaluation.comparisons
+def verdict(evaluation: Evaluation) -> None:
+    """The first screen: whether to migrate, the figures behind that, and what to do next."""
+    comparisons, scores = evaluation.comparisons, evaluation.scores
     headline = " ".join(_headline(route, each, evaluation.baseline) for route, each in comparisons.items())
-    if len(comparisons) > 2:
+    if len(comparisons) > _MOST_HEADLINES:
         verdicts = Counter(each.decision.verdict for each in comparisons.values() if each.decision)
         tally = ", ".join(f"`{verdict}` for {count}" for verdict, count in verdicts.items())
         outcome = f"The rule gives {tally}." if tally else "There is no rule, so there is no decision."
         headline = f"{len(comparisons)} routes are compared with {evaluation.baseline}. {outcome}"
-    by_file_date = evaluation.standing.timing == "before" and not evaluation.scores.dated
-    headline += " The rule is older than the files." if by_file_date else _TIMINGS[evaluation.standing.timing]
-    figures = {
-        f"pass rate on {route}": percent(rate)
-        for route, rate in evaluation.rates[["route", "pass_rate"]].head(MAX_NAMES).to_numpy()
-    }
-    if len(comparisons) == 1:
-        (only,) = comparisons.values()
-        if only.gap.mean is not None and only.gap.low is not None and only.gap.high is not None:
-            figures[f"gap (95%: {points(only.gap.low)} to {points(only.gap.high)})"] = f"{points(only.gap.mean)} points"
-        if only.replayed:
-            whole = only.replayed.whole
-            ends = list(dict.fromkeys(map(usd, whole.range_usd or ())))
-            span = f" ({' to '.join(ends)})" if len(ends) > 1 else ""
-            figures[f"extra a month if all moved{span}"] = usd(whole.monthly_gap_usd)
+    by_file_date = scores.rule_status.timing == "before" and not scores.dated
+    headline += " The rule is older than the files." if by_file_date else _TIMINGS[scores.rule_status.timing]
     if not comparisons:
         headline = f"These scores are all from one route, {evaluation.baseline}, so nothing is compared."
-    weighty = evaluation.findings + [
-        f for each in comparisons.values() if each.replayed for f in each.replayed.findings
-    ]
-    page.answer(headline, figures, weighty, _next_steps(evaluation), evaluation.scores.simulated)
+    losses = [finding for each in comparisons.values() if each.replayed for finding in each.replayed.losses]
+    findings = evaluation.findings + losses
+    page.answer(headline, _figures(evaluation), findings, _next_steps(evaluation), scores.simulated, scores.origin)
 
 
-def decision(evaluation: Evaluation) -> None:
+def _figures(evaluation: Evaluation) -> dict[str, str]:
+    rates = evaluation.rates["pass_rate"].head(_MOST_NAMES)
+    figures = {f"pass rate on {route}": percent(rate) for route, rate in rates.items()}
+    if len(evaluation.comparisons) != 1:
+        return figures
+    (only,) = evaluation.comparisons.values()
+    if not isnan(only.gap.mean):
+        figures[f"gap (95%: {points(only.gap.low)} to {points(only.gap.high)})"] = f"{points(only.gap.mean)} points"
+    if only.replayed:
+        whole = only.replayed.whole
+        ends = list(dict.fromkeys(map(usd, whole.range_usd or ())))
+        span = f" ({' to '.join(ends)})" if len(ends) > 1 else ""
+        figures[f"extra a month if all moved{span}"] = usd(whole.monthly_gap_usd)
+    return figures
+
+
+def details(evaluation: Evaluation) -> None:
     """The rule, when it was fixed, and for each route the verdict and its exceptions."""
-    rule = evaluation.rule
+    rule = evaluation.scores.rule
     page.say(f"The rule: {_rule_text(rule, evaluation)}" if rule else "There is no rule, so there is no decision.")
     page.say(*_timing(evaluation))
     for route, each in evaluation.comparisons.items():
@@ -96,14 +101,16 @@ def decision(evaluation: Evaluation) -> None:
             page.say(f"The earlier rule gives {_verdict(each.first_decision)}.")
         if each.decision.exceptions:
             page.say(f"These should stay on {evaluation.baseline}:")
-            table = pd.DataFrame([_exception(stay) for stay in each.decision.exceptions]).dropna(axis=1, how="all")
+            table = pd.DataFrame([_exception(one) for one in each.decision.exceptions]).dropna(axis=1, how="all")
             page.table(table, {"extra a month": usd}, missing="–")
         if each.replayed and (others := [f"`{code}`" for code in each.replayed.unweighed_codes]):
             page.say(f"The replay also found losses that a rule does not weigh: {', '.join(others)}. See its report.")
 
 
 def _names(names: list[str]) -> str:
-    shown = names if len(names) <= MAX_NAMES else [*names[: MAX_NAMES - 1], f"{len(names) - MAX_NAMES + 1:,} more"]
+    shown = (
+        names if len(names) <= _MOST_NAMES else [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1:,} more"]
+    )
     return listed(shown)
 
 
@@ -124,14 +131,14 @@ def _headline(route: str, each: Comparison, baseline: str) -> str:
     if decided.verdict == "migrate":
         return f"Migrate to {route}: it meets the rule."
     if decided.verdict == "migrate_subset":
-        staying = _names([stay.workload for stay in decided.exceptions])
+        staying = _names([one.workload for one in decided.exceptions])
         return f"Migrate only {_names(decided.workloads)} to {route}. Keep {staying} on {baseline}."
     if decided.verdict == "decline":
         worse = [Objection("answers", True)] if decided.answers == "failed" else []
-        proven = [objection for stay in decided.exceptions for objection in stay.objections if objection.proven]
+        proven = [objection for one in decided.exceptions for objection in one.objections if objection.proven]
         return f"Do not migrate to {route}: {_reasons(worse + proven)}."
-    doubts = [objection for stay in decided.exceptions if not stay.declined for objection in stay.objections]
-    declined = [stay.workload for stay in decided.exceptions if stay.declined]
+    doubts = [objection for one in decided.exceptions if not one.declined for objection in one.objections]
+    declined = [one.workload for one in decided.exceptions if one.declined]
     anyway = f" Keep {_names(declined)} on {baseline} in any case." if declined else ""
     return f"Inconclusive for {route}: {_reasons(doubts)}.{anyway}"
 
@@ -150,14 +157,14 @@ def _cost(monthly_gap_usd: float | None) -> str:
     return f" That {'adds' if monthly_gap_usd > 0 else 'saves'} {usd(abs(monthly_gap_usd))} a month."
 
 
-def _exception(stay: Stay) -> dict[str, object]:
+def _exception(one: Exclusion) -> dict[str, object]:
     return {
-        "workload": stay.workload,
-        "standing": "declined" if stay.declined else "open",
-        "why": _reasons(stay.objections),
-        "gap (interval)": gap_text(stay.gap) if stay.gap else None,
-        "extra a month": stay.monthly_gap_usd,
-        "tasks to settle it": stay.tasks_to_settle,
+        "workload": one.workload,
+        "status": "declined" if one.declined else "open",
+        "why": _reasons(one.objections),
+        "gap (interval)": gap_text(one.gap) if one.gap else None,
+        "extra a month": one.monthly_gap_usd,
+        "tasks to settle it": one.tasks_to_settle,
     }
 
 
@@ -165,21 +172,21 @@ def _rule_text(rule: Rule, evaluation: Evaluation) -> str:
     conditions = [f"the whole 95% interval of the gap lies above -{rule.margin_points:g} points"]
     if rule.max_monthly_usd is not None:
         conditions.append(f"the whole range of its extra cost is at most {usd(rule.max_monthly_usd)} a month")
-    if losses := rule.losses(replayed=evaluation.replay is not None):
+    if losses := rule.losses(replayed=evaluation.scores.replay is not None):
         conditions.append(f"the replay shows no {' or '.join(losses)} loss")
     return f"traffic moves only if {', and '.join(conditions)}."
 
 
 def _timing(evaluation: Evaluation) -> list[str]:
     """When the rule was fixed, and how that is known."""
-    standing, scores = evaluation.standing, evaluation.scores
+    status, scores = evaluation.scores.rule_status, evaluation.scores
     began = f"The {'eval began' if scores.dated else 'results were last saved'} on {moment(scores.began_s)}."
     sentences = []
-    if standing.in_force:
-        fixed = moment(parse_time(standing.in_force.registered_at))
-        if standing.timing == "changed":
-            earlier = _rule_text(standing.in_force.rule, evaluation)
-            what = "The choice of score or filter" if standing.in_force.rule == evaluation.rule else "The rule"
+    if status.in_force:
+        fixed = moment(parse_time(status.in_force.registered_at))
+        if status.timing == "changed":
+            earlier = _rule_text(status.in_force.rule, evaluation)
+            what = "The choice of score or filter" if status.in_force.rule == scores.rule else "The rule"
             sentences.append(f"{what} has changed since the data began. As fixed on {fixed}, the rule was: {earlier}")
         elif scores.run and scores.dated:
             sentences.append(f"It was fixed before the data, in the run's plan on {fixed}, and has not changed.")
@@ -190,31 +197,32 @@ def _timing(evaluation: Evaluation) -> list[str]:
                 f"It was fixed on {fixed}: before the data, going by the file's date. {began} "
                 "They state no time of their own, and copying a file or saving it again makes it look newer."
             )
-    elif standing.timing == "after":
+    elif status.timing == "after":
         sentences.append(f"It counts as written after the data: no rule was on record by then. {began}")
-    if evaluation.replay_came_first and standing.timing == "before":
+    if scores.replay_came_first and status.timing == "before":
         sentences.append("The replay is older than the rule's record, so its costs and losses may have been known.")
     return sentences
 
 
 def _next_steps(evaluation: Evaluation) -> list[str]:
+    scores, steps = evaluation.scores, []
+    if scores.run and scores.run.stopped:
+        steps.append(f"To finish, raise `max_usd` under `[replay]`, then {rerun_advice('eval', scores.folder)}.")
     if not evaluation.comparisons:
-        return ["Say which file is which route: `-p results direct=a.eval,gateway=b.eval`."]
-    if evaluation.rule is None:
-        return ["Agree on a `[rule]` in the config, such as `margin_points = 5`, then run the eval afresh."]
-    steps = [
-        step
-        for route, each in evaluation.comparisons.items()
-        if each.decision
-        for step in _route_steps(route, each, each.decision, evaluation)
-    ]
-    if evaluation.replay is None and any(
-        each.decision and each.decision.workloads for each in evaluation.comparisons.values()
-    ):
-        steps.append("This weighs answers only. To weigh cost, caching and reasoning too, pass a `replay_run`.")
-    if evaluation.standing.timing != "before":
+        return [*steps, f"Say which file is which route: {setting_advice('results', 'direct=a.eval,gateway=b.eval')}."]
+    if scores.rule is None:
+        return [*steps, "Agree on a `[rule]` in the config, such as `margin_points = 5`, then run the eval afresh."]
+    for route, each in evaluation.comparisons.items():
+        steps += _route_steps(route, each, each.decision, evaluation) if each.decision else []
+    if not scores.replay and any(each.decision and each.decision.workloads for each in evaluation.comparisons.values()):
+        steps.append(f"This weighs answers only. To weigh cost, caching and reasoning too, {_name_a_replay()}.")
+    if scores.rule_status.timing != "before":
         steps.append("For a decision that was fixed in advance, run `capkit register` and then collect new results.")
     return list(dict.fromkeys(steps))
+
+
+def _name_a_replay() -> str:
+    return f"{setting_advice('replay_run', 'DIR')}, with the folder of a replay"
 
 
 def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Evaluation) -> list[str]:
@@ -223,9 +231,9 @@ def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Ev
     def held_by(cause: Cause, proven: bool) -> list[str]:
         """A workload that is declined anyway is not worth more measuring."""
         return [
-            stay.workload
-            for stay in decided.exceptions
-            if Objection(cause, proven) in stay.objections and proven == stay.declined
+            one.workload
+            for one in decided.exceptions
+            if Objection(cause, proven) in one.objections and proven == one.declined
         ]
 
     steps = []
@@ -251,19 +259,29 @@ def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Ev
         steps.append(f"Add tasks for {_names(untested)}, under the same workload names as in the replay.")
     if held_by("no_passes", False):
         steps.append("Check the graders and the expected answers.")
-    unmeasured = [name for cause in UNMEASURED for name in held_by(cause, False)]
-    if unmeasured and evaluation.replay is None:
-        steps.append("Run replay.ipynb on the same routes, with `[traffic]` set, and pass its folder as `replay_run`.")
-    elif unmeasured:
+    unmeasured = {cause: names for cause in UNMEASURED if (names := held_by(cause, False))}
+    return steps + (_measuring_steps(route, each, unmeasured) if unmeasured else [])
+
+
+def _measuring_steps(route: str, each: Comparison, unmeasured: dict[Cause, list[str]]) -> list[str]:
+    """How a replay could measure what it has not. More requests do not help while something hides the loss."""
+    if each.replayed is None:
+        return [f"Run replay.ipynb on the same routes, with `[traffic]` set. Then {_name_a_replay()}."]
+    steps, rest = [], []
+    for cause, names in unmeasured.items():
+        hiding = [finding for finding in each.replayed.hiding(cause) if finding.remedy]
+        steps += [f"The replay could not rule out a {cause} loss on {route}. {finding.remedy}" for finding in hiding]
+        rest += [name for name in names if not any(name in (finding.workloads or names) for finding in hiding)]
+    if rest:
         steps.append(
-            f"Replay more requests of {_names(list(dict.fromkeys(unmeasured)))} on {route}, with `[traffic]` and "
+            f"Replay more requests of {_names(list(dict.fromkeys(rest)))} on {route}, with `[traffic]` and "
             "prices set. The replay's report says what it could not measure."
         )
     return steps
 
 
 def _more_tasks(route: str, each: Comparison, decided: Decision, names: list[str]) -> str:
-    if each.gap.mean is None:
+    if isnan(each.gap.mean):
         return f"Run the same tasks, under the same ids, on the baseline and on {route}."
     if len(names) < len(decided.exceptions) + len(decided.workloads) or decided.answers != "open":
         return f"Add tasks for {_names(names)}. The table of exceptions says about how many would settle each."

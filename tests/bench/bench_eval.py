@@ -12,7 +12,6 @@ from timing import Result, best_s
 from capkit.config import Config
 from capkit.config.sections import Rule
 from capkit.evals.evaluation import evaluate
-from capkit.evals.outputs import write_outputs
 
 TASKS = 10_000
 
@@ -41,7 +40,7 @@ def measure() -> Iterator[Result]:
         write_results(large, 10 * TASKS)
 
         def judge(path: Path) -> None:
-            write_outputs(evaluate(Config(rule=Rule()), results=path, run_dir=Path(name, "run")))
+            evaluate(Config(rule=Rule()), results=path, run_dir=Path(name, "run"))
 
         small_s = best_s(lambda: judge(small))
         work = "Read and judge 10,000 eval tasks"
