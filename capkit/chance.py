@@ -14,6 +14,7 @@ def p_value(worse: int, better: int, pairs: int) -> float:
     """How often equal routes would look this bad, given the pairs in which only the route, or only the baseline, fails.
 
     This is the one-sided sign test. It ignores pairs that agree, so their absence is counted as evidence of its own.
+    That suits failures. For something that goes either way evenly, such as a number that rises, pass `pairs=0`.
     """
     if not worse:
         return 1.0

@@ -204,7 +204,12 @@ def conclude(
         not_carried=run.not_carried,
         added_by_capkit=run.plan.added,
     )
-    tables = {"paths": diffs, "usage": found.usage, "costs": pd.DataFrame(found.study.workloads), "working": costs}
+    tables = {
+        "paths": diffs.drop(columns="rows"),
+        "usage": found.usage,
+        "costs": pd.DataFrame(found.study.workloads),
+        "working": costs,
+    }
     for name, frame in tables.items():
         write_csv(frame.assign(simulated=run.simulated), folder / f"{name}.csv")
     return found

@@ -1,13 +1,14 @@
 """The differ and the checks on what real providers and gateways sent."""
 
 import json
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 
 import pytest
 from answers import recorded
 
 from capkit.checks import response_findings
-from capkit.diff import diff_run
+from capkit.diff import diff_run, drill_down
 from capkit.runs import recorded_run
 from capkit.sample import parse_row
 
@@ -69,6 +70,17 @@ def test_what_each_translating_gateway_loses(shared_data, route, stream):
     assert ("root['model']" in set(diffs["path"])) == is_litellm
     assert ("reasoning_tokens" in set(diffs[diffs["verdict"] == "added"]["role"])) == is_litellm
     assert {call.error for call in run.calls if call.row.id.startswith("miderr")} == {"stream_error"}
+
+
+def test_every_line_leads_to_a_field_of_its_last_row(shared_data):
+    run, diffs, _ = through(shared_data, "litellm.responses")
+    for _, line in diffs[~diffs["stream"] & (diffs["verdict"] != "noise")].iterrows():
+        evidence = drill_down(run, line, line["count"] - 1)
+        assert evidence.row_id == line["rows"][-1]
+        if line["verdict"] != "added":
+            assert reduce(getitem, evidence.baseline_keys, evidence.baseline) is not None
+        if line["verdict"] != "lost" and line["note"] != "reordered":  # the other API has no such list
+            assert reduce(getitem, evidence.routed_keys, evidence.routed) is not None
 
 
 @pytest.mark.parametrize("route", ["litellm.messages", "litellm-passthrough.messages", "portkey.messages"])

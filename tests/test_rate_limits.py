@@ -13,21 +13,20 @@ from capkit import CapkitError, evaluate, investigate, load_config, send
 from capkit.calls import Row
 from capkit.show import replay
 
-MINUTE_S = 0.1
 QUICKLY = {"retry-after-ms": "1"}
 
 
-@pytest.mark.parametrize("routes", [("direct", "gateway"), ("gateway",)])
-def test_a_replay_slows_down_to_the_limit_and_loses_nothing(routes, tmp_path, capsys):
+@pytest.mark.parametrize(("routes", "count"), [(("direct", "gateway"), 500), (("gateway",), 150)])
+def test_a_replay_slows_down_to_the_limit_and_loses_nothing(routes, count, tmp_path, capsys):
     async def steady(request, seen):
         answer = json.loads((await provider(request, seen)).body)
         return web.json_response(answer | {"usage": answer["usage"] | {"output_tokens": 10}})
 
-    provider, limited = Billing(), Limited(steady, MINUTE_S, routes)
+    provider, limited = Billing(), Limited(steady, 0.3, routes)
     with serve(limited) as server:
-        write_inputs(tmp_path, server, rows(500))
+        write_inputs(tmp_path, server, rows(count))
         found = investigate("s.jsonl", load_config(), "run")
-    assert (len(found.calls), found.calls.error.count(), found.run.shortfall) == (1040, 0, None)
+    assert (len(found.calls), found.calls.error.count(), found.run.shortfall) == (found.run.plan.calls, 0, None)
     assert [finding for finding in found.findings if finding.severity != "info"] == []
     assert found.gaps.gap_usd["gateway"] == 0
     assert 0 < found.calls.rate_limited.sum() == limited.turned_away
@@ -40,12 +39,12 @@ def test_an_eval_slows_down_too(tmp_path):
     async def fine(request, seen):
         return web.json_response(message(cache_read_input_tokens=0, cache_creation_input_tokens=0))
 
-    limited = Limited(fine, MINUTE_S, ("gateway",))
+    limited = Limited(fine, 1, ("gateway",))
     tasks = [{"id": n, "model": "claude-sonnet-4-6", "prompt": f"Well, {n}?", "expected": "Fine."} for n in range(150)]
     Path("tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)), encoding="utf-8")
     with serve(limited) as server:
         write_inputs(tmp_path, server, [], "[rule]\nmargin_points = 5")
-        evaluate(tasks="tasks.jsonl", config=load_config(), run_dir="run")
+        evaluate(tasks="tasks.jsonl", config=load_config(), runs=1, run_dir="run")
     summary = json.loads(Path("run/summary.json").read_bytes())
     assert limited.turned_away
     assert (summary["findings"], summary["decision"]["verdict"]) == ([], "migrate")

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -12,11 +12,10 @@ import pandas as pd
 from deepdiff import DeepDiff
 
 from capkit.apis.correspondences import ENVELOPE_KEYS
-from capkit.diff.hits import SAME_CALL, Hit, pair_count
-from capkit.diff.lines import Line
-from capkit.diff.shapes import shape_reader
-from capkit.diff.tally import Tally, tally_pairs
-from capkit.diff.verdicts import judge, noise_of
+from capkit.diff.matching import Step
+from capkit.diff.shapes import Keys, shape_reader
+from capkit.diff.tally import SAME_CALL, Case, Tally, pair_count, tally_pairs
+from capkit.diff.verdicts import Line, judge
 from capkit.errors import CapkitError
 from capkit.findings import MAX_EXAMPLES
 from capkit.notebook import hides_errors
@@ -27,9 +26,10 @@ COLUMNS = (
     *("change", "path", "verdict", "to_path", "count", "of"),
     *("values", "note", "part", "role", "same_api", "sure", "examples"),
 )
-_OWN_LINE = ("rewritten", "reordered", "merged", "exposed", "collapsed", "retyped")
+_NOTES_KEPT_APART = ("rewritten", "reordered", "merged", "exposed", "collapsed", "retyped")
 _KEY = re.compile(r"\['([^']+)'\]")
 Pairs = Iterable[tuple[Any, Any]]
+_Record = dict[str, Any]  # a row of the report, and under "cases" what it was counted from
 
 
 class Evidence(msgspec.Struct, frozen=True):
@@ -39,6 +39,8 @@ class Evidence(msgspec.Struct, frozen=True):
     baseline: dict[str, Any] | None
     routed: dict[str, Any] | None
     difference: DeepDiff
+    baseline_keys: Keys | None  # the keys and indexes that lead to the line's field, on a side that has it
+    routed_keys: Keys | None
 
     def __repr__(self) -> str:
         return "<Evidence: private; read .baseline, .routed and .difference>"
@@ -51,33 +53,22 @@ def diff_paths(pairs: Pairs, repeats: Pairs = (), *, requests: bool = False) -> 
     `repeats` are (first, second) answers of the baseline to one request; they show what differs by chance.
     With `requests`, each pair is one request before and after a gateway. `examples` are positions in `pairs`.
     """
-    return _frame([record for record, _ in _records(pairs, repeats, requests)], COLUMNS)
+    return _frame(_records(pairs, repeats, requests), COLUMNS)
 
 
 @hides_errors
 def diff_run(run: Run) -> pd.DataFrame:
-    """Report each route against the baseline, streamed and unstreamed calls apart. `examples` are row ids."""
-    records = []
-    for route in run.compared:
-        for stream, calls in first_pairs(run, route).items():
-            repeats = [(one.body, two.body) for one, two in run.repeats(run.baseline) if one.stream == stream]
-            firsts = {id(call) for _, call in calls}
-            again = [(b.body, c.body) for b, c in run.pairs(route) if c.stream == stream and id(c) not in firsts]
-            words: dict[int, set[str]] = {}
-            lines = list(_records([(base.body, call.body) for base, call in calls], repeats, False, again))
-            known = _known_keys(record for record, _ in lines)
-            workloads = [call.row.workload for _, call in calls]
-            for record, hits in lines:
-                if not record["role"]:
-                    first = record["examples"][0]
-                    if first not in words:
-                        words[first] = _own_words(calls[first][0].row.request) - known
-                    _mask(record, words[first])
-                record["examples"] = tuple(calls[index][1].row.id for index in record["examples"])
-                pairs = chain.from_iterable(hit.pick(hit.group.pairs) for hit in hits)
-                record["workloads"] = tuple(sorted(set(map(workloads.__getitem__, pairs))))
-                records.append({"route": route, "stream": stream, **record})
-    return _frame(records, ("route", "stream", *COLUMNS, "workloads"))
+    """Report each route against the baseline, streamed and unstreamed calls apart.
+
+    `rows` holds the id of every row that shows a line, and `examples` the first few.
+    """
+    records = [
+        record
+        for route in run.compared
+        for stream, pairs in first_pairs(run, route).items()
+        for record in _route_records(run, route, stream, pairs)
+    ]
+    return _frame(records, ("route", "stream", *COLUMNS, "workloads", "rows"))
 
 
 def first_pairs(run: Run, route: str) -> dict[bool, list[tuple[Call, Call]]]:
@@ -89,60 +80,109 @@ def first_pairs(run: Run, route: str) -> dict[bool, list[tuple[Call, Call]]]:
     return {stream: pairs for stream, pairs in modes.items() if pairs}
 
 
+@hides_errors
 def drill_down(run: Run, line: "pd.Series[Any]", example: int = 0) -> Evidence:
-    """Return the payloads of one of a line's examples; `line` is a row of `diff_run(run)`."""
-    if not 0 <= example < len(line["examples"]):
-        raise CapkitError(f"This line has examples 0 to {len(line['examples']) - 1}. Choose one of those.")
-    row_id = line["examples"][example]
-    base, call = next(pair for pair in run.pairs(line["route"]) if pair[1].row.id == row_id)
+    """Return the payloads of one of the rows that show a line; `line` is a row of `diff_run(run)`."""
+    if not 0 <= example < line["count"]:
+        raise CapkitError(f"This line has examples 0 to {line['count'] - 1}. Choose one of those.")
+    # The frame holds no private key, and only the commonest index, so the field's real place is worked out again.
+    pairs = first_pairs(run, line["route"]).get(line["stream"], [])
+    records = _route_records(run, line["route"], line["stream"], pairs)
+    columns = ("change", "path", "verdict", "values", "note", "examples")
+    record = next((record for record in records if all(record[name] == line[name] for name in columns)), None)
+    if record is None:
+        raise CapkitError("This line is not from this run. Take one from `diff_run(run)`.")
+    position = _positions(record["cases"])[example]
+    case = next(case for case in record["cases"] if position in case.pairs())
+    old = case.group.shape.nodes.get(case.step.leaf.slot)
+    new = case.step.to or case.group.routed_shape.nodes.get(case.step.leaf.slot)
+    base, call = pairs[position]
     difference = DeepDiff(base.body, call.body, threshold_to_diff_deeper=0, ignore_private_variables=False)
-    return Evidence(row_id, base.body, call.body, difference)
+    return Evidence(call.row.id, base.body, call.body, difference, old.keys if old else None, new.keys if new else None)
 
 
-def _records(
-    pairs: Pairs, repeats: Pairs, requests: bool, again: Pairs = ()
-) -> Iterator[tuple[dict[str, Any], list[Hit]]]:
-    """Yield the report's rows in order, each with its hits."""
-    own = tally_pairs(repeats, requests)
+def _route_records(run: Run, route: str, stream: bool, pairs: list[tuple[Call, Call]]) -> list[_Record]:
+    """Return the report's rows for a route's streamed or unstreamed pairs."""
+    repeats = [(first.body, second.body) for first, second in run.repeats(run.baseline) if first.stream == stream]
+    counted = {id(call) for _, call in pairs}
+    second_pairs = [
+        (base.body, call.body) for base, call in run.pairs(route) if call.stream == stream and id(call) not in counted
+    ]
+    records = _records([(base.body, call.body) for base, call in pairs], repeats, False, second_pairs)
+    known_keys = _known_keys(records)
+    own_words = cache(lambda position: _own_words(pairs[position][0].row.request) - known_keys)
+    row_ids, workloads = [call.row.id for _, call in pairs], [call.row.workload for _, call in pairs]
+    for record in records:
+        positions = _positions(record["cases"])
+        if not record["role"]:
+            _mask(record, own_words(positions[0]))
+        rows = tuple(map(row_ids.__getitem__, positions))
+        record.update(route=route, stream=stream, rows=rows, examples=rows[:MAX_EXAMPLES])
+        record["workloads"] = tuple(sorted(set(map(workloads.__getitem__, positions))))
+    return records
+
+
+def _positions(cases: list[Case]) -> list[int]:
+    """Return the positions of all the pairs to which any of the cases applies, in order."""
+    return sorted(set().union(*map(Case.pairs, cases)))
+
+
+def _records(pairs: Pairs, repeats: Pairs, requests: bool, second_pairs: Pairs = ()) -> list[_Record]:
+    """Return the report's rows, the losses first."""
+    repeated = tally_pairs(repeats, requests)
     # If two calls to the baseline look like one, as with fixed ids, then looking alike shows nothing.
-    trust_ids = not any(group.sameness == SAME_CALL for group in own.groups)
+    trust_ids = not any(group.sameness == SAME_CALL for group in repeated.groups)
     tally = tally_pairs(pairs, requests, trust_ids)
-    alike: dict[tuple[Any, ...], list[Line]] = defaultdict(list)
-    for line in judge(tally, noise_of(own, tally_pairs(again, requests, trust_ids))):
+    alike: dict[tuple[Any, ...], list[tuple[Line, Step]]] = defaultdict(list)
+    for line in judge(tally, repeated, tally_pairs(second_pairs, requests, trust_ids)):
+        step = _commonest_step(line)
         apart = line.verdict in ("lost", "changed")
-        kind = (line.note in _OWN_LINE and line.note, line.values) if apart else line.note == "empty"
-        alike[line.change, line.leaf.pattern, line.verdict, kind].append(line)
-    rows = [_record(lines, tally) for lines in alike.values()]
-    names = _tool_names(tally) - _known_keys(record for record, _ in rows)
-    for record, _ in rows:
+        kind = (line.note in _NOTES_KEPT_APART and line.note, line.values) if apart else line.note == "empty"
+        alike[line.change or step.change, step.leaf.pattern, line.verdict, kind].append((line, step))
+    records = [_record(entries, tally) for entries in alike.values()]
+    names = _tool_names(tally) - _known_keys(records)
+    for record in records:
         _mask(record, names)
-    yield from sorted(rows, key=lambda row: (VERDICTS.index(row[0]["verdict"]), -row[0]["count"], row[0]["path"]))
+    return sorted(records, key=lambda record: (VERDICTS.index(record["verdict"]), -record["count"], record["path"]))
 
 
-def _record(lines: list[Line], tally: Tally) -> tuple[dict[str, Any], list[Hit]]:
-    """Add up lines that say the same."""
-    main = max(lines, key=lambda line: pair_count(line.hits)) if len(lines) > 1 else lines[0]
-    hits = [hit for line in lines for hit in line.hits]
-    firsts = {hit.group.pairs[offset] for hit in hits for offset in hit.places()[:MAX_EXAMPLES]}
-    record = {
-        "change": main.change,
-        "path": main.leaf.path,
+def _commonest_step(line: Line) -> Step:
+    """Return a step at the paths where a line's difference is most often."""
+    sizes: dict[tuple[str, str], int] = defaultdict(int)
+    steps: dict[tuple[str, str], Step] = {}
+    for case in line.cases:
+        step = case.step
+        paths = step.leaf.path, step.to.path if step.to else ""
+        sizes[paths] += len(case.members())
+        steps.setdefault(paths, step)
+    return steps[max(sizes, key=sizes.__getitem__)]
+
+
+def _record(alike: list[tuple[Line, Step]], tally: Tally) -> _Record:
+    """Add up lines that say the same, each given with its commonest step."""
+    main, step = max(alike, key=lambda entry: pair_count(entry[0].cases)) if len(alike) > 1 else alike[0]
+    lines = [line for line, _ in alike]
+    cases = [case for line in lines for case in line.cases]
+    firsts = {case.group.pairs[offset] for case in cases for offset in case.members()[:MAX_EXAMPLES]}
+    return {
+        "change": main.change or step.change,
+        "path": step.leaf.path,
         "verdict": main.verdict,
-        "to_path": main.to.path if main.to else None,
-        "count": pair_count(hits),
-        "of": tally.possible[main.leaf.pattern] if main.of_baseline else tally.size,
+        "to_path": step.to.path if step.to and step.event == "moved" else None,
+        "count": pair_count(cases),
+        "of": tally.size if step.event in ("added", "empty") else tally.possible[step.leaf.pattern],
         "values": ", ".join(sorted({line.values for line in lines} - {""})),
         "note": main.note,
-        "part": main.leaf.feature or "",
-        "role": main.leaf.role or "",
-        "same_api": any(hit.group.shape.api == hit.group.routed_shape.api for hit in hits),
+        "part": step.leaf.feature or "",
+        "role": step.leaf.role or "",
+        "same_api": any(case.group.shape.api == case.group.routed_shape.api for case in cases),
         "sure": any(line.sure for line in lines),
         "examples": tuple(sorted(firsts)[:MAX_EXAMPLES]),
+        "cases": cases,
     }
-    return record, hits
 
 
-def _frame(records: list[dict[str, Any]], columns: tuple[str, ...]) -> pd.DataFrame:
+def _frame(records: list[_Record], columns: tuple[str, ...]) -> pd.DataFrame:
     """Make the table; its columns have the same types when it is empty."""
     types = {"count": int, "of": int, "same_api": bool, "sure": bool, "stream": bool}
     return pd.DataFrame(
@@ -156,7 +196,7 @@ def _tool_names(tally: Tally) -> set[Any]:
     return {name for column in columns for name in column if type(name) is str}
 
 
-def _known_keys(records: Iterable[dict[str, Any]]) -> set[str]:
+def _known_keys(records: list[_Record]) -> set[str]:
     """Return the keys on paths whose meaning is known, which are field names even if a tool has the same name."""
     known = "".join(
         record["path"] for record in records if record["role"] not in ("", "echo", "server_tool", "server_input")
@@ -165,19 +205,19 @@ def _known_keys(records: Iterable[dict[str, Any]]) -> set[str]:
 
 
 def _own_words(request: dict[str, Any]) -> set[str]:
-    """Return a request's short strings and the keys of its schemas and arguments, which a gateway may echo as keys."""
+    """Return a request's strings and the keys of its schemas and arguments, which a gateway may echo as keys."""
     shape, values = shape_reader(requests=True)(request)
     words = set()
     for leaf in shape.leaves:
         value = values[leaf.position]
         if type(value) is tuple:
             words.update(re.findall(r'"([\w$-]+)"', orjson.dumps(value).decode()))
-        elif type(value) is str and len(value) <= 64 and leaf.role != "framing":
+        elif type(value) is str and leaf.role != "framing":
             words.add(value)
     return words - {"type", "title", "description"}
 
 
-def _mask(record: dict[str, Any], words: set[str]) -> None:
+def _mask(record: _Record, words: set[str]) -> None:
     """Replace keys that are the user's own words by a star."""
     for column in ("path", "to_path"):
         if words and record[column]:

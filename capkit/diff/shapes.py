@@ -14,13 +14,14 @@ from capkit.apis.correspondences import ANSWER_WHOLES, OVERRULED, REQUEST_WHOLES
 from capkit.apis.requests import request_api
 from capkit.apis.values import parsed
 
-MAX_DEPTH = 32  # anything deeper is compared as one value
+MAX_DEPTH = 32  # anything deeper is compared as one value, which keeps recursion within Python's limit
 CONTENT_ROLES = ("text", "reasoning", "tool_arguments", "server_input", "server_tool", "echo")
 _EMPTY_TEXT, _JSON_TEXT = object(), object()
-_EMPTY = (_EMPTY_TEXT, type(None))
+_EMPTY_TOKENS = (_EMPTY_TEXT, type(None), 0, (None,))  # "", null, [] and {}
 _TYPE_NAMES = {str: "str", _EMPTY_TEXT: "str", _JSON_TEXT: "str", bool: "bool", type(None): "NoneType"}
-# A key that looks like an id, a secret or a sentence is data and not a field name.
+# A key is data if it looks like a secret, an id (five capitals in a row, or four digits) or a sentence.
 _FIELD_NAME = re.compile(r"(?!sk-|.*[A-Z]{5}|(.*\d){4}|.*_\d+[A-Za-z]{2})[A-Za-z_$][\w$-]{0,63}", re.ASCII)
+Keys = tuple[str | int, ...]
 
 
 class Node(msgspec.Struct, eq=False, gc=False):
@@ -28,7 +29,8 @@ class Node(msgspec.Struct, eq=False, gc=False):
 
     slot: str  # unique; equal on both sides where two places line up
     pattern: str  # the slot without ranks: the unit by which the report counts
-    path: str  # DeepDiff's notation
+    path: str  # in DeepDiff's notation, and safe to share
+    keys: Keys  # the real keys and indexes that lead here; private
     key: str
     parent_key: str
     depth: int
@@ -37,7 +39,6 @@ class Node(msgspec.Struct, eq=False, gc=False):
     rank: int = 0  # among list items of its kind
     position: int = 0  # in the payload's list of values
     type_name: str = ""
-    form: str = ""  # what DeepDiff compares: "{}" or "[]" if it is walked, "empty", or else its type's name
     empty: bool = False
     holds_json: bool = False
     role: str | None = None
@@ -57,16 +58,16 @@ class Shape(msgspec.Struct, eq=False):
     leaves: list[Node]  # those with a value, including embedded ones
     roles: dict[str | None, list[Node]]
     features: Counter[str]  # how many leaves each feature has
-    hosts: list[Node]  # strings that hold JSON other than the model's own output
+    json_strings: list[Node]  # strings that hold JSON other than the model's own output
     lists: list[Node]
 
 
 def shape_reader(requests: bool) -> Callable[..., tuple[Shape, list[Any]]]:
-    """Return `read(body, ranks=())`, which gives a payload's shape and values and remembers the shapes it has seen."""
+    """Return `read(body, ranks=())`, which gives a payload's shape and values and remembers each shape."""
     wholes = REQUEST_WHOLES if requests else ANSWER_WHOLES
     whole_keys = frozenset(wholes)
     label = request_label if requests else answer_label
-    seen: dict[tuple[Any, ...], Shape] = {}
+    shapes: dict[tuple[Any, ...], Shape] = {}
 
     def walk(root: Any) -> tuple[tuple[Any, ...], list[Any]]:
         # Breadth first and without a call for each value: this loop is most of the cost of a large run.
@@ -95,19 +96,19 @@ def shape_reader(requests: bool) -> Callable[..., tuple[Shape, list[Any]]]:
 
     def shape_of(body: Any, tokens: tuple[Any, ...], ranks: tuple[tuple[int, int], ...]) -> Shape:
         key = (tokens, ranks)
-        shape = seen.get(key)
+        shape = shapes.get(key)
         if shape is None:
             api = request_api(body) if requests and isinstance(body, dict) else response_api(body)
-            shape = seen[key] = _describe(api, tokens, dict(ranks), label)
+            shape = shapes[key] = _describe(api, tokens, dict(ranks), label)
         return shape
 
     def read(body: Any, ranks: tuple[tuple[int, int], ...] = ()) -> tuple[Shape, list[Any]]:
         tokens, values = walk(body)
         shape = shape_of(body, tokens, ranks)
-        if not shape.hosts:
+        if not shape.json_strings:
             return shape, values
-        for host in shape.hosts:
-            inner_tokens, inner_values = walk(parsed(values[host.position]))
+        for string in shape.json_strings:
+            inner_tokens, inner_values = walk(parsed(values[string.position]))
             tokens += inner_tokens
             values += inner_values
         return shape_of(body, tokens, ranks), values
@@ -119,32 +120,32 @@ def _describe(
     api: str | None, tokens: tuple[Any, ...], ranks: dict[int, int], label: Callable[[str, str], tuple[Any, Any]]
 ) -> Shape:
     """Rebuild the structure from the tokens, in the order in which they were written."""
-    root = Node("", "", "root", "", "", 0, False)
+    root = Node("", "", "root", (), "", "", 0, False)
     shape = Shape(api, {}, [], {}, Counter(), [], [])
     queue: list[Node] = [root]
-    hosts_read = 0
+    strings_read = 0
     for position, token in enumerate(tokens):
         if position == len(queue):  # the payload has ended, and the JSON inside its strings follows
-            host = shape.hosts[hosts_read]
-            queue.append(Node(host.slot + "$", host.pattern, host.path, host.key, host.key, host.depth, True))
-            hosts_read += 1
+            string = shape.json_strings[strings_read]
+            inside = Node(
+                string.slot + "$", string.pattern, string.path, string.keys, string.key, string.key, string.depth, True
+            )
+            queue.append(inside)
+            strings_read += 1
         node = queue[position]
         node.position = position
         if type(token) is tuple:
-            node.type_name, node.form, children = "dict", "{}", _members(node, token[1:])
+            node.type_name, children = "dict", _members(node, token[1:])
         elif type(token) is int:
-            node.type_name, node.form, children = "list", "[]", _items(node, tokens, len(queue), token, ranks)
+            node.type_name, children = "list", _items(node, tokens, len(queue), token, ranks)
         else:
-            node.type_name = token if type(token) is str else _TYPE_NAMES.get(token, "number")
-            node.form, children = "empty" if token in _EMPTY else node.type_name, ()
-        node.empty = not children and node.form in ("{}", "[]", "empty")
+            node.type_name, children = token if type(token) is str else _TYPE_NAMES.get(token, "number"), ()
+        node.empty = token in _EMPTY_TOKENS
         queue += children
         if node.depth < MAX_DEPTH:
             node.children = children
         elif node.depth > MAX_DEPTH:
             continue
-        elif children:
-            node.form = node.type_name
         if not node.embedded:
             shape.nodes[node.slot] = node
             if type(token) is int and token:
@@ -153,11 +154,11 @@ def _describe(
             node.role, node.feature = label(node.pattern, node.key)
             if token is _JSON_TEXT and not node.embedded and node.role not in CONTENT_ROLES:
                 node.holds_json = True
-                shape.hosts.append(node)
+                shape.json_strings.append(node)
             if not node.empty:
                 shape.leaves.append(node)
-    if hosts_read:  # what a string holds is as near the root as the string
-        starts = {host.path: host.position for host in shape.hosts}
+    if strings_read:  # what a string holds is as near the root as the string
+        starts = {string.path: string.position for string in shape.json_strings}
         shape.leaves.sort(key=lambda leaf: starts.get(leaf.path, leaf.position))
     patterns = {leaf.pattern for leaf in shape.leaves}
     for leaf in shape.leaves:
@@ -174,39 +175,38 @@ def _shown(key: str) -> str:
     return key if _FIELD_NAME.fullmatch(key) else "*"
 
 
-def _members(parent: Node, keys: tuple[str, ...]) -> tuple[Node, ...]:
+def _members(parent: Node, names: tuple[str, ...]) -> tuple[Node, ...]:
     """Make the nodes for an object's members."""
     if parent.depth >= MAX_DEPTH:
-        return (_too_deep(),) * len(keys)
+        return (_too_deep(),) * len(names)
     slot, pattern, embedded, depth = parent.slot, parent.pattern, parent.embedded, parent.depth + 1
     members = []
-    for key in map(str, keys):
+    for key in map(str, names):
         shown = _shown(key)
-        path = parent.path if embedded else f"{parent.path}['{shown}']"
-        members.append(Node(f"{slot}\0{key}", f"{pattern}.{shown}", path, key, parent.key, depth, embedded))
+        path, keys = (parent.path, parent.keys) if embedded else (f"{parent.path}['{shown}']", (*parent.keys, key))
+        members.append(Node(f"{slot}\0{key}", f"{pattern}.{shown}", path, keys, key, parent.key, depth, embedded))
     return tuple(members)
 
 
 def _too_deep() -> Node:
     """Make a node that only keeps the count of positions right."""
-    return Node("", "", "", "", "", MAX_DEPTH + 1, True)
+    return Node("", "", "", (), "", "", MAX_DEPTH + 1, True)
 
 
 def _items(parent: Node, tokens: tuple[Any, ...], first: int, count: int, ranks: dict[int, int]) -> tuple[Node, ...]:
     """Make the nodes for a list's items, each ranked among those of its kind."""
     if parent.depth >= MAX_DEPTH:
         return (_too_deep(),) * count
-    seen: dict[str, int] = {}
+    embedded, depth = parent.embedded, parent.depth + 1
+    last_rank: dict[str, int] = {}
     items = []
     for index, token in enumerate(tokens[first : first + count]):
         kind = kind_of(parent.key, token[1:], token[0]) if type(token) is tuple else ""
-        seen[kind] = seen.get(kind, -1) + 1
-        rank = ranks.get(first + index, seen[kind])
+        last_rank[kind] = last_rank.get(kind, -1) + 1
+        rank = ranks.get(first + index, last_rank[kind])
         slot, pattern = f"{parent.slot}\1{kind}\1{rank}", f"{parent.pattern}[{kind}]"
-        path = parent.path if parent.embedded else f"{parent.path}[{index}]"
-        items.append(
-            Node(slot, pattern, path, parent.key, parent.parent_key, parent.depth + 1, parent.embedded, True, rank)
-        )
+        path, keys = (parent.path, parent.keys) if embedded else (f"{parent.path}[{index}]", (*parent.keys, index))
+        items.append(Node(slot, pattern, path, keys, parent.key, parent.parent_key, depth, embedded, True, rank))
     return tuple(items)
 
 
@@ -217,18 +217,18 @@ def pair_ranks(
     changes = []
     for routed in after.lists:
         baseline = before.nodes.get(routed.slot)
-        if baseline is None or baseline.type_name != "list" or len(baseline.children) + len(routed.children) < 3:
+        if baseline is None or baseline.type_name != "list":
             continue
         if not any(item.rank for item in (*baseline.children, *routed.children)):
             continue
-        known = _marks(baseline, before_values)
+        known = _unique_strings(baseline, before_values)
         ranks: dict[Node, int] = {}
         taken = set()
-        for mark, item in _marks(routed, after_values).items():
-            twin = known.get(mark)
-            if item and twin and item not in ranks and (twin.pattern, twin.rank) not in taken:
-                ranks[item] = twin.rank
-                taken.add((twin.pattern, twin.rank))
+        for string, item in _unique_strings(routed, after_values).items():
+            partner = known.get(string)
+            if item and partner and item not in ranks and (partner.pattern, partner.rank) not in taken:
+                ranks[item] = partner.rank
+                taken.add((partner.pattern, partner.rank))
         free: Counter[str] = Counter()
         for item in routed.children:
             if item not in ranks:
@@ -240,12 +240,12 @@ def pair_ranks(
     return tuple(changes)
 
 
-def _marks(parent: Node, values: list[Any]) -> dict[tuple[str, str], Node | None]:
+def _unique_strings(parent: Node, values: list[Any]) -> dict[tuple[str, str], Node | None]:
     """Map each string in a list's items to the one item that holds it, or to None where several do."""
-    marks: dict[tuple[str, str], Node | None] = {}
+    holders: dict[tuple[str, str], Node | None] = {}
     for item in parent.children:
         for leaf in item.leaves():
             if leaf.type_name == "str" and leaf.role != "framing" and not leaf.empty:
-                mark = (leaf.pattern, values[leaf.position])
-                marks[mark] = item if marks.get(mark, item) is item else None
-    return marks
+                string = (leaf.pattern, values[leaf.position])
+                holders[string] = item if holders.get(string, item) is item else None
+    return holders

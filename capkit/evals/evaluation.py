@@ -71,7 +71,9 @@ class Scores(Struct, frozen=True, kw_only=True):
     @property
     def origin(self) -> str:
         """A sentence that says whether the answers are new, resumed, stored or made elsewhere."""
-        return self.run.origin if self.run else "The scores were made elsewhere, so nothing was sent."
+        if not self.run:
+            return "The scores were made elsewhere, so nothing was sent."
+        return " ".join(filter(None, [self.run.origin, self.run.slowed]))
 
 
 class Comparison(Struct, frozen=True):

@@ -12,6 +12,7 @@ from capkit.evals.decision import UNMEASURED, Cause, Decision, Exclusion, Object
 from capkit.evals.evaluation import Comparison, Evaluation
 from capkit.files import parse_time
 from capkit.notebook import rerun_advice, setting_advice
+from capkit.runs.load import STOPS
 from capkit.show import page
 from capkit.text import listed, percent, usd
 
@@ -67,6 +68,7 @@ def verdict(evaluation: Evaluation) -> None:
     headline += " The rule is older than the files." if by_file_date else _TIMINGS[scores.rule_status.timing]
     if not comparisons:
         headline = f"These scores are all from one route, {evaluation.baseline}, so nothing is compared."
+    headline = " ".join(filter(None, [scores.run and scores.run.shortfall, headline]))
     losses = [finding for each in comparisons.values() if each.replayed for finding in each.replayed.losses]
     findings = evaluation.findings + losses
     page.answer(headline, _figures(evaluation), findings, _next_steps(evaluation), scores.simulated, scores.origin)
@@ -207,7 +209,7 @@ def _timing(evaluation: Evaluation) -> list[str]:
 def _next_steps(evaluation: Evaluation) -> list[str]:
     scores, steps = evaluation.scores, []
     if scores.run and scores.run.stopped:
-        steps.append(f"To finish, raise `max_usd` under `[replay]`, then {rerun_advice('eval', scores.folder)}.")
+        steps.append(f"To finish, {STOPS[scores.run.stopped][1]}, then {rerun_advice('eval', scores.folder)}.")
     if not evaluation.comparisons:
         return [*steps, f"Say which file is which route: {setting_advice('results', 'direct=a.eval,gateway=b.eval')}."]
     if scores.rule is None:
