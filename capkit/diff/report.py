@@ -1,19 +1,17 @@
 """The path report: one line for each thing that happened to a path, with a count."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import msgspec
-import orjson
 import pandas as pd
 from deepdiff import DeepDiff
 
-from capkit.apis.correspondences import ENVELOPE_KEYS
 from capkit.diff.matching import Step
-from capkit.diff.shapes import Keys, shape_reader
+from capkit.diff.private_keys import is_content, masked, text_of, unknown_keys
+from capkit.diff.shapes import Keys, Shape, shape_reader
 from capkit.diff.tally import SAME_CALL, Case, Tally, pair_count, tally_pairs
 from capkit.diff.verdicts import Line, judge
 from capkit.errors import CapkitError
@@ -27,7 +25,7 @@ COLUMNS = (
     *("values", "note", "part", "role", "same_api", "sure", "examples"),
 )
 _NOTES_KEPT_APART = ("rewritten", "reordered", "merged", "exposed", "collapsed", "retyped")
-_KEY = re.compile(r"\['([^']+)'\]")
+_TEXTS_KEPT = 256  # of pairs; a request's can be as long as its prompt
 Pairs = Iterable[tuple[Any, Any]]
 _Record = dict[str, Any]  # a row of the report, and under "cases" what it was counted from
 
@@ -108,14 +106,16 @@ def _route_records(run: Run, route: str, stream: bool, pairs: list[tuple[Call, C
     second_pairs = [
         (base.body, call.body) for base, call in run.pairs(route) if call.stream == stream and id(call) not in counted
     ]
-    records = _records([(base.body, call.body) for base, call in pairs], repeats, False, second_pairs)
-    known_keys = _known_keys(records)
-    own_words = cache(lambda position: _own_words(pairs[position][0].row.request) - known_keys)
+    read_request = shape_reader(requests=True)
+
+    def request_text(position: int) -> str:
+        shape, values = read_request(pairs[position][0].row.request)
+        return text_of(shape, values.__getitem__, is_request=True)
+
+    records = _records([(base.body, call.body) for base, call in pairs], repeats, False, second_pairs, request_text)
     row_ids, workloads = [call.row.id for _, call in pairs], [call.row.workload for _, call in pairs]
     for record in records:
         positions = _positions(record["cases"])
-        if not record["role"]:
-            _mask(record, own_words(positions[0]))
         rows = tuple(map(row_ids.__getitem__, positions))
         record.update(route=route, stream=stream, rows=rows, examples=rows[:MAX_EXAMPLES])
         record["workloads"] = tuple(sorted(set(map(workloads.__getitem__, positions))))
@@ -127,23 +127,53 @@ def _positions(cases: list[Case]) -> list[int]:
     return sorted(set().union(*map(Case.pairs, cases)))
 
 
-def _records(pairs: Pairs, repeats: Pairs, requests: bool, second_pairs: Pairs = ()) -> list[_Record]:
+def _records(
+    pairs: Pairs,
+    repeats: Pairs,
+    requests: bool,
+    second_pairs: Pairs = (),
+    request_text: Callable[[int], str] = lambda position: "",
+) -> list[_Record]:
     """Return the report's rows, the losses first."""
     repeated = tally_pairs(repeats, requests)
     # If two calls to the baseline look like one, as with fixed ids, then looking alike shows nothing.
     trust_ids = not any(group.sameness == SAME_CALL for group in repeated.groups)
     tally = tally_pairs(pairs, requests, trust_ids)
+    places = {position: (group, at) for group in tally.groups for at, position in enumerate(group.pairs)}
+
+    @lru_cache(maxsize=_TEXTS_KEPT)
+    def text_at(position: int) -> str:
+        group, at = places[position]
+        sides = ((group.shape, group.before), (group.routed_shape, group.after))
+        return request_text(position) + "".join(_text_in(shape, columns, at, requests) for shape, columns in sides)
+
     alike: dict[tuple[Any, ...], list[tuple[Line, Step]]] = defaultdict(list)
+    private: dict[tuple[Any, ...], set[str]] = defaultdict(set)
     for line in judge(tally, repeated, tally_pairs(second_pairs, requests, trust_ids)):
         step = _commonest_step(line)
         apart = line.verdict in ("lost", "changed")
         kind = (line.note in _NOTES_KEPT_APART and line.note, line.values) if apart else line.note == "empty"
-        alike[line.change or step.change, step.leaf.pattern, line.verdict, kind].append((line, step))
-    records = [_record(entries, tally) for entries in alike.values()]
-    names = _tool_names(tally) - _known_keys(records)
-    for record in records:
-        _mask(record, names)
+        keys = _private_keys(line, step, tally.size, text_at)
+        is_own = not keys.isdisjoint(unknown_keys(step.leaf.path))
+        where = masked(step.leaf.path, keys) if is_own else step.leaf.pattern
+        alike[same := (line.change or step.change, where, line.verdict, kind)].append((line, step))
+        private[same] |= keys
+    records = [_record(entries, tally, private[same]) for same, entries in alike.items()]
     return sorted(records, key=lambda record: (VERDICTS.index(record["verdict"]), -record["count"], record["path"]))
+
+
+def _text_in(shape: Shape, columns: list[Any], at: int, is_request: bool) -> str:
+    return text_of(shape, lambda position: columns[position][at], is_request)
+
+
+def _private_keys(line: Line, step: Step, pair_total: int, text_at: Callable[[int], str]) -> set[str]:
+    """Return the keys on a line's paths that come from the text of the pairs that show it."""
+    if not (keys := unknown_keys(step.leaf.path) + unknown_keys(step.to.path if step.to else "")):
+        return set()
+    shown = _positions(line.cases)
+    other = next((at for at, position in enumerate([*shown, -1]) if at != position and at < pair_total), None)
+    other_text = None if other is None else text_at(other)
+    return {key for key in keys if is_content(key, map(text_at, shown[:MAX_EXAMPLES]), other_text)}
 
 
 def _commonest_step(line: Line) -> Step:
@@ -158,19 +188,20 @@ def _commonest_step(line: Line) -> Step:
     return steps[max(sizes, key=sizes.__getitem__)]
 
 
-def _record(alike: list[tuple[Line, Step]], tally: Tally) -> _Record:
+def _record(alike: list[tuple[Line, Step]], tally: Tally, private_keys: set[str]) -> _Record:
     """Add up lines that say the same, each given with its commonest step."""
     main, step = max(alike, key=lambda entry: pair_count(entry[0].cases)) if len(alike) > 1 else alike[0]
     lines = [line for line, _ in alike]
     cases = [case for line in lines for case in line.cases]
+    possible = sum(tally.possible.get(pattern, 0) for pattern in {step.leaf.pattern for _, step in alike})
     firsts = {case.group.pairs[offset] for case in cases for offset in case.members()[:MAX_EXAMPLES]}
     return {
         "change": main.change or step.change,
-        "path": step.leaf.path,
+        "path": masked(step.leaf.path, private_keys),
         "verdict": main.verdict,
-        "to_path": step.to.path if step.to and step.event == "moved" else None,
+        "to_path": masked(step.to.path, private_keys) if step.to and step.event == "moved" else None,
         "count": pair_count(cases),
-        "of": tally.size if step.event in ("added", "empty") else tally.possible[step.leaf.pattern],
+        "of": tally.size if step.event in ("added", "empty") else min(possible, tally.size),
         "values": ", ".join(sorted({line.values for line in lines} - {""})),
         "note": main.note,
         "part": step.leaf.feature or "",
@@ -188,37 +219,3 @@ def _frame(records: list[_Record], columns: tuple[str, ...]) -> pd.DataFrame:
     return pd.DataFrame(
         {name: pd.Series([record[name] for record in records], dtype=types.get(name, object)) for name in columns}
     )
-
-
-def _tool_names(tally: Tally) -> set[Any]:
-    """Return the names of the tools that the baseline called."""
-    columns = (g.before[leaf.position] for g in tally.groups for leaf in g.shape.roles.get("tool_name", ()))
-    return {name for column in columns for name in column if type(name) is str}
-
-
-def _known_keys(records: list[_Record]) -> set[str]:
-    """Return the keys on paths whose meaning is known, which are field names even if a tool has the same name."""
-    known = "".join(
-        record["path"] for record in records if record["role"] not in ("", "echo", "server_tool", "server_input")
-    )
-    return set(_KEY.findall(known)) | ENVELOPE_KEYS
-
-
-def _own_words(request: dict[str, Any]) -> set[str]:
-    """Return a request's strings and the keys of its schemas and arguments, which a gateway may echo as keys."""
-    shape, values = shape_reader(requests=True)(request)
-    words = set()
-    for leaf in shape.leaves:
-        value = values[leaf.position]
-        if type(value) is tuple:
-            words.update(re.findall(r'"([\w$-]+)"', orjson.dumps(value).decode()))
-        elif type(value) is str and leaf.role != "framing":
-            words.add(value)
-    return words - {"type", "title", "description"}
-
-
-def _mask(record: _Record, words: set[str]) -> None:
-    """Replace keys that are the user's own words by a star."""
-    for column in ("path", "to_path"):
-        if words and record[column]:
-            record[column] = _KEY.sub(lambda key: "['*']" if key[1] in words else key[0], record[column])
