@@ -1,11 +1,9 @@
 """Read a CSV as people and spreadsheets save it, at the speed of pandas' C parser."""
 
 import csv
-import gzip
 import io
 import re
 import warnings
-import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -15,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from capkit.errors import CapkitError
-from capkit.files import MAX_LINE_BYTES
+from capkit.files import MAX_LINE_BYTES, open_bytes
 
 SEPARATORS = ",;\t|"
 MAX_HEADER_LINE = 50
@@ -41,7 +39,7 @@ def read_table(
     """
     path = Path(path)
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        with open_bytes(path, allow_zip=False) as data, io.TextIOWrapper(data, "utf-8") as file:
             line, separator, headings = _find_header(file, path, required)
             places = match_columns(headings, required, path) | match_columns(headings, optional, path)
             kinds = {place: None for name, place in places.items() if name in numbers}
@@ -51,9 +49,6 @@ def read_table(
             )
     except UnicodeDecodeError:
         raise CapkitError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or "it is damaged"
-        raise CapkitError(f"Cannot read {path}: {reason}. Check the file and its name.") from None
     table = pd.DataFrame({name: _trimmed(cells[place]) for name, place in places.items()}, copy=False)
     # Exports joined end to end repeat their header.
     repeats = [table[name].array == headings[place].strip() for name, place in places.items()]
@@ -113,7 +108,7 @@ class _Bounded(io.TextIOBase):
             raise CapkitError(f"{self._path}: over the limit of {self._max_lines:,} lines. Use a part of it.")
         if self._unbroken > MAX_LINE_BYTES:
             raise CapkitError(f"{self._path}: a line is over the limit of {MAX_LINE_BYTES // 2**20} MB. Remove it.")
-        return text
+        return text.replace("\0", " ")  # pandas would end the cell there
 
 
 def _read_cells(

@@ -1,4 +1,5 @@
 import contextlib
+import gzip
 import json
 import os
 import shutil
@@ -11,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from json_lines import as_lines
 
+from capkit import evaluate
+from capkit.config import Config
 from capkit.config.sections import Eval
 from capkit.errors import CapkitError
 from capkit.evals.results import read_results
@@ -297,3 +300,12 @@ def test_a_damaged_archive_gives_the_same_trials_or_a_message(place, byte):
         file.write(bytes([byte]))
     with contextlib.suppress(CapkitError):
         assert list(tally(read("log.eval")).values()) == [(9, 12, 12)]
+
+
+def test_a_folders_compressed_results_are_read_and_other_files_are_named(capsys):
+    Path("res").mkdir()
+    Path("res/a.csv").write_text("task_id,route,score\nt,direct,1\n", encoding="utf-8")
+    Path("res/b.CSV.gz").write_bytes(gzip.compress(b"task_id,route,score\nt,gateway,0\n"))
+    Path("res/notes.txt").write_text("Ran on Monday.", encoding="utf-8")
+    assert set(evaluate(Config(), results="res").scores.trials["route"]) == {"direct", "gateway"}
+    assert "notes.txt" in capsys.readouterr().err

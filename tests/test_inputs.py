@@ -35,6 +35,8 @@ def read(data, name="s.jsonl", **options):
         json.dumps(VALUES),
         json.dumps(VALUES, indent=2),
         gzip.compress("\n".join(LINES).encode()),
+        "\r\n".join(LINES).encode("utf-16"),
+        "".join(json.dumps(value, indent=2) for value in VALUES),
     ],
 )
 def test_a_sample_reads_the_same_however_it_was_saved(saved):
@@ -47,6 +49,7 @@ def test_a_sample_reads_the_same_however_it_was_saved(saved):
     ("second", "problem"),
     [
         (LINES[1][:-3], "not valid JSON"),
+        ("[INFO] starting", "plain text"),
         (LINES[0], "repeats that of line 1"),
         ('"text"', "expected a JSON object"),
         ('{"custom_id": "a", "body": {}}', "capkit sample"),
@@ -56,7 +59,7 @@ def test_a_sample_reads_the_same_however_it_was_saved(saved):
         ('{"messages": ' + "[" * 200 + "]" * 200 + "}", "more than 128 levels"),
         ('{"messages": ' + "[" * 100_000 + "}", "not valid JSON"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_line_is_named(second, problem):
     with pytest.raises(CapkitError, match=rf"s.jsonl, line 3: .*{problem}"):

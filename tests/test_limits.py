@@ -1,11 +1,15 @@
 """Files past the stated limits are refused by name, long before they have been unpacked."""
 
+import bz2
 import gzip
 import json
+import lzma
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import pytest
+import zstandard
 
 from capkit import CapkitError, files, load_config, read_sample, tables
 from capkit.contracts.contract import read_contract
@@ -32,9 +36,9 @@ def _small_limits(monkeypatch):
     monkeypatch.setattr(files, "MAX_BLANK_LINES", 1000)
 
 
-def bomb(name, start, filling):
+def bomb(name, start, filling, compress=gzip.compress):
     """A small file that unpacks to a gigabyte."""
-    Path(name).write_bytes(gzip.compress(start) + gzip.compress(filling * (2**20 // len(filling))) * 2**10)
+    Path(name).write_bytes(compress(start) + compress(filling * (2**20 // len(filling))) * 2**10)
     return name
 
 
@@ -60,6 +64,20 @@ def test_a_gzip_bomb_is_refused_in_little_memory(reader, start, filling):
     assert peak_mb < 12
 
 
+@pytest.mark.parametrize("compress", [bz2.compress, zstandard.compress, partial(lzma.compress, preset=0)])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+@pytest.mark.parametrize(("start", "filling"), [('{"a": "', "a"), ('{\n"a": [\n', "0," * 50 + "\n"), ("", "\n")])
+def test_the_limits_hold_in_every_container(compress, encoding, start, filling):
+    text, peak_mb = refusal(READERS["log"], bomb("big", start.encode(encoding), filling.encode(encoding), compress))
+    assert "over" in text
+    assert peak_mb < 16
+
+
+def test_pretty_printed_objects_are_streamed_past_the_limit_of_a_document():
+    Path("many.json").write_text((json.dumps({"a": "a" * 2**18}, indent=1) + "\n") * 40, encoding="utf-8")
+    assert sum(1 for _ in files.json_rows("many.json")) == 40
+
+
 @pytest.mark.parametrize("filling", [b"a", b"a,b,1,1\n", b"\n"])
 def test_a_csv_bomb_is_refused_in_little_memory(filling):
     text, peak_mb = refusal(
@@ -76,8 +94,9 @@ def test_a_document_on_one_line_may_be_longer_than_a_line():
 
 
 @pytest.mark.parametrize("reader", READERS)
-def test_endless_nesting_is_refused(reader):
-    Path("deep.json").write_bytes(b'{"messages":' + b"[" * 100_000 + b"]" * 100_000 + b"}")
+@pytest.mark.parametrize("inmost", [b"", b"NaN"])
+def test_endless_nesting_is_refused(reader, inmost):
+    Path("deep.json").write_bytes(b'{"messages":' + b"[" * 100_000 + inmost + b"]" * 100_000 + b"}")
     with pytest.raises(CapkitError, match=r"deep\.json"):
         READERS[reader]("deep.json")
 

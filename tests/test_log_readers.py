@@ -125,7 +125,7 @@ def test_a_broken_line_or_time_is_named():
         list(read_logs(path))
     assert skips(path)[1] == [(BROKEN, "torn.jsonl, line 2")]
     path.write_text("time,model\n1,gpt\n", encoding="utf-8")
-    with pytest.raises(CapkitError, match="line 1: not valid JSON"):
+    with pytest.raises(CapkitError, match="plain text or CSV, with no JSON in it"):
         skips(path)
     with pytest.raises(CapkitError, match="line 1: the time"):
         read({"request": CHAT, "timestamp": "01/02/2027"})
@@ -378,3 +378,13 @@ def test_junk_gives_a_loadable_sample_or_a_clear_error(head, fields, body):
         assert "log.jsonl" in str(error)
     else:
         assert read_sample("s.jsonl").rows
+
+
+def test_a_backup_in_a_folder_is_not_counted_twice_and_a_log_that_began_as_early_is():
+    lines = [{"timestamp": EPOCH_S + n, "request": MESSAGES, "usage": USAGE} for n in range(5)]
+    write(*lines, name="logs/llm.jsonl")
+    write(*lines[:3], name="logs/llm.jsonl.bak")
+    write(*lines, name="logs/llm.jsonl.gz")
+    write(lines[0], lines[4], name="logs/other.jsonl")
+    calls, reasons = skips("logs")
+    assert (len(calls), [Path(where).name for _, where in reasons]) == (7, ["llm.jsonl.gz", "llm.jsonl.bak"])

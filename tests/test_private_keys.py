@@ -26,7 +26,7 @@ def shared_after(lines):
 def test_a_guardrails_map_of_names_and_illnesses_is_masked(spelling, source, route):
     lines = []
     for number, person in enumerate(PEOPLE * 4):
-        words = "Does {0} {1} still have {2}?".format(*person)
+        words = "Does {} {} still have {}?".format(*person)
         key = spelling.format(*person).replace("ó", "o")
         answers = {name: message(words if source == "answer" else "Fine.") for name in ("direct", "gateway")}
         answers[route] |= {"guardrail": {"entities": {key: {"type": "person", "score": 0.9}}}}

@@ -1,4 +1,6 @@
+import bz2
 import gzip
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -44,6 +46,12 @@ def test_header_alone_is_an_empty_table(tmp_path):
     assert read(tmp_path, "task_id,route\n").empty
 
 
+@pytest.mark.parametrize("compress", [bytes, bz2.compress])
+def test_a_table_from_powershell_or_with_padded_cells(compress):
+    Path("t.txt").write_bytes(compress("task_id\troute\r\n1\0\0\té\0b\r\n".encode("utf-16")))
+    assert read_table("t.txt", ["task_id", "route"]).to_numpy().tolist() == [["1", "é b"]]
+
+
 def test_gzip(tmp_path):
     path = tmp_path / "table.csv.gz"
     path.write_bytes(gzip.compress(b"task_id,route\n007,a\nNA,b\n"))
@@ -60,7 +68,7 @@ def test_gzip(tmp_path):
         ("task_id,route\n1,a\n2,b,c,d\n", "line 3: more cells"),
         ("task_id,route\n2,b,c,d\n", "line 2: more cells"),
         ('task_id,route\n1,"a\n', "never closed"),
-        ("task_id,route\n1,é\n".encode("utf-16"), "not UTF-8"),
+        ("task_id,route\n1,é\n".encode("cp1252"), "not UTF-8"),
     ],
 )
 def test_refusals_name_the_cause(tmp_path, content, message):
@@ -69,7 +77,7 @@ def test_refusals_name_the_cause(tmp_path, content, message):
 
 
 def test_missing_file(tmp_path):
-    with pytest.raises(CapkitError, match="Cannot read"):
+    with pytest.raises(CapkitError, match="no such file"):
         read_table(tmp_path / "absent.csv", ["task_id"])
 
 

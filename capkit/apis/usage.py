@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from capkit.apis.values import dicts
+from capkit.apis.values import as_dict, dicts
 
 MAX_TOKENS = 10**12  # a count above this is junk, not a count
 TEMPLATE_TOKENS = 64  # a server reads up to about this much of its own chat template even when cold
@@ -165,8 +165,9 @@ def premiums(fields: Mapping[str, Any]) -> tuple[str, ...]:
 
 def at_tier_asked(usage: Usage, request: Mapping[str, Any], response: Any) -> Usage:
     """The usage at the request's service tier, if the response names none. Gateways often drop that field."""
-    if usage.premiums or not (asked := premiums(request)) or not isinstance(response, dict):
+    if usage.premiums or _TIER_KEYS.isdisjoint(request) or not (asked := premiums(request)):
         return usage
+    response = as_dict(response)
     named = any(
         fields.get(key) for fields in (response, _member(response, "usage")) for key in _TIER_KEYS & request.keys()
     )

@@ -71,7 +71,7 @@ def sample(
 ) -> None:
     """Turn production LOGS into a redacted sample for replay.ipynb.
 
-    A log is a file or a folder of files, gzipped or not: your application's JSON Lines, OpenAI or Anthropic batch
+    A log is a file, a folder or - for standard input: your application's JSON Lines, OpenAI or Anthropic batch
     files, LiteLLM logs, Helicone exports, Bedrock invocation logs or HAR.
     """
     from capkit.logs.coverage import describe

@@ -13,7 +13,7 @@ from capkit.contracts.contract import Contract, read_contract
 from capkit.contracts.pricing import PRICING_FIELDS, MonthlyCost, monthly_cost, pin_pricing, rates_of
 from capkit.contracts.record import Change, Record, Source, read_baseline, read_records
 from capkit.errors import CapkitError, suggest
-from capkit.files import StrPath, now_text, write_json, write_text
+from capkit.files import STANDARD_INPUT, StrPath, now_text, write_json, write_text
 from capkit.runs.folder import SUMMARY, default_folder, fingerprint, holds_run
 
 MODES = ("observe", "review", "enforce")
@@ -173,4 +173,5 @@ def _record(contract: Contract, source: Source, compared: bool) -> Record:
 
 def _log_id(path: Path) -> str:
     """Named for when the log was last written, so that checking it twice does not make it two runs."""
-    return f"log-{datetime.fromtimestamp(path.stat().st_mtime, UTC):%Y%m%d-%H%M%S}"
+    written = datetime.now(UTC) if str(path) == STANDARD_INPUT else datetime.fromtimestamp(path.stat().st_mtime, UTC)
+    return f"log-{written:%Y%m%d-%H%M%S}"

@@ -171,7 +171,7 @@ def add_up(steps: list[Step]) -> Totals:
 
 def first_value(path: Path) -> Any:
     """The first JSON value in a file, which tells what kind of file it is; None for a folder or an empty file."""
-    return None if path.is_dir() else next(json_rows(path), (0, None))[1]
+    return None if path.is_dir() else next(json_rows(path, on_text=lambda line: None), (0, None))[1]
 
 
 def _is_record(stored: Any) -> bool:

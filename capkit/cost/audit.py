@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ from capkit.files import StrPath
 from capkit.findings import CODES, Finding, rank
 from capkit.frames import logged_calls_frame
 from capkit.groups import grouped
-from capkit.logs import log_files
+from capkit.logs import LogFiles, log_files
 from capkit.logs.tracing import Traced, trace_logs
 from capkit.notebook import example, hides_errors
 from capkit.prices import freeze_prices
@@ -77,7 +76,7 @@ class Audit(Struct, frozen=True):
     routes: dict[str, dict[str, Any]]
     served: dict[str, Served]
     production: Production
-    files: list[Path]
+    files: LogFiles
     left_out: Counter[str]
     simulated: bool
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capkit.cache.expected import daily_writes
 from capkit.config.sections import Traffic
@@ -70,13 +71,18 @@ def read_production(traffic: Traffic, sample: Path | None = None, kept_trace: Pa
     if not (traffic.log or sample):
         return production_of(traffic, None, None)
     from capkit.cache.arrivals import read_arrivals  # The CI gate need not wait for pandas unless a log is named.
+    from capkit.logs import log_files, skipped_lines
     from capkit.logs.tracing import is_log, trace_logs
     from capkit.trace import read_trace, trace_beside
 
     if traffic.log:
         path = Path(traffic.log)
-        if path.suffix == ".npz" or is_log(path):
-            return production_of(traffic, read_trace(path) if path.suffix == ".npz" else trace_logs(path).trace, None)
+        if path.suffix == ".npz":
+            return production_of(traffic, read_trace(path), None)
+        if is_log(path):
+            files = log_files(path)
+            logged = production_of(traffic, trace_logs(files).trace, None)
+            return replace(logged, notes=(*logged.notes, *skipped_lines(files.skipped)))
         return production_of(traffic, None, read_arrivals(path))
     for path in filter(None, (kept_trace, sample and trace_beside(sample))):
         if path.is_file():

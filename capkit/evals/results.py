@@ -20,12 +20,14 @@ from capkit.errors import CapkitError
 from capkit.evals import harnesses
 from capkit.evals.trials import label, one_spelling, read_score
 from capkit.files import StrPath, file_sha256, json_rows, open_bytes, parse_time
+from capkit.logs.folders import skipped_lines
+from capkit.notebook import tell
 from capkit.tables import match_columns, read_table
 from capkit.text import folded
 
 Files = StrPath | Sequence[StrPath] | Mapping[str, StrPath | Sequence[StrPath]]
 
-_IN_A_FOLDER = ("*.eval", "*.json", "*.jsonl", "*.csv")
+_IN_A_FOLDER = re.compile(r"\.(eval|json|jsonl|ndjson|csv|tsv)(\.\d+)?(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
 _NOT_RESULTS = re.compile(r"(results_\d{4}-.*|logs|listing|eval-set)\.json")  # what the tools keep beside their logs
 
 # More than these means that a column of ids was taken for the route or the workload.
@@ -107,9 +109,14 @@ def _matches(item: str) -> list[Path]:
     """The files that a path, a folder or a pattern stands for."""
     if os.path.isfile(item):
         return [Path(item)]
-    patterns = [os.path.join(glob.escape(item), "**", name) for name in _IN_A_FOLDER] if os.path.isdir(item) else [item]
-    found = sorted(Path(name) for pattern in patterns for name in glob.glob(pattern, recursive=True))
+    is_folder = os.path.isdir(item)
+    found = sorted(map(Path, glob.glob(os.path.join(glob.escape(item), "**") if is_folder else item, recursive=True)))
     found = [path for path in found if path.is_file() and not _NOT_RESULTS.fullmatch(path.name)]
+    if others := {
+        str(path): "not named as results are" for path in found if is_folder and not _IN_A_FOLDER.search(path.name)
+    }:
+        tell("\n".join(skipped_lines(others)))
+        found = [path for path in found if str(path) not in others]
     if not item or not found:
         raise CapkitError(f"{item}: no such file of results. Paths are relative to the folder that you run from.")
     return found

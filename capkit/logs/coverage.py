@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from capkit.apis import LIVE_APIS
 from capkit.files import FORMAT
+from capkit.logs import skipped_lines
 from capkit.trace import trace_beside
 
 _SHAPES_SHOWN, _IDS_SHOWN = 20, 10
@@ -43,6 +44,7 @@ class Coverage(Struct):
     strata: list[Shape] = []
     unreplayable: dict[str, Tally] = {}  # among `calls`, by reason
     skipped: dict[str, Tally] = {}  # entries that are not among `calls`
+    skipped_files: dict[str, str] = {}  # why each was not read
     repeated_ids: Tally | None = None
     aliases: dict[str, str] = {}  # what the gateway that wrote the log calls each model
     replaced: dict[str, int] | None = None  # distinct values by kind; None if redaction was off
@@ -68,10 +70,12 @@ def describe(coverage: Coverage, output: Path) -> Iterator[str]:
     sampled = [shape for shape in strata if shape.rows]
     covered = sum(shape.calls for shape in sampled)
     yield f"Wrote {sum(shape.rows for shape in strata):,} rows to {output}."
+    calls = ("{:,.0f} calls that were read" if coverage.skipped_files else "log's {:,.0f} calls").format(coverage.calls)
     yield (
-        f"They stand for {covered:,} of the log's {coverage.calls:,.0f} calls ({_percent(covered / coverage.calls)}), "
+        f"They stand for {covered:,} of the {calls} ({_percent(covered / coverage.calls)}), "
         f"in {len(sampled):,} of {len(strata):,} replayable shapes."
     )
+    yield from skipped_lines(coverage.skipped_files)
     if len(sampled) < len(strata):
         yield f"To cover every shape, pass --size {len(strata)} or more."
     yield ""

@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 from msgspec import Struct
 
-from capkit.files import MAX_NESTING
+from capkit.files import MAX_NESTING, loose_values
 
 NO_REQUEST = "the log holds no request body"
 RESULT_ONLY = "a batch result whose request was not given"
@@ -71,3 +71,19 @@ def damage(request: Any, reasons: Iterable[str] = _SCARS) -> str | None:
     except orjson.JSONEncodeError:
         return TOO_DEEP
     return next((reason for reason in reasons if _SCARS[reason] in data), None)
+
+
+def parsed(value: Any) -> Any:
+    """The JSON held in a string, which Python may have written with NaN in it. Anything else comes back as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return orjson.loads(value)
+    except orjson.JSONDecodeError:
+        if not value.startswith(("{", "[")):
+            return value
+    try:
+        ((_, held),) = loose_values(value.encode())
+    except ValueError:
+        return value
+    return held

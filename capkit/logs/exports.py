@@ -6,9 +6,9 @@ from typing import Any
 
 from capkit.apis import api_of_url
 from capkit.apis.requests import is_request
-from capkit.apis.values import Body, as_dict, dicts, parsed
+from capkit.apis.values import Body, as_dict, dicts
 from capkit.files import read_json
-from capkit.logs.entry import ASSET_CUT, ELSEWHERE, RESULT_ONLY, Entry, damage
+from capkit.logs.entry import ASSET_CUT, ELSEWHERE, RESULT_ONLY, Entry, damage, parsed
 
 _NO_CACHE_REFERENCE = "00000000-0000-0000-0000-000000000000"
 _BEDROCK_ACTIONS = {

@@ -5,10 +5,10 @@ from typing import Any
 from capkit.apis import api_of_url
 from capkit.apis.answers import read_answer
 from capkit.apis.requests import is_request
-from capkit.apis.values import Body, as_dict, dicts, first_dict, parsed
+from capkit.apis.values import Body, as_dict, dicts, first_dict
 from capkit.files import parse_time
 from capkit.logs import entry
-from capkit.logs.entry import Entry, damage
+from capkit.logs.entry import Entry, damage, parsed
 
 _PASS_THROUGH = "pass_through_endpoint"
 _APIS = {

@@ -11,12 +11,12 @@ from capkit.apis.answers import is_error
 from capkit.apis.http import replayable_headers
 from capkit.apis.requests import certain_api, is_request, is_streamed, model_of, request_api, standalone
 from capkit.apis.streams import read_stream
-from capkit.apis.usage import read_usage
-from capkit.apis.values import Body, as_dict, as_text, parsed
+from capkit.apis.usage import at_tier_asked, read_usage
+from capkit.apis.values import Body, as_dict, as_text
 from capkit.calls import Call, Row
 from capkit.errors import CapkitError
 from capkit.files import parse_time
-from capkit.logs.entry import NO_REQUEST, Entry
+from capkit.logs.entry import NO_REQUEST, Entry, parsed
 from capkit.logs.names import WorkloadNamer, digest, shareable_id, shareable_label, shown_model
 
 _MAX_WEIGHT = 1e12
@@ -76,7 +76,7 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer) -> 
         status=status,
         error="failed" if failed or entry.error or (response and is_error(response)) else None,
         body=response,
-        usage=usage,
+        usage=at_tier_asked(usage, request, response) if request else usage,
         started_s=row.timestamp_s,
         ttft_s=None if entry.ttft_s is None and entry.ttft_ms is None else _ttft_s(entry),
         charged_usd=(entry.cost_usd and _number(entry.cost_usd)) or usage.reported_cost_usd,

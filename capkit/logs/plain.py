@@ -6,8 +6,8 @@ from typing import Any
 
 from capkit.apis import response_api
 from capkit.apis.requests import is_request
-from capkit.apis.values import Body, as_dict, parsed
-from capkit.logs.entry import Entry
+from capkit.apis.values import Body, as_dict
+from capkit.logs.entry import Entry, parsed
 
 # Compared in lower case without punctuation. The earlier spelling wins.
 _SPELLINGS = {

@@ -53,7 +53,7 @@ def sample_logs(
             raise CapkitError(f"{target}: not an ordinary file. Name a file for the sample, such as s.jsonl.")
         if target.exists() and any(file.exists() and target.samefile(file) for file in files):
             raise CapkitError(f"{target}: this is one of the logs, and would be overwritten. Name another output.")
-    coverage, draw, tracer = Coverage(seed=seed), Draw(size), Tracer()
+    coverage, draw, tracer = Coverage(seed=seed, skipped_files=files.skipped), Draw(size), Tracer()
     calls = read_logs(files, workload_field=workload_field, on_skip=coverage.skip)
     with replacing(arrivals_path, OWNER_ONLY) as arrivals, TemporaryFile(buffering=0) as bodies:
         timed = _scan(calls, patterns, draw, tracer, coverage, arrivals, bodies)

@@ -4,6 +4,7 @@ import pandas as pd
 
 from capkit.cost.audit import Audit
 from capkit.files import file_sha256, now_text
+from capkit.logs import skipped_lines
 from capkit.show import costs, page
 from capkit.text import counted, usd
 
@@ -29,6 +30,7 @@ def verdict(found: Audit) -> None:
     steps = [finding.remedy for finding in page.most_important(found.findings) if finding.remedy]
     if found.production.calls_per_day is None:
         steps.append("For monthly figures, use a log of a whole day, or set `calls_per_day` under `[traffic]`.")
+    steps += skipped_lines(found.files.skipped)
     page.answer(headline, figures, found.findings, list(dict.fromkeys(steps)), found.simulated)
 
 

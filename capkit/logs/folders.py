@@ -1,0 +1,138 @@
+"""Choose the files to read as logs, and keep the reason for skipping each of the others."""
+
+import os
+from collections.abc import Iterable, Iterator
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from capkit.errors import CapkitError
+from capkit.files import STANDARD_INPUT, StrPath, UnreadableError, open_bytes, parse_time
+from capkit.groups import grouped
+from capkit.logs import exports
+from capkit.logs.formats import entries
+
+NO_CALL = "it holds no call to a model"
+OWN_SAMPLE = "capkit's own sample, or a file that belongs to one"
+OWN_RUN = "capkit's own run folder"
+COPIES = "a folder of saved copies"
+NOT_ORDINARY = "not an ordinary file"
+
+_BESIDE_A_SAMPLE = (".coverage.json", ".trace.npz", ".arrivals.csv")
+_IN_EVERY_SAMPLE_ROW = frozenset({"id", "api", "workload", "weight", "request"})
+_IN_A_SAMPLE_ROW = _IN_EVERY_SAMPLE_ROW | {"conversation", "timestamp", "headers", "requests"}
+_IN_A_RUN_FOLDER = ({"plan.json", "rows.jsonl"}, {"probe.json", "upstream.jsonl.zst"})
+_FOLDERS_OF_COPIES = (".git", ".ipynb_checkpoints")
+_NAMES_SHOWN = 20
+
+
+class LogFiles(list[Path]):
+    """The files to read, and why each of the others was skipped."""
+
+    def __init__(self) -> None:
+        self.skipped: dict[str, str] = {}
+        self.batch_results: set[Path] = set()
+
+
+def log_files(paths: StrPath | Iterable[StrPath]) -> LogFiles:
+    """The logs among the paths, each once. A folder stands for every file inside it, the oldest log first."""
+    if isinstance(paths, LogFiles):
+        return paths
+    named = list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
+    files, seen, also_named = LogFiles(), set[str](), set(named)
+    for path in named:
+        if path.is_dir() and str(path) != STANDARD_INPUT:
+            starts_s = {file: _start_s(file, files, samples=False) for file in _inside(path, files, seen)}
+            logs = sorted((at_s, file) for file, at_s in starts_s.items() if at_s is not None)
+            for at_s, together in grouped(logs, lambda log: log[0]).items():
+                names = [file for _, file in together]
+                files += names if at_s == inf else _without_copies(names, files)
+        elif _is_new(path, seen):
+            # A pipe can be read only once, and a lone file gets its problem as an error.
+            unchecked = len(named) == 1 or not path.is_file()
+            # A sample may be sampled again, but one that comes with its coverage file was caught by a wildcard.
+            samples = unchecked or path.with_suffix(".coverage.json") not in also_named
+            if unchecked or _start_s(path, files, samples=samples) is not None:
+                files.append(path)
+    if not files:
+        names = ", ".join(map(str, named[:3]))
+        raise CapkitError(" ".join([f"{names}: no log found. Name a file of calls.", *skipped_lines(files.skipped)]))
+    return files
+
+
+def skipped_lines(skipped: dict[str, str]) -> list[str]:
+    """A sentence for each skipped file. Those that could be logs come first, so that a long list hides none."""
+    names = sorted(skipped, key=lambda name: skipped[name] in (OWN_SAMPLE, OWN_RUN, COPIES))
+    lines = [f"Skipped {name}: {skipped[name]}." for name in names[:_NAMES_SHOWN]]
+    return lines + [f"Skipped {len(names) - _NAMES_SHOWN:,} more files."] * (len(names) > _NAMES_SHOWN)
+
+
+def _without_copies(logs: list[Path], files: LogFiles) -> list[Path]:
+    """Of logs that begin at one moment, leave out each that only repeats the start of another, as a backup does."""
+    kept = list(logs)
+    for log in reversed(logs):
+        if original := next((other for other in kept if other != log and _starts_with(other, log)), None):
+            kept.remove(log)
+            files.skipped[str(log)] = f"a copy of calls that {original.name} holds"
+    return kept
+
+
+def _starts_with(whole: Path, start: Path) -> bool:
+    with open_bytes(whole) as longer, open_bytes(start) as shorter:
+        return all(longer.read(len(piece)) == piece for piece in iter(lambda: shorter.read(4096), b""))
+
+
+def _is_new(path: Path, seen: set[str]) -> bool:
+    """Whether a path leads somewhere for the first time. Bedrock's bodies are read with the log that names them."""
+    real = os.path.realpath(path)
+    is_new = real not in seen and not exports.is_offloaded_body(path)
+    seen.add(real)
+    return is_new
+
+
+def _inside(folder: Path, files: LogFiles, seen: set[str]) -> Iterator[Path]:
+    """The ordinary files at any depth, through links too."""
+    if not _is_new(folder, seen):
+        return
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        files.skipped[str(folder)] = f"cannot be read ({error.strerror})"
+        return
+    if any(marks <= {path.name for path in paths} for marks in _IN_A_RUN_FOLDER):
+        files.skipped[str(folder)] = OWN_RUN
+        return
+    for path in paths:
+        if path.name in _FOLDERS_OF_COPIES:
+            files.skipped[str(path)] = COPIES
+        elif os.path.isdir(path):
+            yield from _inside(path, files, seen)
+        elif not os.path.isfile(path):
+            files.skipped[str(path)] = NOT_ORDINARY
+        elif _is_new(path, seen):
+            yield path
+
+
+def _start_s(file: Path, files: LogFiles, *, samples: bool) -> float | None:
+    """When a log's first call was made, or infinity if it does not say. None for a file that is skipped."""
+    if file.name.endswith(_BESIDE_A_SAMPLE):
+        files.skipped[str(file)] = OWN_SAMPLE
+        return None
+    try:
+        _, value, entry = next((one for one in entries(file, lambda reason, where: None) if one[2]), ("", None, None))
+    except UnreadableError as error:
+        files.skipped[str(file)] = error.reason
+        return None
+    if entry is None or (not samples and _is_sample_row(value)):
+        files.skipped[str(file)] = OWN_SAMPLE if entry else NO_CALL
+        return None
+    if exports.is_batch_result(value):
+        files.batch_results.add(file)
+    try:
+        return parse_time(entry.time)
+    except ValueError:
+        return inf
+
+
+def _is_sample_row(value: Any) -> bool:
+    return _IN_EVERY_SAMPLE_ROW <= value.keys() <= _IN_A_SAMPLE_ROW
