@@ -49,6 +49,7 @@ class Code(NamedTuple):
     hides: tuple[str, ...] = ()  # the kinds that could go unseen because of it
 
 
+OWN_API = "Use the gateway's endpoint for the provider's own API, or its pass-through."
 _KEEP_DIRECT = "Keep these workloads on a route that caches until it is fixed."
 _CHECK_TTL = "Check that the route forwards the marker's `ttl`, and any beta header that goes with it."
 
@@ -105,19 +106,42 @@ CODES = {
         "If that is its fee or your discount, set `fee_percent` or the rates in the route's `prices`.",
         ("rates and fees",),
     ),
-    "signature_lost": Code("loses signed reasoning", blocks="reasoning"),
-    "signature_moved": Code("moves signatures"),
-    "field_lost": Code("loses fields"),
-    "type_changed": Code("changes the types of fields"),
-    "value_changed": Code("changes values"),
-    "stop_reason_collapsed": Code("hides why an answer ended"),
-    "blocks_rearranged": Code("rearranges blocks"),
+    "signature_lost": Code("loses signed reasoning", OWN_API, blocks="reasoning"),
+    "signature_moved": Code("moves signatures", "Send the whole answer back."),
+    "field_lost": Code("loses fields", OWN_API),
+    "type_changed": Code("changes the types of fields", OWN_API),
+    "value_changed": Code(
+        "changes values", "See what the gateway does to a request's settings, which probe.ipynb shows."
+    ),
+    "stop_reason_collapsed": Code("hides why an answer ended", OWN_API),
+    "blocks_rearranged": Code("rearranges blocks", OWN_API),
     "tool_id_rewritten": Code("rewrites tool-call ids"),
-    "stream_buffered": Code("buffers streams"),
-    "stream_truncated": Code("cuts streams short"),
-    "model_changed": Code("answers with another model"),
-    "response_cached": Code("returns stored answers", hides=("cache",)),
-    "errors_higher": Code("fails more calls", hides=("cache", "reasoning")),
+    "stream_buffered": Code(
+        "buffers streams",
+        "Turn off response buffering, compression and output guardrails at the gateway and any proxy before it.",
+    ),
+    "stream_truncated": Code(
+        "cuts streams short",
+        "Raise the idle and total timeouts at the gateway and any proxy before it, and read its error log.",
+    ),
+    "model_changed": Code("answers with another model", "Pin the model at the gateway, and turn its fallbacks off."),
+    "response_cached": Code("returns stored answers", "Turn the response cache off for the test.", hides=("cache",)),
+    "errors_higher": Code(
+        "fails more calls",
+        "Read the route's own error text for an example row in the run folder's calls.jsonl.",
+        hides=("cache", "reasoning"),
+    ),
+    # Only the probes report these.
+    "system_hoisted": Code("moves later system messages", f"Send such reminders as user text. {OWN_API}"),
+    "schema_altered": Code("alters tool schemas", f"Validate tool arguments in the client. {OWN_API}"),
+    "content_dropped": Code("drops content", OWN_API),
+    "output_capped": Code(
+        "caps the output", "Raise or remove the gateway's default limit, or set one in each request."
+    ),
+    "tool_calls_merged": Code("merges tool calls", "Turn off streaming or parallel tool calls on this route."),
+    "reasoning_reordered": Code("reorders reasoning", OWN_API),
+    "error_changed": Code("changes errors", "Have the gateway pass on the provider's status and its Retry-After."),
+    # Of an eval.
     "eval_worse": Code(
         "answers worse",
         "Read the tasks that flipped, and look in the replay for settings or content that the route drops.",
@@ -135,22 +159,51 @@ CODES = {
     "eval_unpaired": Code("lacks tasks", "Run both routes on the same tasks, equally often."),
     "eval_unequal_runs": Code("ran tasks unequally often"),
     "eval_regraded": Code("was graded again"),
+    # Of the CI gate, which words its own next step from their common cause.
+    "cached_input_ratio_below_contract": Code("caches less than the contract demands"),
+    "stable_segment_changed": Code("is sent a stable segment that changed"),
+    "stable_segment_varies": Code("is sent a stable segment that varies"),
+    "stable_segment_missing": Code("is not sent a stable segment"),
+    "prefix_dropped": Code("bills less than the stable prefix"),
+    "usage_unreported": Code("reports no token counts"),
+    "requested_model_changed": Code("is asked for another model"),
+    "resolved_model_changed": Code("answers with another model"),
+    "model_family_changed": Code("answers with another family of models"),
+    "fallback_used": Code("falls back"),
+    "pricing_version_changed": Code("is priced from another list"),
+    "effective_group_changed": Code("bills another account group"),
+    "retry_count_above_contract": Code("retries more than the contract allows"),
+    "output_tokens_above_contract": Code("writes more than the contract allows"),
+    "calls_failed": Code("fails calls"),
+    "run_incomplete": Code("ran only part of the workflow"),
+    "empty_run": Code("answered no call"),
+    "prompts_unrecorded": Code("was logged without its prompts"),
+    "fingerprints_not_comparable": Code("was fingerprinted by another method"),
+    "contract_mismatch": Code("was recorded under another contract"),
+    "baseline_missing": Code("has no baseline"),
+    "baseline_edited": Code("has an edited baseline"),
 }
 
 
+def finding_in(code: str, route: str, severity: Severity, message: str, rows: Iterable[str], **more: Any) -> Finding:
+    """A finding that these rows show. It takes its code's remedy, unless it has its own or calls for none."""
+    rows = tuple(dict.fromkeys(rows))
+    more.setdefault("remedy", None if severity == "info" else CODES[code].remedy)
+    return Finding(code, route, severity, message, examples=rows[:MAX_EXAMPLES], rows=rows, **more)
+
+
 def finding_of(
-    code: str, severity: Severity, message: str, calls: Sequence["Call"], among: Sequence["Call"], **more: Any
+    code: str, severity: Severity, message: str, showing: Sequence["Call"], among: Sequence["Call"], **more: Any
 ) -> Finding:
-    """A finding that some calls of one route show, among those that could have. Repeats count only if nothing else does."""
-    calls = [call for call in calls if not call.repeat] or calls
+    """A finding that some calls of one route show, among those that could have. Repeats count only if alone."""
+    workloads, modes = {call.row.workload for call in showing}, {call.stream for call in showing}
+    calls = [call for call in showing if not call.repeat] or showing
     among = [call for call in among if not call.repeat] or among
-    workloads, modes = {call.row.workload for call in calls}, {call.stream for call in calls}
     # Streaming is named as the cause only where the same workloads also ran the other way.
     if any(call.stream not in modes and call.row.workload in workloads for call in among):
         more, among = more | {"stream": calls[0].stream}, [call for call in among if call.stream in modes]
-    rows = tuple(dict.fromkeys(call.row.id for call in calls))
-    fields = {"remedy": CODES[code].remedy, "examples": rows[:MAX_EXAMPLES], "workloads": tuple(sorted(workloads))}
-    return Finding(code, calls[0].route, severity, message, len(calls), len(among), rows=rows, **fields | more)
+    more |= {"count": len(calls), "of": len(among), "workloads": tuple(sorted(workloads))}
+    return finding_in(code, calls[0].route, severity, message, [call.row.id for call in showing], **more)
 
 
 def rank(findings: Iterable[Finding]) -> list[Finding]:

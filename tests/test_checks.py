@@ -1,15 +1,22 @@
+import ast
 import json
+import re
+from pathlib import Path
 from random import Random
 
 import pytest
 from answers import MODEL, chat, cited, fresh, function, message, text, thinking, tool
 from msgspec.structs import replace
 
-from capkit import CapkitError
+import capkit
+from capkit import CapkitError, calls_frame, pairs_frame
 from capkit.apis.usage import read_usage
 from capkit.calls import Row
 from capkit.checks import response_cache_findings, response_findings
+from capkit.checks.counts import check_counts
 from capkit.diff import diff_run, drill_down
+from capkit.findings import CODES
+from capkit.probes.matrix import CAPABILITIES
 from capkit.runs import Call, Plan, RouteInfo, Run
 from capkit.show import diffs as show_diffs
 
@@ -58,13 +65,13 @@ def ends(stop):
     return lambda _: message(stop=stop)
 
 
-def timed(ttft_s, last_s, *blocks):
-    times = {"stream": True, "ttft_s": ttft_s, "last_content_s": last_s, "total_s": last_s, "content_events": 40}
+def timed(ttft_s, last_s, *blocks, events=40):
+    times = {"stream": True, "ttft_s": ttft_s, "last_content_s": last_s, "total_s": last_s, "content_events": events}
     return lambda _: (message(*blocks, usage={"output_tokens": 300}), times)
 
 
-def failing(error, every):
-    return lambda n: (message(), {"stream": True, "error": None if n % every else error})
+def failing(error, of_twelve):
+    return lambda n: (message(), {"stream": True, "error": error if n % 12 < of_twelve else None})
 
 
 def named(model, **headers):
@@ -92,6 +99,7 @@ FAULTS = {
         lambda _: chat("tool_calls", tool_calls=[function('{"a":1}{"a":2}')]),
         "field_lost",
     ),
+    "tool name repeated": (calls_two, lambda _: message(tool("findfind"), tool()), "field_lost"),
     "no stop reason": (plain, lambda _: message(stop_reason=None), "field_lost"),
     "retyped": (thinks, lambda n: message(thinking(thinking=fresh() if n else {"a": 1}), text()), "type_changed"),
     "cut off": (cut("max_tokens"), cut("end_turn"), "stop_reason_collapsed"),
@@ -99,8 +107,8 @@ FAULTS = {
     "pause": (ends("pause_turn"), ends("end_turn"), "stop_reason_collapsed"),
     "unannounced call": (calls_two, lambda _: message(tool(), tool(), stop="end_turn"), "stop_reason_collapsed"),
     "buffered": (timed(0.3, 3.0), timed(3.1, 3.11), "stream_buffered"),
-    "truncated": (failing(None, 1), failing("stream_truncated", 2), "stream_truncated"),
-    "errors": (failing(None, 1), failing("http_500", 2), "errors_higher"),
+    "truncated": (failing(None, 0), failing("stream_truncated", 7), "stream_truncated"),
+    "errors": (failing(None, 0), failing("http_500", 7), "errors_higher"),
     "other model": (plain, named("claude-haiku-4-5"), "model_changed"),
     "other version": (plain, named("anthropic/claude-sonnet-4.5"), "model_changed"),
     "hidden model": (plain, named(MODEL, x_litellm_model_name="openai/gpt-5"), "model_changed"),
@@ -137,7 +145,7 @@ HARMLESS = {
     "added latency": (timed(0.3, 3.0), timed(2.3, 5.0)),
     "faster host": (timed(0.3, 3.0), timed(0.2, 0.4)),
     "short streams": (timed(0.3, 0.31), timed(0.6, 0.6)),
-    "both fail": (failing("http_529", 2),) * 2,
+    "both fail": (failing("http_529", 6),) * 2,
     "snapshot": (plain, named("us.anthropic.claude-sonnet-4-6-20260217-v1:0")),
     "alias": (plain, named("claude", x_litellm_model_name=f"anthropic/{MODEL}")),
     "unknown snapshot": (named("acme-2"), named("acme-2-2026-01-05")),
@@ -182,9 +190,9 @@ def test_a_wayward_model_that_always_says_the_same_loses_nothing():
 
 def test_repeats_confirm_a_loss_in_a_small_sample_and_stay_out_of_its_count():
     sides = (lambda _: message(cited()), plain)
-    assert found(*sides, rows=3) == {("review", "field_lost")}
-    run = run_of(*sides, rows=3, runs=2)
-    assert [(f.severity, f.count, f.of) for f in response_findings(run, diff_run(run))] == [("loss", 3, 3)]
+    assert found(*sides, rows=2) == {("review", "field_lost")}
+    run = run_of(*sides, rows=2, runs=3)
+    assert [(f.severity, f.count, f.of) for f in response_findings(run, diff_run(run))] == [("loss", 2, 2)]
     assert found(lambda n: message(stop=None if n % 4 else "refusal"), plain, runs=2) == {
         ("loss", "stop_reason_collapsed")
     }
@@ -273,7 +281,7 @@ def test_a_line_leads_to_its_payloads_only_for_a_person(monkeypatch):
     for module in (show_diffs, show_diffs.page):
         monkeypatch.setattr(module, "display", lambda data, **options: shown.append((json.dumps(data), options)))
     assert drill_down(run, diffs.loc[0], 1).baseline is run.calls[2].body
-    show_diffs.path_report(run, diffs)
+    show_diffs.path_report(diffs)
     monkeypatch.setattr(show_diffs.notebook, "is_watched", lambda: False)
     show_diffs.payloads(run, diffs, 0)
     assert "11/11" in str(shown) and "private&lt;" not in str(shown)
@@ -282,3 +290,158 @@ def test_a_line_leads_to_its_payloads_only_for_a_person(monkeypatch):
     assert "&lt;b&gt;private" in shown[-1][0] and shown[-1][1]["metadata"] == {"capkit": "private"}
     with pytest.raises(CapkitError, match="no line 99"):
         show_diffs.payloads(run, diffs, 99)
+
+
+def severity(code, *sides, **options):
+    """The severity of one code among the findings on answers and on counts, or None."""
+    run = run_of(*sides, **options)
+    findings = response_findings(run, diff_run(run))
+    findings += check_counts(run, pairs_frame(calls_frame(run), "direct")).findings
+    return next((finding.severity for finding in findings if finding.code == code), None)
+
+
+@pytest.mark.parametrize(
+    ("direct", "routed", "expected"),
+    [
+        (timed(0.01, 0.037), timed(0.04, 0.04), None),  # a 27 ms stream
+        (timed(0, 0.049), timed(0.05, 0.05), None),  # SHORTEST_STREAM_S
+        (timed(0, 0.05), timed(0.05, 0.05), "loss"),
+        (timed(0, 1, events=3), timed(1, 1), None),  # FEWEST_EVENTS
+        (timed(0, 1, events=4), timed(1, 1), "loss"),
+        (timed(0, 1), timed(1, 1.151), None),  # BURST_SHARE
+        (timed(0, 1), timed(1, 1.149), "loss"),
+        (timed(0, 1), timed(0.29, 0.29), None),  # LATE_SHARE
+        (timed(0, 1), timed(0.3, 0.3), "loss"),
+        (timed(0, 0.24), timed(5, 5), "review"),  # LONG_STREAM_S
+        (timed(0, 0.25), timed(5, 5), "loss"),
+        (timed(0, 0.1), timed(0.41, 0.41), "review"),  # BUSY_FACTOR
+        (timed(0, 0.1), timed(0.4, 0.4), "loss"),
+    ],
+)
+def test_buffering_at_each_boundary(direct, routed, expected):
+    assert severity("stream_buffered", direct, routed) == expected
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(1, None), (2, "review"), (3, "loss")])
+def test_the_one_test_says_how_many_held_streams_are_enough(rows, expected):
+    assert severity("stream_buffered", timed(0, 1), timed(1, 1), rows=rows) == expected
+
+
+@pytest.mark.parametrize(("error", "code"), [("http_500", "errors_higher"), ("stream_truncated", "stream_truncated")])
+@pytest.mark.parametrize(("failures", "expected"), [(4, None), (5, "review"), (6, "review"), (7, "loss")])
+def test_the_one_test_says_how_many_failures_are_enough(error, code, failures, expected):
+    assert severity(code, failing(None, 0), failing(error, failures)) == expected
+
+
+def refusing(row, status=400, **more):
+    return lambda n: (None, {"status": status, "error": f"http_{status}", **more}) if n == row else message()
+
+
+@pytest.mark.parametrize(
+    ("direct", "routed", "expected"),
+    [
+        (plain, refusing(0), "loss"),
+        (plain, refusing(0, api="chat"), "review"),
+        (plain, refusing(0, 429), None),
+        (refusing(1), refusing(0), None),
+    ],
+)
+def test_one_refusal_is_proof_if_the_baseline_took_the_same_request_and_refuses_no_other(direct, routed, expected):
+    assert severity("errors_higher", direct, routed) == expected
+
+
+def signed(lengths):
+    return lambda n: message(thinking(signature=(fresh() * 9)[: lengths[n % len(lengths)]]), text())
+
+
+@pytest.mark.parametrize(
+    ("direct", "routed", "rows", "expected"),
+    [
+        (signed([100]), signed([19]), 1, "loss"),  # SHORTEST_SIGNATURE_CHARS
+        (signed([100]), signed([20]), 1, None),
+        (signed(range(100, 105)), signed([64]), 5, "loss"),  # DISTINCT_SIGNATURES
+        (signed(range(100, 105)), signed([64]), 4, None),
+        (signed([100]), lambda _: message(thinking(signature="s" * 100), text()), 5, "loss"),
+    ],
+)
+def test_damaged_signatures_at_each_boundary(direct, routed, rows, expected):
+    assert severity("signature_lost", direct, routed, rows=rows) == expected
+
+
+def repeating(block, again_s=1.0):
+    """A route that gives each row the same block again, under a new id. Its repeats take `again_s`."""
+    blocks = {}
+
+    def answer(n):
+        total_s = again_s if n in blocks else 1.0
+        return message(blocks.setdefault(n, block())), {"total_s": total_s}
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("block", "again_s", "expected"),
+    [
+        (lambda: text(text=fresh()[:80]), 0.19, "loss"),
+        (lambda: text(text=fresh()[:79]), 0.19, "review"),  # LONG_ANSWER_CHARS
+        (lambda: text(text=fresh()[:80]), 0.2, "review"),  # INSTANT_SHARE
+        (lambda: tool(id=fresh()[:16]), 1, "loss"),  # LONG_ID_CHARS
+        (lambda: tool(id=fresh()[:15]), 1, None),
+    ],
+)
+def test_stored_answers_at_each_boundary(block, again_s, expected):
+    assert severity("response_cached", lambda _: message(block()), repeating(block, again_s), runs=2) == expected
+
+
+def counting(input_tokens, read=0, output=100, chars=80):
+    usage = {"input_tokens": input_tokens - read, "cache_read_input_tokens": read, "output_tokens": output}
+    return lambda _: message(text(text=fresh()[:chars]), usage=usage)
+
+
+def miscounting_streams(by):
+    return lambda n: (counting(1000 + by * (n % 2))(n), {"stream": bool(n % 2)})
+
+
+@pytest.mark.parametrize(
+    ("direct", "routed", "code", "expected"),
+    [
+        (counting(100), counting(123), "prompt_inflated", None),  # ADDED_TOKENS
+        (counting(100), counting(124), "prompt_inflated", "loss"),
+        (miscounting_streams(0), miscounting_streams(3), "usage_inconsistent", None),  # SAME_TOKENS
+        (miscounting_streams(0), miscounting_streams(4), "usage_inconsistent", "loss"),
+        (counting(1000), counting(2005), "usage_inconsistent", "loss"),  # MATCH_SHARE
+        (counting(1000), counting(2006), "usage_inconsistent", None),
+        (counting(1000), counting(700), "usage_inconsistent", None),  # DROPPED_SHARE
+        (counting(1000), counting(699), "usage_inconsistent", "review"),
+        (counting(1000), counting(1000, output=179), "usage_inconsistent", None),  # OUTPUT_FACTOR
+        (counting(1000), counting(1000, output=180), "usage_inconsistent", "loss"),
+        (counting(1000, chars=39), counting(1000, output=300, chars=39), "usage_inconsistent", None),
+        (counting(1000, chars=40), counting(1000, output=300, chars=40), "usage_inconsistent", "loss"),
+    ],
+)
+def test_counts_at_each_boundary(direct, routed, code, expected):
+    assert severity(code, direct, routed) == expected
+
+
+@pytest.mark.parametrize("fault", ["no reasoning", "cut off", "buffered", "other model", "cache header"])
+def test_a_finding_names_every_row_behind_it(fault):
+    direct, routed, code = FAULTS[fault]
+    run = run_of(direct, routed)
+    [finding] = [finding for finding in response_findings(run, diff_run(run)) if finding.code == code]
+    assert finding.rows == tuple(row.id for row in run.rows)
+    assert CODES[code].remedy in finding.remedy
+
+
+def test_every_code_that_is_reported_is_in_the_table_and_no_other():
+    makers = re.compile(r"Finding|Issue|Verdict|verdict|_?finding(_in|_of)?|from_pairs|from_line|_about")
+    reported, spelt = {one.code for one in CAPABILITIES.values()}, set()
+    for path in Path(capkit.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Constant) and path != Path(capkit.findings.__file__):
+                spelt.add(node.value)
+            if isinstance(node, ast.Call) and makers.fullmatch(ast.unparse(node.func).rpartition(".")[2]):
+                words = (one.value for one in node.args[:2] if isinstance(one, ast.Constant))
+                reported |= {word for word in words if re.fullmatch(r"[a-z]+(_[a-z]+)+", str(word))}
+    assert reported - {"not_verified", "round_tripped"} <= CODES.keys() <= spelt  # those two are a probe's levels
+    assert {"cache_unreported", "stream_buffered", "eval_worse", "empty_run"} <= reported
+    assert all(CODES[one.code].remedy for one in CAPABILITIES.values())

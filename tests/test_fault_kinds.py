@@ -7,15 +7,14 @@ from pathlib import Path
 import pytest
 from json_lines import write_lines
 
-from capkit.checks import response_findings
+from capkit import investigate
 from capkit.config import Config
 from capkit.config.sections import LOOK_ALIKES, Probe, Sandbox
-from capkit.cost.study import study
 from capkit.diff import diff_run
 from capkit.notebook import example
 from capkit.probes import run_probes
 from capkit.replay import send
-from capkit.sample import parse_row, read_sample
+from capkit.sample import parse_row
 
 APIS = ("messages", "chat", "responses")
 # For each kind: the replay's finding on the example sample, and the capability that the wire test and the live
@@ -60,13 +59,13 @@ def kinds_seen_by(column):
     return [(kind, checks[column]) for kind, checks in CAUGHT_BY.items() if checks[column]]
 
 
-def replayed(rows, faults, api="messages"):
+def replayed(sample, faults, api="messages"):
     """The run, and its findings. Delays are simulated only where time is the evidence."""
     config = Config(
         sandbox=Sandbox(tuple(faults), api, pace=float(bool({"stream-buffered", "latency-added"} & {*faults})))
     )
-    run = send(rows, config, f"run{next(_folders)}")
-    return run, response_findings(run, diff_run(run)) + study(run, config).findings
+    found = investigate(sample, config, f"run{next(_folders)}")
+    return found.run, found.findings
 
 
 def probed(faults, api="messages", sample=None, **settings):
@@ -87,14 +86,14 @@ def request(content, **fields):
 
 
 @pytest.fixture(autouse=True)
-def _same_luck():
+def _same_draws():
     """Two faults draw a host or an order at random, and may draw the same one twice."""
     random.seed(0)
 
 
 @pytest.fixture(scope="module")
 def sample():
-    return read_sample(example("s.jsonl"))
+    return example("s.jsonl")
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +152,7 @@ def test_a_probe_catches(kind, capability, live):
 @pytest.mark.parametrize("api", APIS)
 def test_a_faultless_gateway_loses_nothing(sample, api):
     run, findings = replayed(sample, [], api)
-    assert not any(call.error for call in run.calls) and len(run.pairs("gateway")) >= len(sample.rows)
+    assert not any(call.error for call in run.calls) and len(run.pairs("gateway")) >= len(run.rows)
     assert not losses(findings + probed([], api).findings + probed([], api, live=True).findings)
 
 
@@ -164,7 +163,7 @@ def test_a_faultless_gateway_loses_nothing(sample, api):
 )
 def test_look_alikes_are_not_losses(tempting, api, left_out):
     switches = {*LOOK_ALIKES.values()} - {None, left_out}
-    run, findings = replayed(read_sample(tempting), switches, api)
+    run, findings = replayed(tempting, switches, api)
     assert not any(call.error for call in run.calls)
     assert not losses(findings + probed(switches, api, tempting).findings + probed(switches, api, live=True).findings)
 
@@ -188,7 +187,8 @@ def test_the_seven_lines_of_the_common_recipe():
     asks += ["Why?"] * (500 - len(asks))
     bodies = [request(f"{'Note ' * 2790}{n}. {ask}", **shared) for n, ask in enumerate(asks)]
     faults = ["cache-usage-hidden", "signature-dropped", "unknown-fields-dropped", "stop-reason-renamed"]
-    run, _ = replayed([parse_row(body, "row", str(n)) for n, body in enumerate(bodies)], [*faults, "thinking-retyped"])
+    rows = [parse_row(body, "row", str(n)) for n, body in enumerate(bodies)]
+    run = send(rows, Config(sandbox=Sandbox((*faults, "thinking-retyped"), "messages", pace=0)))
     lines = {(line.change, line.path): line for line in diff_run(run).itertuples()}
     expected = {
         ("dictionary_item_removed", "root['usage']['cache_read_input_tokens']"): 500,

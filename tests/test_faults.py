@@ -241,7 +241,7 @@ def test_an_interrupt_keeps_the_calls_in_flight_and_a_second_process_is_refused(
         with pytest.raises(CapkitError, match="in use by another process"):
             send(rows(300), config_for(server), "run")
         process.send_signal(signal.SIGINT)
-        assert "To resume, run `papermill replay.ipynb out.ipynb -p run_dir run`" in process.communicate()[1]
+        assert "`papermill replay.ipynb out.ipynb -p run_dir run`" in process.communicate()[1]
         assert len(load_run("run").calls) == len(server.seen) < 600
         run = send(rows(300), config_for(server, concurrency=64), "run")
     assert Counter(call.resume for call in run.calls).keys() == {0, 1}

@@ -9,9 +9,7 @@ from hypothesis import strategies as st
 from capkit.apis import api_of_url
 from capkit.apis.asked import essentials, read_request
 from capkit.apis.compose import MARKED, request, text, turn
-from capkit.probes.arrival import CHECKS
-from capkit.probes.judge_cache import _chance
-from capkit.probes.schemas import same_schema
+from capkit.probes.arrival import CHECKS, same_schema
 
 SCHEMA = {
     "type": "object",
@@ -93,11 +91,6 @@ def test_a_marker_must_stay_on_its_text(system, lost):
 def test_a_marker_is_lost_only_to_a_model_that_takes_markers(model, lost):
     sent, arrived = (request(turn("user", text("Hi") | marker)) | {"model": model} for marker in (MARKED, {}))
     assert failing(read_request("chat", sent), read_request("chat", arrived)) == lost
-
-
-def test_four_misses_in_eight_are_the_fewest_that_chance_cannot_explain():
-    assert _chance(4, 0, 8) == pytest.approx(70 / 1820)
-    assert _chance(3, 0, 8) == pytest.approx(56 / 560)
 
 
 WORDS = """messages input system tools content role type text function name parameters input_schema properties $ref

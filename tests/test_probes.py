@@ -1,6 +1,7 @@
 """Whole probe runs against the sandbox and against small gateways made here."""
 
 import json
+import re
 import threading
 import time
 import urllib.error
@@ -15,14 +16,15 @@ import zstandard
 from click.testing import CliRunner
 from msgspec.structs import replace
 
-from capkit import CapkitError, run_probes
+from capkit import CapkitError, investigate, run_probes
 from capkit.cli import main
 from capkit.config import Config, Replay, Route
 from capkit.config.sections import Probe, Sandbox, Traffic
-from capkit.probes import judge_cache, stages
-from capkit.probes.capabilities import CAPABILITIES
-from capkit.probes.live_probes import LIVE_PROBES
-from capkit.probes.wire_probes import WIRE_PROBES
+from capkit.findings import CODES
+from capkit.probes import caching, sending
+from capkit.probes.live import LIVE_PROBES
+from capkit.probes.matrix import CAPABILITIES
+from capkit.probes.wire import WIRE_PROBES
 from capkit.sandbox import serve_gateway, serve_provider
 
 SECRET = "zebra-confidential-7781"
@@ -228,10 +230,19 @@ def test_stripped_markers_and_hidden_counters_each_keep_to_one_code():
 def test_a_fee_is_honoured_but_not_equivalent():
     with hosted("cache_system") as config:
         assert levels(run_probes(config)) == {("cache_system", "equivalent", None)}
-        dearer = replace(config.routes["gateway"], prices={"fee_percent": 20})
-        probed = run_probes(replace(config, routes=config.routes | {"gateway": dearer}))
+        with_fee = replace(config.routes["gateway"], prices={"fee_percent": 20})
+        probed = run_probes(replace(config, routes=config.routes | {"gateway": with_fee}))
     assert levels(probed) == {("cache_system", "honoured", None)}
+    assert probed.cells[-1].evidence.endswith("cost 1.20 times as much as on the baseline.")
     assert not probed.simulated
+
+
+def test_the_cost_model_prices_a_lost_cache_as_the_counters_do():
+    probed = run_probes(sandboxed("cache_system", faults=("marker-stripped",), live=True))
+    billed = probed.run.calls.query("workload == 'cache_system'").groupby("route")["cost_usd"].sum()
+    modelled = float(re.search(r"cost ([\d.]+) times", probed.findings[0].message)[1])
+    assert modelled == pytest.approx(billed["gateway"] / billed["direct"], rel=0.02)
+    assert modelled > 2
 
 
 @pytest.mark.parametrize(
@@ -239,13 +250,13 @@ def test_a_fee_is_honoured_but_not_equivalent():
 )
 def test_waiting_shows_whether_an_entry_outlives_five_minutes(faults, expected, monkeypatch):
     skipped_s, wall = [], time.time
-    monkeypatch.setattr(stages, "_wait_until", lambda moment_s: skipped_s.append(moment_s - wall()))
+    monkeypatch.setattr(sending, "_wait_until", lambda moment_s: skipped_s.append(moment_s - wall()))
     monkeypatch.setattr(time, "time", lambda: wall() + sum(skipped_s))
     with hosted("cache_ttl_1h", faults=faults, clock=lambda: time.monotonic() + sum(skipped_s)) as config:
         probed = run_probes(replace(config, probe=replace(config.probe, wait_for_expiry=True)))
-    assert skipped_s == [pytest.approx(judge_cache.EXPIRY_WAIT_S, abs=10)]
+    assert skipped_s == [pytest.approx(caching.EXPIRY_WAIT_S, abs=10)]
     assert levels(probed) == {("cache_ttl_1h", *expected)}
-    assert all("six idle minutes" in cell.evidence for cell in probed.cells)
+    assert all("of 10 later calls" in cell.evidence for cell in probed.cells)  # five of them after the wait
 
 
 def test_the_cap_holds_across_stages_and_the_run_resumes(tmp_path):
@@ -254,10 +265,11 @@ def test_the_cap_holds_across_stages_and_the_run_resumes(tmp_path):
         paid = (tmp_path / "run/live/first/calls.jsonl").read_bytes()
         resumed = run_probes(replace(config, replay=Replay()), run_dir=tmp_path / "run")
     assert 0 < stopped.spent_usd <= 0.1
-    assert not stopped.manifest.complete
+    assert not stopped.run.manifest.complete
     assert levels(stopped) == {("truncation", "equivalent", None), ("no_output_cap", "not_verified", None)}
     assert levels(resumed) == {("truncation", "equivalent", None), ("no_output_cap", "equivalent", None)}
     assert (tmp_path / "run/live/first/calls.jsonl").read_bytes() == paid
+    assert (stopped.run.origin[:9], resumed.run.origin[:7]) == ("A new run", "Resumed")
 
 
 def test_live_probes_ask_for_a_price_before_spending():
@@ -485,3 +497,102 @@ def test_the_notebook_shows_the_matrix_and_no_text_of_the_sample(run_notebook, t
     assert "Simulated" in page
     assert "accepted, lost" in page
     assert SECRET not in page
+    first_screen = next(json.dumps(cell.outputs) for cell in notebook.cells if cell.get("outputs"))
+    assert "Route gateway loses the prompt cache" in first_screen
+    assert "A new run" in first_screen
+
+    again = run_probes(Config(), None, tmp_path / "run")
+    assert json.loads((tmp_path / "run/summary.json").read_text(encoding="utf-8")) == summary
+    assert again.run.origin.startswith("Nothing was sent")
+    assert {len(finding.rows) for finding in again.findings if "6 of the 6" in finding.message} == {6}
+
+
+def test_the_notebook_runs_live_probes_and_uses_only_documented_names(run_notebook, tmp_path):
+    settings = '[probe]\nlive = true\ncapabilities = ["cache_system", "truncation", "pause"]'
+    (tmp_path / "capkit.toml").write_text(settings, encoding="utf-8")
+    notebook = run_notebook("probe", tmp_path)
+    assert "times as much as on the baseline" in json.dumps(notebook)
+    source = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
+    manual = (Path(__file__).parents[1] / "docs" / "probes.md").read_text(encoding="utf-8")
+    names = set(re.findall(r"\b(?:capkit|probes|sent|followed|probed)\.(\w+)", source)) - {"show", "toml"}
+    probed = run_probes(sandboxed("images"))
+    for frame in (probed.matrix, probed.diffs, probed.sample.arrivals):
+        names.update(frame.columns)
+    assert not {name for name in names if not re.search(rf"`[\w.]*\b{name}\b", manual)}
+
+
+def counting(tokens):
+    return lambda body, _: canned([{"type": "text", "text": json.dumps(body["messages"])}], input_tokens=tokens)
+
+
+@pytest.mark.parametrize(
+    ("base", "added", "codes"),
+    [(10, 20, []), (100, 23, []), (100, 24, ["prompt_inflated"]), (100, 30, ["prompt_inflated"])],
+)
+def test_a_probe_and_a_replay_give_one_answer_on_added_tokens(base, added, codes, tmp_path):
+    with (
+        own_gateway(counting(base)) as (direct, _),
+        own_gateway(counting(base + added), "no_added_prompt") as (config, _),
+    ):
+        probed = live_on(config, direct)
+        routes = {"direct": direct.routes["gateway"], "gateway": config.routes["gateway"]}
+        replayed = investigate(write_sample(tmp_path / "s.jsonl", system="Be brief."), Config(routes=routes))
+    for findings in (probed.findings, replayed.findings):
+        assert [finding.code for finding in findings if finding.severity == "loss"] == codes
+
+
+@pytest.mark.parametrize(
+    ("fault", "lost"),
+    [
+        ("affinity-lost", {"cache_affinity"}),
+        ("system-hoisted", {"later_system"}),
+        ("ttl-downgraded", {"cache_ttl_1h"}),
+        ("marker-stripped", {"cache_system", "cache_messages"}),
+    ],
+)
+def test_a_cache_fault_is_reported_in_the_cell_that_asks_about_it(fault, lost):
+    names = ("cache_system", "cache_messages", "cache_affinity", "later_system", "cache_ttl_1h")
+    probed = run_probes(sandboxed(*names, faults=(fault,), live=True))
+    assert {name for name, _, severity in levels(probed) if severity} == lost
+    calls = probed.run.calls
+    for finding in probed.findings:
+        assert set(calls.loc[calls["row"].isin(finding.rows), "workload"]) <= lost
+        assert len(finding.rows) > len(finding.examples)
+        assert finding.remedy == CODES[finding.code].remedy
+
+
+def answering(output_tokens, stop="end_turn"):
+    """A gateway whose output count is a function of the request."""
+
+    def forward(body, _):
+        size = len(json.dumps(body))
+        status, data = canned([{"type": "text", "text": "1 2 3"}], input_tokens=size, output_tokens=output_tokens(body))
+        return status, data.replace(b"end_turn", stop.encode())
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    ("capability", "direct", "routed", "expected"),
+    [
+        ("truncation", (16, "max_tokens"), (64, "end_turn"), ("accepted", None)),  # OVERRUN_FACTOR
+        ("truncation", (16, "max_tokens"), (65, "end_turn"), ("accepted", "loss")),
+        ("no_output_cap", (2000, "end_turn"), (1800, "max_tokens"), ("accepted", None)),  # CUT_SHARE
+        ("no_output_cap", (2000, "end_turn"), (1799, "max_tokens"), ("accepted", "loss")),
+        ("no_output_cap", (2000, "end_turn"), (1024, "end_turn"), ("accepted", None)),  # LONG_ANSWER_TOKENS
+        ("no_output_cap", (2000, "end_turn"), (1025, "end_turn"), ("equivalent", None)),
+    ],
+)
+def test_output_limits_at_each_boundary(capability, direct, routed, expected):
+    with (
+        own_gateway(answering(lambda _: direct[0], direct[1])) as (baseline, _),
+        own_gateway(answering(lambda _: routed[0], routed[1]), capability) as (config, _),
+    ):
+        assert levels(live_on(config, baseline)) == {(capability, *expected)}
+
+
+@pytest.mark.parametrize(("high", "level"), [(125, "accepted"), (126, "equivalent")])
+def test_effort_shows_only_in_clearly_longer_answers(high, level):
+    forward = answering(lambda body: high if body.get("output_config") == {"effort": "high"} else 100)
+    with own_gateway(forward, "reasoning_effort") as (config, _):
+        assert levels(live_on(config)) == {("reasoning_effort", level, None)}

@@ -16,23 +16,24 @@ _ROUNDING_USD = 0.00006  # some routes round to four places
 
 
 class MixUp(NamedTuple):
-    """A rate, the rate that a route may apply in its place, and how to say so."""
+    """Rates, the one that a route may apply in their place, and how to say so."""
 
-    rate: str
+    names: tuple[str, ...]
     applied: str
     words: str
 
     def of(self, rates: Rates | None) -> Rates | None:
         """Rates with this mistake in them."""
-        return rates and replace(rates, **{self.rate: getattr(rates, self.applied)})
+        return rates and replace(rates, **dict.fromkeys(self.names, getattr(rates, self.applied)))
 
 
 _MIX_UPS = (
-    MixUp("cache_read", "input", "cache reads at the uncached rate"),
-    MixUp("cache_write_1h", "cache_write", "long-lived writes at the usual write rate"),
-    MixUp("cache_write", "cache_write_1h", "usual writes at the long-lived rate"),
-    MixUp("cache_write", "input", "cache writes at the uncached rate"),
-    MixUp("cache_read", "cache_write", "cache reads at the write rate"),
+    MixUp(("cache_read",), "input", "cache reads at the uncached rate"),
+    MixUp(("cache_write_1h",), "cache_write", "long-lived writes at the usual write rate"),
+    MixUp(("cache_write",), "cache_write_1h", "usual writes at the long-lived rate"),
+    MixUp(("cache_write",), "input", "cache writes at the uncached rate"),
+    MixUp(("cache_read",), "cache_write", "cache reads at the write rate"),
+    MixUp(("cache_read", "cache_write", "cache_write_1h"), "input", "every cached token at the uncached rate"),
 )
 
 

@@ -30,7 +30,7 @@ PREFIXES, SENDS = 10, 8
 CONVERSATIONS, TURNS = 4, 3  # eight chances to read a previous turn
 IDLE_PREFIXES = 5  # for each place of a marker: the fewest that make a loss even if one of them fails
 LONGEST_WAIT_S = 600  # nobody expects a replay to idle for longer
-_PAST_EXPIRY = 1.1  # times the lifetime, as clocks differ
+PAST_EXPIRY = 1.1  # times the lifetime, as clocks differ
 _CHARACTERS_PER_TOKEN = 6  # English takes four to five
 _RULES = (
     "A parcel that is not collected within ten days goes back to the depot that sent it",
@@ -56,7 +56,9 @@ def echo(step: int = 0) -> str:
 def marked_prompt(place: str, tokens: int, step: int, marker: Body = MARKED, part: object = 0) -> Body:
     """A prefix of at least so many tokens, whose marker is in one of PLACES, and then a question."""
     words, question, noted = handbook(tokens, part), turn("user", echo(step)), turn("assistant", "Noted.")
-    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    # With several properties, a route that shuffles them seldom repeats an order.
+    properties = {name: {"type": "string"} for name in ("city", "depot", "day", "driver", "parcel")}
+    schema = {"type": "object", "properties": properties, "required": ["city"]}
     if place == "tools":
         return request(question, tools=[compose.tool("look_up", words, schema) | marker])
     if place == "system":
@@ -112,7 +114,7 @@ def send_follow_ups(fitted: Fitted, config: Config, doubts: Iterable[tuple[str, 
         places = sorted({PLACES[place] for one in hidden for place in one.calls["places"][one.calls["long"]]})
         prompts = [partial(marked_prompt, place, marker=MARKED_1H) for place in places or ["system"]] * IDLE_PREFIXES
         written = _send(run, config, _rows(run, hidden, "idle", prompts, [0]))
-        wait_s = _PAST_EXPIRY * max(one.rule.ttl_s for one in hidden)
+        wait_s = PAST_EXPIRY * max(one.rule.ttl_s for one in hidden)
         if written and not written.stopped and _waited(max(call.started_s or 0 for call in written.calls) + wait_s):
             _send(run, config, _rows(run, hidden, "idle", prompts, [1]))
     due.unlink()

@@ -1,23 +1,43 @@
-"""Turn the path report, and what the calls themselves show, into findings."""
+"""One detector for each fault. The replay puts them to a whole run, and a live probe to its own few calls.
+
+A detector is a predicate on a call or a pair, whose severity `chance.severity_of` sets, or else a proof.
+"""
 
 import pandas as pd
 from msgspec.structs import replace
 
 from capkit.apis.correspondences import asked_for_by
 from capkit.apis.translate.fields import dotted_path
-from capkit.checks.delivery import buffered_findings, error_findings, truncated_findings
-from capkit.checks.evidence import Compared, compare
-from capkit.checks.fields import field_findings
-from capkit.checks.models import model_findings
-from capkit.checks.stored import response_cache_findings
-from capkit.checks.turns import ending_findings, signature_findings, tool_call_findings
+from capkit.checks.answers import (
+    Compared,
+    Pair,
+    ending_findings,
+    field_findings,
+    signature_findings,
+    tool_call_findings,
+)
+from capkit.checks.delivery import (
+    buffered_findings,
+    error_findings,
+    model_findings,
+    response_cache_findings,
+    truncated_findings,
+)
+from capkit.diff.report import first_pairs
 from capkit.findings import MAX_EXAMPLES, Finding, rank
 from capkit.groups import grouped
 from capkit.runs import Run
 
 __all__ = ["response_cache_findings", "response_findings"]
 
-_CHECKS = (signature_findings, ending_findings, tool_call_findings, field_findings, model_findings, buffered_findings)
+_DETECTORS = (
+    signature_findings,
+    ending_findings,
+    tool_call_findings,
+    field_findings,
+    model_findings,
+    buffered_findings,
+)
 _EXCUSABLE = ("signature_lost", "field_lost", "stop_reason_collapsed", "value_changed")
 
 
@@ -25,18 +45,18 @@ def response_findings(run: Run, diffs: pd.DataFrame) -> list[Finding]:
     """Return every finding about the routes' answers, response caches included, ranked. `diffs` is `diff_run(run)`."""
     findings = response_cache_findings(run)
     for route in run.compared:
-        found = [
-            _excused(finding, compared, run.not_carried.get(route, {}))
-            for compared in compare(run, route, diffs)
-            for check in _CHECKS
-            for finding in check(compared)
-        ]
-        findings += _both_modes_as_one(found) + truncated_findings(run, route) + error_findings(run, route)
+        by_mode = []
+        for stream, calls in first_pairs(run, route).items():
+            lines = list(diffs[(diffs["route"] == route) & (diffs["stream"] == stream)].itertuples())
+            compared = Compared(run, route, stream, [Pair.of(*pair) for pair in calls], lines)
+            by_mode += [_excused(finding, compared) for detect in _DETECTORS for finding in detect(compared)]
+        findings += [*_both_modes_as_one(by_mode), *truncated_findings(run, route), *error_findings(run, route)]
     return rank(findings)
 
 
-def _excused(finding: Finding, compared: Compared, not_carried: dict[str, int]) -> Finding:
-    """Take the blame for what is missing because capkit's own translation never asked for it."""
+def _excused(finding: Finding, compared: Compared) -> Finding:
+    """Downgrade a finding if capkit's translation dropped the field that it depends on."""
+    not_carried = compared.run.not_carried.get(compared.route, {})
     if not not_carried or finding.code not in _EXCUSABLE:
         return finding
     line = next((line for line in compared.lines if line.path == finding.path and line.verdict != "noise"), None)
@@ -71,6 +91,7 @@ def _both_modes_as_one(findings: list[Finding]) -> list[Finding]:
                 count=(one.count or 0) + (other.count or 0),
                 of=(one.of or 0) + (other.of or 0),
                 examples=(*one.examples, *other.examples)[:MAX_EXAMPLES],
+                rows=one.rows + other.rows,
                 workloads=tuple(sorted({*one.workloads, *other.workloads})),
             )
         )

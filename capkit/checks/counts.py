@@ -19,6 +19,7 @@ from capkit.trace import Array
 
 ADDED_TOKENS = 24  # fewer than this can be another chat template; more is text that the route adds
 SAME_TOKENS = 3  # two counts of one prompt differ by this much through the routes' tags
+MATCH_SHARE = 0.005  # a surplus this close to another count is that count, give or take a provider's rounding
 DROPPED_SHARE = 0.3  # no other template or tokenizer makes a prompt this much shorter
 OUTPUT_FACTOR = 1.8  # just under double: two texts in one language differ by far less in tokens a character
 SHORTEST_ANSWER_CHARS = 40  # in a shorter one, the tokens that end it outweigh the text
@@ -56,7 +57,7 @@ class Counts(NamedTuple):
 
 def check_counts(run: Run, pairs: pd.DataFrame) -> Counts:
     """Compare each route's counts with the baseline's, model by model."""
-    numbers = [name for name in pairs if name.endswith("_tokens")]
+    numbers = [name for name in pairs if str(name).endswith("_tokens")]
     pairs = pairs[pairs["error"].isna() & pairs["base_error"].isna()].astype(dict.fromkeys(numbers, float))
     pairs = pairs[pairs["base_input_tokens"] > 0]
     counts = Counts({}, {}, [])
@@ -119,12 +120,12 @@ def miscounts(pairs: pd.DataFrame, comparable: Array, missing: Array) -> Array:
     def cached_count(amount: Array, side: str) -> Array:
         read, written = (pairs[f"{side}cache_{kind}_tokens"].fillna(0).to_numpy() for kind in ("read", "write"))
         sizes = np.stack([read, written, read + written])
-        return ((sizes > TEMPLATE_TOKENS) & (np.abs(amount - sizes) <= SAME_TOKENS + sizes / 500)).any(axis=0)
+        return ((sizes > TEMPLATE_TOKENS) & (np.abs(amount - sizes) <= SAME_TOKENS + MATCH_SHARE * sizes)).any(axis=0)
 
     kinds = np.where(missing, "missing", "").astype(object)
     matches = {
         "twice": cached_count(surplus, ""),
-        "doubled": np.abs(surplus - base) <= base / 200,
+        "doubled": np.abs(surplus - base) <= MATCH_SHARE * base,
         "short": cached_count(-surplus, "") | cached_count(-surplus, "base_"),
     }
     for kind, match in matches.items():
@@ -183,20 +184,21 @@ def _output_findings(pairs: list[tuple[Call, Call]]) -> Iterator[Finding]:
         answers = [read_answer(one.body) for one in pair]
         if any(answer.tool_calls or len(answer.text) < SHORTEST_ANSWER_CHARS for answer in answers):
             continue
-        ours, theirs = (one.usage.output_tokens for one in pair)
+        tokens, base_tokens = (one.usage.output_tokens for one in pair)
         reasoned = {
             bool(answer.has_reasoning or one.usage.reasoning_tokens) for one, answer in zip(pair, answers, strict=True)
         }
-        if ours is not None and theirs and len(reasoned) == 1:
-            ratios[reasoned.pop()].append((ours / len(answers[0].text) / (theirs / len(answers[1].text)), pair[0]))
-    for reasoned_too, found in ratios.items():
-        more = [call for ratio, call in found if ratio >= OUTPUT_FACTOR]
-        fewer = [call for ratio, call in found if ratio <= 1 / OUTPUT_FACTOR]
+        if tokens is not None and base_tokens and len(reasoned) == 1:
+            ratio = (tokens / len(answers[0].text)) / (base_tokens / len(answers[1].text))
+            ratios[reasoned.pop()].append((ratio, pair[0]))
+    for reasoned_too, measured in ratios.items():
+        more = [call for ratio, call in measured if ratio >= OUTPUT_FACTOR]
+        fewer = [call for ratio, call in measured if ratio <= 1 / OUTPUT_FACTOR]
         odd, opposite, what = (more, fewer, "more") if len(more) > len(fewer) else (fewer, more, "fewer")
-        if severity_of(len(odd), len(opposite), len(found), tests=1 + reasoned_too) == "loss":
+        if severity_of(len(odd), len(opposite), len(measured), tests=1 + reasoned_too) == "loss":
             message = (
                 f"For the same amount of text it counts far {what} output tokens than the baseline: typically "
-                f"{median(ratio for ratio, _ in found):.1f} times as many."
+                f"{median(ratio for ratio, _ in measured):.1f} times as many."
             ) + " It may instead reason at another level." * reasoned_too
             severity: Severity = "review" if reasoned_too else "loss"
-            yield finding_of("usage_inconsistent", severity, message, odd, [call for _, call in found])
+            yield finding_of("usage_inconsistent", severity, message, odd, [call for _, call in measured])

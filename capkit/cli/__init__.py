@@ -121,7 +121,7 @@ def register(config: Path | None) -> None:
 @click.argument("after")
 def compare(before: str, after: str) -> None:
     """Show what changed between two probe runs (folders or summary.json files). Exits with 1 if any cell regressed."""
-    from capkit.probes.compare import KINDS, compare_runs
+    from capkit.probes.matrix import KINDS, compare_runs
 
     changes = compare_runs(before, after)
     for kind, old, new in changes:

@@ -8,6 +8,6 @@ __all__ = ["run_probes"]
 def __getattr__(name: str) -> Any:
     if name != "run_probes":
         raise AttributeError(f"module 'capkit.probes' has no attribute {name!r}")
-    from capkit.probes.running import run_probes  # loads pandas and aiohttp, which `capkit compare` does without
+    from capkit.probes.analysis import run_probes  # loads pandas and aiohttp, which `capkit compare` does without
 
     return run_probes

@@ -1,8 +1,9 @@
-"""From a probe run's folder to its matrix, findings and summary, without sending anything."""
+"""From a probe run to its matrix, findings and summary. probe.ipynb takes each step."""
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
+from itertools import product
+from math import nan
 from pathlib import Path
 from typing import Any
 
@@ -10,197 +11,277 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from capkit.cache.replayed import fit_behaviours
+from capkit.cache.replayed import Fitted
+from capkit.checks.delivery import error_findings
 from capkit.config import Config
 from capkit.config.sections import Traffic
-from capkit.cost.model import monthly_costs
-from capkit.cost.production import read_production
-from capkit.cost.replayed import cost_model
-from capkit.cost.study import Study, study
-from capkit.findings import MAX_EXAMPLES, Finding, Severity, rank
-from capkit.frames import calls_frame, pairs_frame
-from capkit.probes.capabilities import CAPABILITIES
-from capkit.probes.differences import DIFF_COLUMNS, Tally, diff_sides, follow_sample
-from capkit.probes.evidence import gather, match_upstream
-from capkit.probes.manifest import SAMPLE, Manifest
-from capkit.probes.matrix import fill_matrix, matrix_findings
-from capkit.probes.records import Cell, Extras
-from capkit.runs import Run, load_run
-from capkit.runs.records import PriceBook
+from capkit.cost.logged import MATERIAL
+from capkit.files import StrPath
+from capkit.findings import MAX_EXAMPLES, Finding, Severity, finding_in, rank
+from capkit.frames import calls_frame
+from capkit.groups import grouped
+from capkit.logs.names import shown_model
+from capkit.notebook import hides_errors
+from capkit.probes.caching import cache_verdict, fit_probes, probe_costs
+from capkit.probes.differences import Followed, follow_sample, probe_diffs
+from capkit.probes.matrix import ACCOUNTING, CACHING, CAPABILITIES, WORKING, Cell, Level
+from capkit.probes.sending import SAMPLE, Manifest, ProbeRun, send_probes
+from capkit.probes.trials import Probe, Step, StepsBy, Verdict, as_billed, as_replay, failed, trials, unverified
 from capkit.summary import route_stats, write_csv, write_summary
 from capkit.text import counted
 
 _CHECKED_APART = ("root['headers']", "root['model']")  # by `beta_headers` and `same_model`
 _SEEN_ON_ARRIVAL = ("cache_ttl_unverified", "cache_unreported")  # unknown to a replay; the wire test checks both
-
-
-class Followed(Struct, frozen=True):
-    """What became of the user's own requests in the wire test."""
-
-    run: Run
-    diffs: pd.DataFrame
-    tallies: dict[tuple[str, str], Tally]  # by route and capability
-    study: Study
+_SHOWS_NOTHING = Verdict("accepted", "The route reports the same whatever it is sent, so that shows nothing.")
 
 
 class Probed(Struct, frozen=True):
-    """The result of a probe run."""
+    """What a probe run found. Only `run` and `sample.study` lead to private text."""
 
-    path: Path
-    manifest: Manifest
-    cells: list[Cell]
+    run: ProbeRun
     findings: list[Finding]
-    diffs: pd.DataFrame  # of the probes' own calls; empty for live probes
+    matrix: pd.DataFrame
+    diffs: pd.DataFrame  # of the probes' own calls
+    sample: Followed
     routes: dict[str, dict[str, Any]]
-    spent_usd: float
-    sample: Followed | None
 
     def __repr__(self) -> str:
-        return f"<{len(self.cells)} cells and {len(self.findings)} findings in {self.path}>"
+        return f"<{len(self.matrix)} cells and {len(self.findings)} findings in {self.path}>"
+
+    @property
+    def path(self) -> Path:
+        """The run folder."""
+        return self.run.path
 
     @property
     def simulated(self) -> bool:
         """Whether the sandbox answered in place of any route."""
-        return any(route.simulated for route in self.manifest.routes.values())
+        return self.run.simulated
 
     @property
-    def matrix(self) -> pd.DataFrame:
-        """The cells as a table."""
-        return pd.DataFrame([asdict(cell) for cell in self.cells], columns=Cell.__struct_fields__)
+    def spent_usd(self) -> float:
+        """The most that the probes can have cost."""
+        return 0.0 if self.run.manifest.method == "wire" else sum(run.spent_usd for run in self.run.probing)
+
+    @property
+    def cells(self) -> list[Cell]:
+        """The matrix as summary.json holds it."""
+        return [Cell(*line) for line in self.matrix[list(Cell.__struct_fields__)].itertuples(index=False)]
 
 
-def analyse(folder: Path, manifest: Manifest, config: Config, runs: dict[str, Run] | None = None) -> Probed:
-    """Judge a probe run, and write its summary and tables. Pass its `runs` if they are at hand."""
-    evidence, wire = manifest.evidence(folder), manifest.method == "wire"
-    runs = runs or {stage: load_run(evidence / stage) for stage in manifest.stages}
-    probing = [run for stage, run in runs.items() if stage != SAMPLE]
-    extras = dict.fromkeys(manifest.routes, Extras()) | manifest.extras
-    seen = gather(probing, extras, match_upstream(probing, evidence, manifest.nonce) if wire else {})
-    prices: PriceBook = {route: {} for route in manifest.routes}
-    for run in probing:
-        for route, rates in _repriced(run, config).prices.items():
-            prices[route] |= rates
-    cells = fill_matrix(manifest, seen, prices)
-    frames = [
-        diff_sides(route, (step for (_, on), steps in seen.items() if on == route for step in steps), extras[route])
-        for route in (list(manifest.routes)[1:] if wire else ())
+def run_probes(config: Config, sample: StrPath | None = None, run_dir: StrPath | None = None) -> Probed:
+    """Send the probes, measure the matrix and write summary.json. A finished run sends nothing."""
+    sent = send_probes(config, sample, run_dir)
+    return conclude_probes(sent, probe_matrix(sent), probe_diffs(sent), follow_sample(sent))
+
+
+@hides_errors
+def probe_matrix(sent: ProbeRun) -> pd.DataFrame:
+    """One row for each route, model, capability and way of sending."""
+    cells = sorted(_cells(sent), key=lambda one: list(CAPABILITIES).index(one[0].capability))
+    lines = [
+        asdict(cell) | {"group": CAPABILITIES[cell.capability].group, "state": cell.state, "rows": rows}
+        for cell, rows in cells
     ]
-    diffs = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=DIFF_COLUMNS)
-    sample = None
-    if SAMPLE in runs:
-        sample_diffs, tallies, billed = follow_sample(runs[SAMPLE], evidence, extras)
-        sample = Followed(runs[SAMPLE], sample_diffs, tallies, _studied(_repriced(billed, config), config))
-    probed = Probed(
-        path=folder,
-        manifest=manifest,
-        cells=cells,
-        findings=rank([*_with_sample(matrix_findings(cells), sample), *_lost_from_answers(diffs)]),
-        diffs=diffs,
-        routes={route: _route_figures(route, probing, cells, sample) for route in manifest.routes},
-        spent_usd=0.0 if wire else sum(run.spent_usd for run in probing),
-        sample=sample,
-    )
-    _write(probed)
+    return pd.DataFrame(lines, dtype=object)
+
+
+def _cells(sent: ProbeRun) -> Iterator[tuple[Cell, tuple[str, ...]]]:
+    """Judge each trial on each route, and hold it against the baseline. Each cell comes with the ids of its rows."""
+    manifest, live = sent.manifest, sent.manifest.method == "live"
+    traffic = Traffic(min_cache_tokens=sent.config.traffic.min_cache_tokens if live and sent.config.traffic else None)
+    fitted = _fitted(sent, traffic)
+    costs = probe_costs(fitted, traffic).to_dict() if fitted and live else {}
+    blind = {route: _blind_groups(sent.steps, route) if live else set() for route in manifest.routes}
+
+    def judge(probe: Probe, steps: list[Step], base: list[Step]) -> Verdict:
+        if obstacle := _obstacle(probe, steps, manifest):
+            return obstacle
+        verdict = probe.judge(steps, base) if probe.judge else cache_verdict(fitted, steps)
+        is_blind = CAPABILITIES[probe.capability].group in blind[steps[0].call.route]
+        return _SHOWS_NOTHING if is_blind and not verdict.severity and verdict.level != "rejected" else verdict
+
+    for probe, trial in trials(manifest.probes, manifest.models):
+        base = sent.steps.get((trial, sent.baseline), [])
+        control = judge(probe, base, base)
+        usd = {route: costs.get((route, trial.capability, shown_model(trial.model)), nan) for route in manifest.routes}
+        for route, info in manifest.routes.items():
+            steps = sent.steps.get((trial, route), [])
+            verdict = judge(probe, steps, [] if _obstacle(probe, base, manifest) else base)
+            if route == sent.baseline:
+                verdict = control._replace(severity=None)
+            elif verdict.level == "rejected":
+                verdict = _blamed(verdict, control, steps, base)
+            elif live:
+                verdict = _against(verdict, control, usd[route], usd[sent.baseline])
+            level, evidence, severity, code = verdict
+            code = (code or CAPABILITIES[trial.capability].code) if severity else None
+            cell = Cell(route, info.api, trial.model, trial.stream, trial.capability, level, evidence, severity, code)
+            yield cell, tuple(step.call.row.id for step in steps)
+
+    unprobed = set(manifest.capabilities) - {probe.capability for probe in manifest.probes}
+    for name, (route, info), model in product(unprobed, manifest.routes.items(), manifest.models):
+        yield Cell(route, info.api, model, None, name, "not_verified", "Only the wire test can show this."), ()
+
+
+def _fitted(sent: ProbeRun, traffic: Traffic) -> Fitted | None:
+    """Fit every live probe, so as to price it, or the wire test's cache probes by the provider's own counts."""
+    steps = [step for own in sent.steps.values() for step in own]
+    if sent.manifest.method == "wire":
+        cached = {probe.capability for probe in sent.manifest.probes if probe.judge is None}
+        steps = [
+            replace(step, call=as_billed(step.call, step.upstream))
+            for step in steps
+            if step.upstream and step.call.row.workload in cached
+        ]
+    answered = any(step.call.route == sent.baseline and not step.call.error for step in steps)
+    return fit_probes(steps, traffic) if answered else None
+
+
+def _blind_groups(every: StepsBy, route: str) -> set[str]:
+    """The groups of capabilities that a route cannot show, since its counts, or whole answers, ignore the request."""
+    steps = [step for (_, on), own in every.items() if on == route for step in own if not step.call.error]
+    sizes = [sum(block.size_bytes for block in step.sent.blocks) for step in steps]
+    if len({step.call.usage.input_tokens for step in steps}) != 1 or max(sizes) < 2 * min(sizes):
+        return set()
+    if len({(step.answer.text, len(step.answer.tool_calls)) for step in steps}) > 1:
+        return {CACHING, ACCOUNTING}
+    return {capability.group for capability in CAPABILITIES.values()}
+
+
+def _obstacle(probe: Probe, steps: list[Step], manifest: Manifest) -> Verdict | None:
+    """What keeps the steps from being put before the judge, if anything does."""
+    if not manifest.complete and len(steps) < len(probe.steps(1)):
+        return unverified("The spending cap stopped the run first.")
+    if not steps:
+        return unverified("capkit has no way to ask this of that model in that API.")
+    if probe.judges_errors:
+        return None
+    unusable = (step for step in steps if step.call.error or (manifest.method == "wire" and not step.upstream))
+    return next(map(failed, unusable), None)
+
+
+def _blamed(verdict: Verdict, control: Verdict, steps: list[Step], base: list[Step]) -> Verdict:
+    """A refusal counts only where the baseline took the request, and is then as bad as it would be in a replay."""
+    if control.level in ("rejected", "not_verified"):
+        return verdict._replace(severity=None)
+    finding = next(error_findings(as_replay([*base, *steps]), steps[0].call.route), None)
+    return verdict._replace(severity=finding.severity if finding else "review", code="errors_higher")
+
+
+def _against(verdict: Verdict, control: Verdict, cost_usd: float, base_cost_usd: float) -> Verdict:
+    """Nothing is held against a live route that the baseline did not show. What works at its cost is equivalent."""
+    shown = control.level in WORKING or (control.level, verdict.level) == ("round_tripped", "accepted")
+    if verdict.severity and not shown:
+        level: Level = "round_tripped" if verdict.level == "round_tripped" else "not_verified"
+        return Verdict(level, f"{verdict.evidence} The baseline did not show the effect either.")
+    if cost_usd <= (1 + MATERIAL) * base_cost_usd:
+        return verdict._replace(level="equivalent") if verdict.level == control.level == "honoured" else verdict
+    if cost_usd > base_cost_usd > 0 and (verdict.severity == "loss" or verdict.level == "honoured"):
+        costs = f"These calls cost {cost_usd / base_cost_usd:.2f} times as much as on the baseline."
+        return verdict._replace(evidence=f"{verdict.evidence} {costs}")
+    return verdict
+
+
+@hides_errors
+def conclude_probes(sent: ProbeRun, matrix: pd.DataFrame, diffs: pd.DataFrame, sample: Followed) -> Probed:
+    """Gather the frames of a probe run, rank its findings, and write the shareable files."""
+    findings = [*_with_sample(_matrix_findings(matrix), sample.arrivals), *_lost_from_answers(diffs)]
+    # With a sample, the figures are the sample's. The probes' own would say nothing about any traffic.
+    calls = calls_frame(sample.study.run) if sample.study else sent.calls
+    routes = route_stats(calls, sent.manifest.routes)
+    for route, figures in routes.items():
+        figures |= sample.study.routes.get(route, {}) if sample.study else {"cached_share": None, "monthly_usd": None}
+        figures["levels"] = dict(Counter(matrix.loc[matrix["route"] == route, "level"]))
+    more: dict[str, Any] = {"method": sent.manifest.method, "complete": sent.manifest.complete}
+    if sample.study:
+        more["workloads"] = sample.study.workloads
+        findings += [
+            one for one in sample.study.findings if one.route != sent.baseline and one.code not in _SEEN_ON_ARRIVAL
+        ]
+        findings += _altered_fields(sample.diffs)
+        findings += [one for route in list(routes)[1:] for one in error_findings(sent.stages[SAMPLE], route)]
+    probed = Probed(sent, rank(findings), matrix, diffs, sample, routes)
+
+    write_summary(sent.path, sent.simulated, routes, probed.findings, matrix=probed.cells, **more)
+    write_csv(matrix[list(Cell.__struct_fields__)].assign(simulated=sent.simulated), sent.path / "matrix.csv")
+    if sent.manifest.method == "wire":
+        lines = pd.concat([diffs.assign(rows="probes"), sample.diffs.assign(rows="sample")])
+        write_csv(lines.assign(examples=lines["examples"].map(" ".join), simulated=True), sent.path / "differences.csv")
     return probed
 
 
-def _repriced(run: Run, config: Config) -> Run:
-    """Use the config's prices as they are now, which may have been added or mended since the run."""
-    return run.repriced(config) if config.prices or config.routes else run
-
-
-def _studied(run: Run, config: Config) -> Study:
-    """Price the sample as a replay would."""
-    production = read_production(
-        config.traffic or Traffic(), Path(run.plan.sample_path) if run.plan.sample_path else None
+def _matrix_findings(matrix: pd.DataFrame) -> dict[tuple[str, str], Finding]:
+    """One finding for each route and capability that it loses, whatever the models and ways of sending."""
+    measured: list[Any] = list(matrix.dropna(subset="stream").itertuples())
+    # Missing counters blind every cache probe, and are one finding.
+    alike = grouped(
+        measured, lambda cell: (cell.route, "cache_usage" if cell.code == "cache_unreported" else cell.capability)
     )
-    model = cost_model(fit_behaviours(run, pairs_frame(calls_frame(run), run.baseline), production.traffic), production)
-    return study(model, monthly_costs(model))
-
-
-def _route_figures(route: str, probing: list[Run], cells: list[Cell], sample: Followed | None) -> dict[str, Any]:
-    """With a sample, the figures are the sample's. The probes' own would say nothing about any traffic."""
-    calls = pd.concat([calls_frame(run) for run in ([sample.study.run] if sample else probing)], ignore_index=True)
-    stats = route_stats(calls, [route])[route]
-    costs = sample.study.routes.get(route, {}) if sample else {"cached_share": None, "monthly_usd": None}
-    return stats | costs | {"levels": dict(Counter(cell.level for cell in cells if cell.route == route))}
-
-
-def _with_sample(probed: dict[tuple[str, str], Finding], sample: Followed | None) -> list[Finding]:
-    """Say how many of the user's rows each loss touches, and add what only those rows show."""
-    if sample is None:
-        return list(probed.values())
-    findings = dict(probed)
-    for (route, name), tally in sample.tallies.items():
-        if not tally.lost:
+    findings = {}
+    for (route, name), cells in alike.items():
+        if not (flagged := [cell for cell in cells if cell.severity]):
             continue
-        capability, rows = CAPABILITIES[name], [call.row for call in tally.lost]
-        # A flag whose feature has left beta is rightly dropped, and capkit cannot know which those are.
-        own = Finding(capability.code, route, "review" if name == "beta_headers" else "loss", "")
-        base = findings.get((route, name))
-        if base is None or base.severity != "loss":
-            base = replace(own, message=f"{capability.title} (`{name}`): did not arrive intact. {capability.stake}")
-        findings[route, name] = replace(
-            base,
-            message=f"{base.message} It happened to {len(rows):,} of the {tally.asked:,} sample rows that use it.",
-            count=len(rows),
-            of=tally.asked,
-            examples=tuple(row.id for row in rows[:MAX_EXAMPLES]),
-            workloads=tuple(sorted({row.workload for row in rows})),
+        worst, capability = min(flagged, key=lambda cell: cell.severity != "loss"), CAPABILITIES[name]
+        stake = f" {capability.stake}" if worst.severity == "loss" and worst.level != "rejected" else ""
+        one_way = {cell.stream for cell in flagged} != {cell.stream for cell in cells}
+        findings[route, name] = finding_in(
+            worst.code,
+            route,
+            worst.severity,
+            f"{capability.title} (`{name}`): {worst.evidence}{stake}",
+            [row for cell in flagged for row in cell.rows],
+            count=len(flagged),
+            of=len(cells),
+            stream=worst.stream if one_way else None,
         )
-    priced = [f for f in sample.study.findings if f.route != sample.run.baseline and f.code not in _SEEN_ON_ARRIVAL]
-    return [*findings.values(), *priced, *_altered_fields(sample.diffs), *_refused_rows(sample.run)]
+    return findings
+
+
+def _with_sample(probed: dict[tuple[str, str], Finding], arrivals: pd.DataFrame) -> list[Finding]:
+    """Say how many of the user's rows each loss touches, and add what only those rows show."""
+    findings = dict(probed)
+    for _, asked in arrivals.groupby(["route", "capability"], sort=False):
+        if (lost := asked[asked["lost"]]).empty:
+            continue
+        route, name = asked.iloc[0][["route", "capability"]]
+        capability, rows = CAPABILITIES[name], tuple(lost["row"])
+        if (finding := probed.get((route, name))) is None or finding.severity != "loss":
+            # A flag whose feature has left beta is rightly dropped, and capkit cannot know which those are.
+            severity: Severity = "review" if name == "beta_headers" else "loss"
+            message = f"{capability.title} (`{name}`): did not arrive intact. {capability.stake}"
+            finding = finding_in(capability.code, route, severity, message, rows)
+        findings[route, name] = replace(
+            finding,
+            message=f"{finding.message} It happened to {len(lost):,} of the {len(asked):,} sample rows that use it.",
+            count=len(lost),
+            of=len(asked),
+            examples=rows[:MAX_EXAMPLES],
+            workloads=tuple(sorted(set(lost["workload"]))),
+            rows=rows,
+        )
+    return list(findings.values())
 
 
 def _altered_fields(diffs: pd.DataFrame) -> Iterator[Finding]:
     """The fields of the user's rows that were lost, or given another value."""
     for line in diffs[diffs["side"] == "request"].to_dict("records"):
-        path, rows = line["path"], counted(line["count"], "sample row")
-        found = partial(
-            Finding, route=line["route"], count=line["count"], of=line["of"], path=path, examples=line["examples"]
-        )
+        path, route, how_many = line["path"], line["route"], counted(line["count"], "sample row")
+        where = {name: line[name] for name in ("rows", "count", "of", "path")}
         if path.startswith(_CHECKED_APART):
             continue
         if line["verdict"] == "lost":
             severity: Severity = "review" if line["translated"] else "loss"  # two translations may both be right
-            yield found("field_lost", severity=severity, message=f"`{path}` never arrived intact in {rows}.")
+            yield finding_in("field_lost", route, severity, f"`{path}` never arrived intact in {how_many}.", **where)
         elif line["verdict"] == "changed" and not line["translated"] and line["note"] not in ("retyped", "merged"):
-            yield found("value_changed", severity="review", message=f"`{path}` arrived changed in {rows}.")
+            yield finding_in("value_changed", route, "review", f"`{path}` arrived changed in {how_many}.", **where)
 
 
-def _lost_from_answers(diffs: pd.DataFrame) -> list[Finding]:
+def _lost_from_answers(diffs: pd.DataFrame) -> Iterator[Finding]:
     """One finding a route, for fields that may have no capability. A translation always leaves some behind."""
     gone = diffs[(diffs["side"] == "response") & (diffs["verdict"] == "lost") & ~diffs["translated"].astype(bool)]
-    findings = []
     for route, lines in gone.groupby("route", sort=False):
-        path, count, of = lines.iloc[0][["path", "count", "of"]]
+        path, count, of, rows = lines.iloc[0][["path", "count", "of", "rows"]]
         others = f", nor did {counted(len(lines) - 1, 'other path')}" if len(lines) > 1 else ""
         message = f"In the provider's answers, `{path}` did not come back intact{others}. See `differences.csv`."
-        findings.append(Finding("field_lost", str(route), "review", message, int(count), int(of), path=path))
-    return findings
-
-
-def _refused_rows(run: Run) -> list[Finding]:
-    answered = {call.row.id for call in run.calls if call.route == run.baseline and not call.error}
-    findings = []
-    for route in run.compared:
-        rows = [c.row for c in run.calls if c.route == route and c.error and not c.repeat and c.row.id in answered]
-        if rows:
-            message = f"{len(rows):,} sample rows failed on this route and not directly, so their fields are unchecked."
-            examples = tuple(row.id for row in rows[:MAX_EXAMPLES])
-            findings.append(
-                Finding("errors_higher", route, "review", message, len(rows), len(answered), examples=examples)
-            )
-    return findings
-
-
-def _write(probed: Probed) -> None:
-    more: dict[str, Any] = {"method": probed.manifest.method, "complete": probed.manifest.complete}
-    if probed.sample:
-        more["workloads"] = probed.sample.study.workloads
-    write_summary(probed.path, probed.simulated, probed.routes, probed.findings, matrix=probed.cells, **more)
-    write_csv(probed.matrix.assign(simulated=probed.simulated), probed.path / "matrix.csv")
-    if probed.manifest.method == "wire":
-        parts = {"probes": probed.diffs} | ({"sample": probed.sample.diffs} if probed.sample else {})
-        diffs = pd.concat([frame.assign(rows=name, simulated=True) for name, frame in parts.items()])
-        write_csv(diffs.assign(examples=diffs["examples"].map(" ".join)), probed.path / "differences.csv")
+        yield finding_in("field_lost", str(route), "review", message, rows, count=int(count), of=int(of), path=path)

@@ -9,15 +9,79 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import orjson
+
 from capkit.apis.api import SYSTEM_ROLES
 from capkit.apis.asked import Asked, Marker
 from capkit.apis.models import USUAL_TTL_S, model_facts
-from capkit.probes.schemas import property_names, same_schema
 
 Check = Callable[[Asked, Asked], bool | None]
 
 _KEPT = 0.9  # of a text's length, which allows for tidied white space
 _EDGE = 80  # characters by which a block is recognised after a gateway has merged or wrapped it
+_COMMENTS = frozenset({"$comment", "$schema", "$id", "title", "$defs", "definitions"})
+_UNORDERED = frozenset({"required", "enum", "type"})
+
+
+def same_schema(sent: Any, arrived: Any) -> bool:
+    """Every constraint kept, and properties in their order. Comments, additions and inlined references are harmless."""
+    if orjson.dumps(sent) == orjson.dumps(arrived):
+        return True
+    compared: set[tuple[int, int]] = set()  # references may form cycles, or be shared many times over
+    pending = [(sent, arrived)]
+    while pending:
+        one, other = pending.pop()
+        if isinstance(one, dict | list):
+            if type(one) is not type(other):
+                return False
+            if (id(one), id(other)) in compared:
+                continue
+            compared.add((id(one), id(other)))
+            pairs = _members(_resolved(one, sent), _resolved(other, arrived))
+            if pairs is None:
+                return False
+            pending += pairs
+        elif one != other:
+            return False
+    return True
+
+
+def property_names(schema: Any) -> list[str]:
+    """The names at the top of a schema, in the order that a model writes them."""
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return list(properties) if isinstance(properties, dict) else []
+
+
+def _members(one: Any, other: Any) -> list[tuple[Any, Any]] | None:
+    """The parts of two schemas that must agree in turn, or None if something is already missing."""
+    if isinstance(one, list):
+        return list(zip(one, other, strict=True)) if len(one) == len(other) else None
+    pairs: list[tuple[Any, Any]] = []
+    for keyword, value in one.items():
+        twin = other.get(keyword)
+        if keyword in _COMMENTS or (twin is None and value in (None, [], {})):
+            continue
+        if keyword == "properties" and isinstance(value, dict) and isinstance(twin, dict):
+            if list(value) != [name for name in twin if name in value]:
+                return None
+            pairs += [(value[name], twin[name]) for name in value]
+        elif keyword in _UNORDERED and isinstance(value, list) and isinstance(twin, list):
+            if sorted(map(repr, value)) != sorted(map(repr, twin)):
+                return None
+        else:
+            pairs.append((value, twin))
+    return pairs
+
+
+def _resolved(node: Any, root: Any) -> Any:
+    """A schema with its local reference filled in."""
+    reference = node.get("$ref") if isinstance(node, dict) else None
+    if not isinstance(reference, str) or not reference.startswith("#"):
+        return node
+    target = root
+    for name in reference.split("/")[1:]:
+        target = target.get(name) if isinstance(target, dict) else None
+    return target | {key: item for key, item in node.items() if key != "$ref"} if isinstance(target, dict) else node
 
 
 def _takes_anthropic_fields(arrived: Asked) -> bool:
@@ -37,7 +101,7 @@ def _anthropic_only(check: Check) -> Check:
 def _surviving(markers: list[Marker], arrived: Asked) -> list[Marker | None]:
     """For each marker, the one that arrived in its place."""
     left = list(arrived.markers)
-    found = []
+    kept = []
     for marker in markers:
         end = marker.text.rstrip()[-_EDGE:]
         if not any(end in (block.text or "") for block in arrived.blocks) and marker.place in ("system", "messages"):
@@ -47,8 +111,8 @@ def _surviving(markers: list[Marker], arrived: Asked) -> list[Marker | None]:
             left.remove(match)
         else:
             match = None
-        found.append(match)
-    return found
+        kept.append(match)
+    return kept
 
 
 def _markers(place: str, sent: Asked, arrived: Asked) -> bool | None:
@@ -64,7 +128,7 @@ def _top_level(sent: Asked, arrived: Asked) -> bool | None:
 def _long_lifetime(sent: Asked, arrived: Asked) -> bool | None:
     """Judged on the markers that arrive: one that is gone has its own check."""
     markers = [marker for marker in sent.markers if marker.ttl_s > USUAL_TTL_S]
-    kept = [found.ttl_s >= m.ttl_s for m, found in zip(markers, _surviving(markers, arrived), strict=True) if found]
+    kept = [twin.ttl_s >= one.ttl_s for one, twin in zip(markers, _surviving(markers, arrived), strict=True) if twin]
     return all(kept) if kept else None
 
 
@@ -100,11 +164,11 @@ def _tools(sent: Asked, arrived: Asked) -> bool | None:
 
 
 def _each_tool(sent: Asked, arrived: Asked, strict_only: bool) -> bool | None:
-    found = {tool.name: tool for tool in arrived.tools}
+    by_name = {tool.name: tool for tool in arrived.tools}
     kept = [
-        found[tool.name].strict if strict_only else same_schema(tool.schema, found[tool.name].schema)
+        by_name[tool.name].strict if strict_only else same_schema(tool.schema, by_name[tool.name].schema)
         for tool in sent.tools
-        if tool.name in found and (tool.strict or not strict_only)
+        if tool.name in by_name and (tool.strict or not strict_only)
     ]
     return all(kept) if kept else None
 
@@ -138,8 +202,8 @@ def _signatures(sent: Asked, arrived: Asked) -> bool | None:
     """A gateway may have wrapped the provider's signature in one of its own."""
     if not sent.signatures:
         return None
-    found = set(arrived.signatures)
-    return all(ours in found or any(theirs in ours for theirs in found) for ours in sent.signatures)
+    returned = set(arrived.signatures)
+    return all(own in returned or any(inner in own for inner in returned) for own in sent.signatures)
 
 
 def _stop_sequences(sent: Asked, arrived: Asked) -> bool | None:

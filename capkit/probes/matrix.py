@@ -1,152 +1,185 @@
-"""Judge each trial on each route, hold it against the baseline, and turn what is lost into findings."""
+"""What a matrix is made of: capabilities, levels and cells. And how two stored ones differ, as after an upgrade."""
 
-from collections import defaultdict
+from pathlib import Path
+from typing import Literal, NamedTuple
 
-from msgspec.structs import replace
+import msgspec
+from msgspec import Struct
 
-from capkit.apis.usage import Usage
-from capkit.findings import Finding
-from capkit.prices import cost_usd
-from capkit.probes.capabilities import ACCOUNTING, CACHING, CAPABILITIES
-from capkit.probes.manifest import Manifest
-from capkit.probes.records import LEVELS, WORKING, Cell, Level, Probe, Seen, Verdict, failed, unverified
-from capkit.probes.rows import SeenBy, trials
-from capkit.runs.records import PriceBook
+from capkit.errors import CapkitError
+from capkit.files import StrPath, check_format, read_json
+from capkit.findings import Severity
 
-_SAME_SHARE, _SAME_TOKENS = 0.05, 16  # how far two routes' counts for one call may differ and still be the same
+Level = Literal["rejected", "accepted", "round_tripped", "honoured", "equivalent", "not_verified"]
+# From worst to best. `not_verified` has no place among them.
+LEVELS: tuple[Level, ...] = ("rejected", "accepted", "round_tripped", "honoured", "equivalent")
+WORKING: tuple[Level, ...] = ("honoured", "equivalent")
+STATES = ("lost", "to review", "not verified", "working")  # of a cell, from worst to best
+KINDS = ("regressed", "unconfirmed", "improved", "new", "gone")
 
 
-def fill_matrix(manifest: Manifest, seen: SeenBy, prices: PriceBook) -> list[Cell]:
-    """One cell for each route, model, capability and way of sending."""
-    baseline, wire = next(iter(manifest.routes)), manifest.method == "wire"
-    blind = {route: set() if wire else _blind_groups(seen, route) for route in manifest.routes}
-    cells = []
+class Capability(NamedTuple):
+    """One thing that a route may keep or lose."""
 
-    def add(route: str, model: str, stream: bool | None, capability: str, verdict: Verdict) -> None:
-        if CAPABILITIES[capability].group in blind[route] and verdict.level in LEVELS[2:] and not verdict.severity:
-            verdict = Verdict("accepted", "The route reports the same whatever it is sent, so that shows nothing.")
-        code = (verdict.code or CAPABILITIES[capability].code) if verdict.severity else None
-        api = manifest.routes[route].api
-        cells.append(
-            Cell(route, api, model, stream, capability, verdict.level, verdict.evidence, verdict.severity, code)
+    group: str
+    title: str
+    code: str
+    stake: str  # what follows from losing it
+
+
+_PAID_AGAIN = "That part of the prompt is paid for in full on every call."
+_NO_EFFECT = "The setting has no effect."
+_UNREAD = "The model answers without it."
+_UNFINISHED = "The application takes an unfinished answer for a finished one."
+_MISCOUNTED = "Budgets and chargebacks built on these counts are wrong."
+_OTHER_LEVEL = "The model reasons at another level, with other cost and quality."
+_BACK_OFF = "Clients cannot back off as the provider asks."
+CACHING, ACCOUNTING = "Prompt cache", "Accounting"
+_GROUPS = {
+    CACHING: {
+        "cache_system": ("Cache marker on the system prompt", "cache_not_delivered", _PAID_AGAIN),
+        "cache_tools": ("Cache marker on a tool", "cache_not_delivered", _PAID_AGAIN),
+        "cache_messages": ("Cache marker on a message", "cache_not_delivered", _PAID_AGAIN),
+        "cache_tool_result": ("Cache marker on a tool result", "cache_not_delivered", _PAID_AGAIN),
+        "cache_top_level": ("Cache marker on the whole request", "cache_not_delivered", _PAID_AGAIN),
+        "cache_breakpoint": ("Breakpoint before changing text", "cache_partial", _PAID_AGAIN),
+        "cache_conversation": ("Growing conversation", "cache_partial", "Earlier turns are paid for again."),
+        "cache_ttl_1h": ("One-hour lifetime", "cache_ttl_downgraded", "Entries expire after five idle minutes."),
+        "cache_affinity": ("Repeats find their entry", "cache_partial", "The same prefix is written many times."),
+        "cache_key": ("Cache key", "field_lost", "Repeats may reach machines that lack the entry."),
+        "later_system": ("Later system message", "system_hoisted", "Each new one rewrites the cached history."),
+        "stable_prefix": ("Unchanged prefix", "cache_never_read", _PAID_AGAIN),
+        "stable_tools": ("Steady tool order", "cache_partial", "Each new order misses the whole cache."),
+    },
+    ACCOUNTING: {
+        "cache_usage": ("Cache counters", "cache_unreported", "Nobody can tell whether caching works."),
+        "usage_totals": ("Token totals", "usage_inconsistent", _MISCOUNTED),
+        "stream_usage": ("Usage in streams", "usage_inconsistent", _MISCOUNTED),
+        "no_added_prompt": (
+            "No added prompt",
+            "prompt_inflated",
+            "It is paid for on every call, and may steer answers.",
+        ),
+    },
+    "Reasoning": {
+        "reasoning_signature": ("Signed second turn", "signature_lost", "The model loses its earlier reasoning."),
+        "reasoning_order": ("Interleaved reasoning", "reasoning_reordered", "Some models refuse an edited turn."),
+        "reasoning_budget": ("Reasoning budget", "field_lost", _OTHER_LEVEL),
+        "reasoning_effort": ("Reasoning effort", "field_lost", _OTHER_LEVEL),
+    },
+    "Tools and output": {
+        "strict_tools": ("Strict tools", "field_lost", "Arguments are no longer guaranteed valid."),
+        "tool_schema": ("Tool schema", "schema_altered", "The model sees another schema."),
+        "tool_choice": ("Forced tool", "field_lost", _NO_EFFECT),
+        "tool_errors": ("Failed tool result", "field_lost", "The model takes a failure for a result."),
+        "parallel_tools": ("Parallel tool calls", "tool_calls_merged", "The application cannot run them."),
+        "parallel_limit": ("One call at a time", "field_lost", _NO_EFFECT),
+        "structured_output": ("Structured output", "field_lost", "Answers are no longer guaranteed to parse."),
+    },
+    "Content and settings": {
+        "whole_prompt": ("Every message and tool", "content_dropped", _UNREAD),
+        "documents": ("Documents", "content_dropped", _UNREAD),
+        "images": ("Images", "content_dropped", _UNREAD),
+        "citations": ("Citations", "field_lost", "Claims cannot be traced to their sources."),
+        "stop_sequences": ("Stop sequences", "field_lost", _NO_EFFECT),
+        "no_output_cap": ("No added output cap", "output_capped", "Long answers are cut short."),
+        "temperature": ("Temperature", "field_lost", _NO_EFFECT),
+        "user_id": ("End-user id", "field_lost", "The provider cannot attribute abuse to one user."),
+        "beta_headers": ("Beta flags", "field_lost", "Features behind those flags stay off."),
+        "unknown_request_field": ("New request field", "field_lost", "New features wait for a gateway release."),
+    },
+    "Endings and failures": {
+        "truncation": ("Cut at the output limit", "stop_reason_collapsed", _UNFINISHED),
+        "refusal": ("Refusal", "stop_reason_collapsed", _UNFINISHED),
+        "pause": ("Paused turn", "stop_reason_collapsed", _UNFINISHED),
+        "context_exceeded": ("Context window full", "stop_reason_collapsed", _UNFINISHED),
+        "rate_limit": ("Rate limit (429)", "error_changed", _BACK_OFF),
+        "overloaded": ("Overload (529)", "error_changed", _BACK_OFF),
+        "stream_cut": ("Stream cut midway", "stream_truncated", _UNFINISHED),
+        "stream_error": ("Error inside a stream", "stream_truncated", _UNFINISHED),
+        "stream_pacing": ("Stream not held back", "stream_buffered", "Users wait for the whole answer."),
+        "unknown_response_field": ("New response field", "field_lost", "New features wait for a gateway release."),
+    },
+    "Identity": {
+        "same_model": ("The model asked for", "model_changed", "Cost and quality are another model's."),
+        "fresh_answers": ("No stored answers", "response_cached", "Retries and evals are not fresh samples."),
+    },
+}
+CAPABILITIES = {name: Capability(group, *row) for group, rows in _GROUPS.items() for name, row in rows.items()}
+
+
+class Cell(Struct, frozen=True):
+    """One measured entry of the matrix. Every field is safe to share."""
+
+    route: str
+    api: str
+    model: str
+    stream: bool | None  # None: not sent in either way
+    capability: str
+    level: Level
+    evidence: str
+    severity: Severity | None = None
+    code: str | None = None
+
+    @property
+    def state(self) -> str:
+        """Its level and severity in a word: one of STATES."""
+        if self.severity:
+            return "lost" if self.severity == "loss" else "to review"
+        return "working" if self.level in WORKING else "not verified"
+
+
+class Change(NamedTuple):
+    """A cell that differs. `unconfirmed` worked before and could not be shown again, with nothing against it."""
+
+    kind: str
+    before: Cell | None
+    after: Cell | None
+
+
+class _Summary(msgspec.Struct, frozen=True):
+    matrix: list[Cell]
+    method: str
+
+
+def compare_runs(before: StrPath, after: StrPath) -> list[Change]:
+    """The cells that differ between two run folders or summary.json files, regressions first."""
+    old, new = _read(before), _read(after)
+    if old.method != new.method:
+        raise CapkitError(
+            f"{before} used the {old.method} probes and {after} the {new.method} ones. Compare like runs."
         )
-
-    for probe, trial in trials(manifest.probes, manifest.models):
-        base = seen.get((trial, baseline), [])
-        control = _judge(probe, base, base, manifest)
-        add(baseline, trial.model, trial.stream, probe.capability, control._replace(severity=None))
-        for route in list(manifest.routes)[1:]:
-            steps = seen.get((trial, route), [])
-            verdict = _judge(probe, steps, [] if _obstacle(probe, base, manifest) else base, manifest)
-            if verdict.level == "rejected":
-                verdict = _blamed(verdict, control, steps, base)
-            elif not wire:
-                verdict = _against(verdict, control, _same_cost(steps, base, prices))
-            add(route, trial.model, trial.stream, probe.capability, verdict)
-    probed = {probe.capability for probe in manifest.probes}
-    for capability in (name for name in manifest.capabilities if name not in probed):
-        for route in manifest.routes:
-            for model in manifest.models:
-                add(route, model, None, capability, unverified("Only the wire test can show this."))
-    order = list(CAPABILITIES)
-    return sorted(cells, key=lambda cell: order.index(cell.capability))
+    was, now = ({(c.route, c.api, c.model, c.stream, c.capability): c for c in one.matrix} for one in (old, new))
+    # The baselines alone always match, and comparing only those would report that nothing regressed.
+    if not {key for key in was.keys() & now.keys() if key[0] != old.matrix[0].route}:
+        raise CapkitError(f"{before} and {after} share no gateway cell. Keep the route's name, API and model the same.")
+    changes = [Change(kind, was.get(k), now.get(k)) for k in was | now if (kind := _kind(was.get(k), now.get(k)))]
+    return sorted(changes, key=lambda change: KINDS.index(change.kind))
 
 
-def _blind_groups(seen: SeenBy, route: str) -> set[str]:
-    """The groups of capabilities that a route cannot show, since its counts, or whole answers, ignore the request."""
-    steps = [step for (_, on), steps in seen.items() if on == route for step in steps if not step.call.error]
-    sizes = [sum(block.size_bytes for block in step.sent.blocks) for step in steps]
-    if len({step.call.usage.input_tokens for step in steps}) != 1 or max(sizes) < 2 * min(sizes):
-        return set()
-    if len({(step.answer.text, len(step.answer.tool_calls)) for step in steps}) > 1:
-        return {CACHING, ACCOUNTING}
-    return {capability.group for capability in CAPABILITIES.values()}
+def _kind(before: Cell | None, after: Cell | None) -> str | None:
+    if before is None or after is None:
+        return "gone" if before else "new"
+    harm, harm_before = ((None, "review", "loss").index(cell.severity) for cell in (after, before))
+    if harm > harm_before:
+        return "regressed"
+    if before.level == after.level:
+        return "improved" if harm < harm_before else None
+    if after.level == "not_verified":
+        return "unconfirmed"
+    if before.level == "not_verified" or LEVELS.index(after.level) > LEVELS.index(before.level):
+        return "improved"
+    return "regressed" if after.severity or after.level == "rejected" else "unconfirmed"
 
 
-def _obstacle(probe: Probe, steps: list[Seen], manifest: Manifest) -> Verdict | None:
-    """What keeps the steps from being put before the judge, if anything does."""
-    if not manifest.complete and len(steps) < len(probe.steps(1)):
-        return unverified("The spending cap stopped the run first.")
-    if not steps:
-        return unverified("capkit has no way to ask this of that model in that API.")
-    if probe.judges_errors:
-        return None
-    unusable = (step for step in steps if step.call.error or (manifest.method == "wire" and not step.upstream))
-    return next(map(failed, unusable), None)
-
-
-def _judge(probe: Probe, steps: list[Seen], base: list[Seen], manifest: Manifest) -> Verdict:
-    return _obstacle(probe, steps, manifest) or probe.judge(steps, base)
-
-
-def _blamed(verdict: Verdict, control: Verdict, steps: list[Seen], base: list[Seen]) -> Verdict:
-    """A refusal is a loss where the baseline takes the very same request. Elsewhere the spelling may be capkit's."""
-    if control.level in ("rejected", "not_verified"):
-        return verdict._replace(severity=None)
-    unlucky = any(step.call.status == 500 and step.call.attempts < 3 for step in steps)  # a flaky route can fail twice
-    certain = steps[0].sent.api == base[0].sent.api and not unlucky
-    return verdict._replace(severity="loss" if certain else "review", code="errors_higher")
-
-
-def _against(verdict: Verdict, control: Verdict, same_cost: bool) -> Verdict:
-    """Nothing is held against a live route that the baseline did not show."""
-    shown = control.level in WORKING or (control.level, verdict.level) == ("round_tripped", "accepted")
-    if verdict.severity and not shown and verdict.code != "model_changed":
-        level: Level = "round_tripped" if verdict.level == "round_tripped" else "not_verified"
-        return Verdict(level, f"{verdict.evidence} The baseline did not show the effect either.")
-    if verdict.level == "honoured" and control.level == "honoured" and same_cost:
-        return verdict._replace(level="equivalent")
-    return verdict
-
-
-def _same_cost(steps: list[Seen], base: list[Seen], prices: PriceBook) -> bool:
-    """Whether the input took no more tokens, uncached tokens or money. Output lengths differ by chance."""
-    if len(steps) != len(base):
-        return False
-    totals = []
-    for calls in ([step.call for step in side if not step.call.error] for side in (steps, base)):
-        if not calls or any(call.usage.input_tokens is None for call in calls):
-            return False
-        tokens = sum(call.usage.input_tokens or 0 for call in calls)
-        uncached = tokens - sum(call.usage.cache_read_tokens or 0 for call in calls)
-        usd = sum(cost_usd(_input(call.usage), prices[call.route].get(call.model or "")) or 0 for call in calls)
-        totals.append((tokens, uncached, usd))
-    (tokens, uncached, usd), (base_tokens, base_uncached, base_usd) = totals
-    slack = _SAME_TOKENS * len(steps)
-    return (
-        abs(tokens - base_tokens) <= _SAME_SHARE * base_tokens + slack
-        and uncached <= (1 + _SAME_SHARE) * base_uncached + slack
-        and usd / max(tokens, 1) <= (1 + _SAME_SHARE) * base_usd / max(base_tokens, 1)
-    )
-
-
-def _input(usage: Usage) -> Usage:
-    """A gateway that hides the split by lifetime does not make the write any cheaper."""
-    return replace(usage, output_tokens=0, long_write_tokens=None)
-
-
-def matrix_findings(cells: list[Cell]) -> dict[tuple[str, str], Finding]:
-    """One finding for each route and capability that it loses, whatever the models and ways of sending."""
-    groups: dict[tuple[str, str], list[Cell]] = defaultdict(list)
-    for cell in cells:
-        # Missing counters blind every cache probe, and are one finding.
-        if cell.stream is not None:
-            groups[cell.route, "cache_usage" if cell.code == "cache_unreported" else cell.capability].append(cell)
-    findings = {}
-    for (route, name), group in groups.items():
-        flagged = [cell for cell in group if cell.severity]
-        if not flagged:
-            continue
-        worst, capability = next((c for c in flagged if c.severity == "loss"), flagged[0]), CAPABILITIES[name]
-        streams = {cell.stream for cell in flagged}
-        stake = f" {capability.stake}" if worst.severity == "loss" and worst.level != "rejected" else ""
-        findings[route, name] = Finding(
-            code=worst.code or capability.code,
-            route=route,
-            severity=worst.severity or "review",
-            message=f"{capability.title} (`{name}`): {worst.evidence}{stake}",
-            count=len(flagged),
-            of=len(group),
-            stream=worst.stream if len(streams) < len({cell.stream for cell in group}) else None,
-        )
-    return findings
+def _read(path: StrPath) -> _Summary:
+    file = Path(path, "summary.json") if Path(path).is_dir() else Path(path)
+    stored = read_json(file)
+    check_format(stored, file)
+    try:
+        summary = msgspec.convert(stored, _Summary)
+    except msgspec.ValidationError:
+        summary = None
+    if summary is None or not summary.matrix or any(cell.severity == "info" for cell in summary.matrix):
+        raise CapkitError(f"{file} holds no probe matrix. Name a run_dir of probe.ipynb, or its summary.json.")
+    return summary

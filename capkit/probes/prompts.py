@@ -1,20 +1,17 @@
 """The probes' requests: plain questions that a real model can answer, and that hold nothing of the user's.
 
-A function that takes `tokens` makes a prefix comfortably longer than that. Steps end in different questions unless
-a repeat is the point, so that a gateway's response cache cannot answer them.
+The prompts that the replay's follow-up calls use too are in `cache/follow_ups.py`. A function that takes `tokens`
+makes a prefix comfortably longer than that.
 """
 
-from itertools import cycle, islice
-
 from capkit.apis import compose
-from capkit.apis.compose import MARKED, MARKED_1H, request, text, tool, turn
+from capkit.apis.compose import MARKED, request, text, tool, turn
 from capkit.apis.values import Body
+from capkit.cache.follow_ups import echo, handbook, marked_prompt
 
 CODE_WORDS = ("marzipan", "tundra", "walrus")
 UNITS = ["celsius", "fahrenheit"]
 WEATHER = "get_weather"
-READS = 3  # one miss can be chance
-AFFINITY_PAIRS = 8
 SHORT_LIMIT = 16
 STOP_NUMBER = 17
 CITY_SCHEMA: Body = {
@@ -43,31 +40,11 @@ _BOOKING_SCHEMA: Body = {
     "$defs": {"bed": {"type": "string", "enum": ["single", "double"]}},
 }
 _PIXEL_PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
-_RULES = (
-    "A parcel that is not collected within ten days goes back to the depot that sent it",
-    "The driver signs the sheet at the gate and keeps one copy in the van",
-    "A torn box is weighed again and the new weight is written on the label",
-    "Cold goods are loaded last so that they are the first to come off",
-    "The night shift counts the empty cages and tells the office before six",
-)
-_CHARACTERS_PER_TOKEN = 6  # English takes four to five
-
-
-def handbook(tokens: float, part: int = 0) -> str:
-    """Dull text of at least so many tokens. Parts differ from their first words to their last."""
-    count = int(tokens * _CHARACTERS_PER_TOKEN / len(_RULES[0])) + 1
-    rules = " ".join(f"{rule}." for rule in islice(cycle(_RULES), count))
-    return f"Depot handbook, part {part}. {rules} End of part {part}."
 
 
 def ask(question: str, limit: int | None = 64) -> Body:
     """A request with one question."""
     return request(turn("user", question), limit=limit)
-
-
-def echo(step: int = 0) -> str:
-    """A question with a short answer."""
-    return f"Reply with exactly: OK {step}"
 
 
 def counting(last: int, limit: int | None) -> Body:
@@ -80,29 +57,9 @@ def scripted(word: str) -> Body:
     return ask(f"Write 40 words about a harbour. SANDBOX:{word}", 128)
 
 
-def open_question() -> Body:
+def open_question(step: int = 0) -> Body:
     """A question that no model answers twice in the same words."""
-    return ask("Write 80 words about a harbour.", 256)
-
-
-def marked_system(tokens: int, step: int, marker: Body = MARKED, part: int = 0) -> Body:
-    """A long system prompt with a marker."""
-    return request(turn("user", echo(step)), system=[text(handbook(tokens, part)) | marker])
-
-
-def marked_tool(tokens: int, step: int) -> Body:
-    """A long tool with a marker."""
-    return request(turn("user", echo(step)), tools=[tool(WEATHER, handbook(tokens), _WEATHER_SCHEMA) | MARKED])
-
-
-def marked_message(tokens: int, step: int) -> Body:
-    """A long message with a marker."""
-    return request(*_history(tokens), turn("user", echo(step)))
-
-
-def marked_result(tokens: int, step: int) -> Body:
-    """A long tool result with a marker."""
-    return after_tool(compose.tool_result(handbook(tokens)) | MARKED, step)
+    return ask(f"Write {80 + step} words about a harbour.", 256)
 
 
 def after_tool(result: Body, step: int = 0) -> Body:
@@ -112,47 +69,17 @@ def after_tool(result: Body, step: int = 0) -> Body:
     return request(*turns, turn("assistant", "Noted."), turn("user", echo(step)), tools=[weather_tool()])
 
 
-def marked_at_top(tokens: int, step: int) -> Body:
-    """A conversation of a few short turns after a long one, marked as a whole."""
-    turns = [turn("user", handbook(tokens))]
-    for earlier in range(step):
-        turns += [turn("assistant", "Noted."), turn("user", echo(earlier))]
-    return request(*turns) | MARKED
-
-
 def marked_before_change(tokens: int, step: int) -> Body:
     """A marker between a steady block and one that changes on each call."""
     system = [text(handbook(tokens)) | MARKED, text(handbook(tokens / 8, step + 1))]
     return request(turn("user", echo(step)), system=system)
 
 
-def growing(tokens: int, step: int) -> Body:
-    """A conversation that gains a long turn at each step, with the marker rolling forward."""
-    turns = []
-    for earlier in range(step):
-        turns += [turn("user", handbook(tokens / 2, earlier + 1), echo(earlier)), turn("assistant", f"OK {earlier}")]
-    last = turn("user", handbook(tokens / 2, step + 1), text(echo(step)) | MARKED)
-    return request(*turns, last, system=[text(handbook(tokens)) | MARKED])
-
-
 def reminded(tokens: int, step: int, reminder: bool = True) -> Body:
-    """A steady history, then a system message that changes on each call."""
+    """A steady, marked history, then a system message that changes on each call."""
+    history = marked_prompt("messages", tokens, step)["messages"]
     last = [turn("system", f"Reminder {step}: the depot closes early today.")] if reminder else []
-    return request(*_history(tokens), turn("user", echo(step)), *last, system=[text("You help at a depot.")])
-
-
-def _history(tokens: int) -> list[Body]:
-    return [turn("user", text(handbook(tokens)) | MARKED), turn("assistant", "Noted.")]
-
-
-def long_lived(tokens: int, steps: tuple[int, ...] = (0, 1)) -> list[Body]:
-    """Two one-hour entries, each written and then read."""
-    return [marked_system(tokens, step, MARKED_1H, part) for part in (1, 2) for step in steps]
-
-
-def write_read_pairs(tokens: int) -> list[Body]:
-    """Fresh prefixes, each written and then read once. One prefix would soon be warm on every host."""
-    return [marked_system(tokens, step, part=part) for part in range(AFFINITY_PAIRS) for step in (0, 1)]
+    return request(*history, *last, system=[text("You help at a depot.")])
 
 
 def every_kind_of_text() -> Body:

@@ -1,30 +1,44 @@
-"""What the recording upstream saw: stored without credentials, and matched with the client's calls."""
+"""The recording upstream: serve it, make sure that it alone answers, store what it saw, and match that with calls."""
 
 import io
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import orjson
 import zstandard
+from msgspec.structs import replace
 
 from capkit.apis.answers import read_answer
 from capkit.apis.asked import read_request
 from capkit.apis.http import MASK, is_credential, replayable_headers
 from capkit.apis.streams import read_stream
 from capkit.apis.values import as_dict, parsed
+from capkit.calls import Call, CallKey
+from capkit.config import Config, Route
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY
-from capkit.probes.records import Upstream
-from capkit.runs import Call
+from capkit.probes.trials import PLAIN, Trial, Upstream
+from capkit.replay.refusals import reason
+from capkit.runs import Run, private_folder
+
+Scripts = dict[str, tuple[bool, ...]]
+Watch = Callable[[Call], None] | None
 
 UPSTREAM = "upstream.jsonl.zst"
+# What makes a gateway fall back, and enough ordinary calls to meet a second deployment behind the same name.
+BEFORE_SAMPLE: Scripts = dict.fromkeys(("429", "529", "400", "refusal"), PLAIN) | {
+    f"hello{n}": (False, True) for n in range(4)
+}
+_KEY_REFUSED = (401, 402, 403)  # never by the recording upstream; a gateway's own guardrail may use the last two
+_ANSWERED = (None, "not_an_answer")  # a 200 in a shape that capkit does not know also came from somewhere
 _STAMP = re.compile(rb"rcpt[0-9a-f]{16}")
 _SCRIPT = b"SANDBOX:"
 _RECENT = 2048  # answers; twice the most that can be in flight
@@ -54,8 +68,8 @@ def _body(response: str) -> Any:
 
 def stamp_of(call: Call) -> str | None:
     """The stamp that the recording upstream put into this answer."""
-    found = _STAMP.search(orjson.dumps(call.body))
-    return found[0].decode() if found else None
+    match = _STAMP.search(orjson.dumps(call.body))
+    return match[0].decode() if match else None
 
 
 class Recorder:
@@ -147,8 +161,85 @@ def records(folder: Path) -> Iterator[Record]:
 
 def by_stamp(calls: list[Call]) -> dict[str, Call]:
     """The call that each stamp was issued for. A later one with the same stamp got a stored answer."""
-    found: dict[str, Call] = {}
+    matched: dict[str, Call] = {}
     for call in sorted(calls, key=lambda call: call.started_s or 0):
         if stamp := stamp_of(call):
-            found.setdefault(stamp, call)
-    return found
+            matched.setdefault(stamp, call)
+    return matched
+
+
+def match_upstream(runs: list[Run], folder: Path, nonce: str) -> dict[CallKey, Upstream]:
+    """The provider's side of each call: matched by the answer's stamp, or for a failure by the prompt's tag."""
+    calls = [call for run in runs for call in run.calls]
+    stamped = by_stamp(calls)
+    matched: dict[CallKey, Upstream] = {}
+    unclaimed: list[Record] = []
+    for record in takewhile(lambda record: not record.of_sample, records(folder)):
+        if call := stamped.get(record.stamp):
+            matched[call.key] = record.read()
+        else:
+            unclaimed.append(record)
+    for call in calls:
+        if call.key not in matched:
+            tag = Trial.of(call.row).tag(nonce, call.route).encode()
+            if last := next((record for record in reversed(unclaimed) if tag in bytes(record.request)), None):
+                matched[call.key] = last.read()
+    return matched
+
+
+@contextmanager
+def serve_upstream(config: Config, folder: Path, sample_api: str | None) -> Iterator[tuple[Config, Recorder, str]]:
+    """Serve the recording upstream as the baseline; with no routes, put the sandbox's gateway in front of it."""
+    from capkit.sandbox import serve_gateway, serve_provider, simulated_route  # only the wire test starts servers
+
+    settings, routes = config.probe, dict(config.routes)
+    with ExitStack() as stack:
+        recorder = stack.enter_context(recording(private_folder(folder)))
+        pace = 1.0 if routes else config.sandbox.pace
+        serving = serve_provider(settings.upstream_port or 0, settings.upstream_host, recorder.add, pace=pace)
+        url = stack.enter_context(serving).url
+        own_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        if not routes:
+            gateway = stack.enter_context(serve_gateway(own_url, config.sandbox.faults))
+            direct_api, gateway_api = config.sandbox.apis_for(sample_api)
+            routes = {
+                "direct": simulated_route(own_url, direct_api),
+                "gateway": simulated_route(gateway.url, gateway_api),
+            }
+        elif len(routes) == 1:
+            ((name, route),) = routes.items()
+            stand_in = replace(simulated_route(own_url, route.api), model=route.model, models=route.models)
+            routes = {"upstream" if name == "direct" else "direct": stand_in, name: route}
+        else:
+            name, route = next(iter(routes.items()))
+            routes[name] = _in_place_of(route, simulated_route(own_url, route.api))
+        yield replace(config, routes=routes), recorder, url
+
+
+def _in_place_of(route: Route, stand_in: Route) -> Route:
+    """The baseline's models, fields and prices, without its address, key or headers."""
+    return replace(stand_in, model=route.model, models=route.models, body=route.body, prices=route.prices)
+
+
+def guard(recorder: Recorder, config: Config, url: str, canary: bool) -> Watch:
+    """A watch that stops everything at the first sign of another upstream."""
+
+    def watch(call: Call) -> None:
+        if recorder.error:
+            raise recorder.error
+        if call.error and canary:
+            why = reason(call, orjson.dumps(call.body or {}).decode()) if call.status else "no answer."
+            problem = f"failed its canary: {why} The gateway must be running, and know the model `{call.model}`."
+        elif call.status == 401 or (call.status in _KEY_REFUSED and call.row.workload in BEFORE_SAMPLE):
+            problem = f"began to answer HTTP {call.status}, as if it had tried another provider with its dummy key."
+        elif call.error in _ANSWERED and not (recorder.issued(call) if canary else recorder.could_have_made(call)):
+            problem = f"gave an answer for `{call.model}` that did not come from the recording upstream."
+        else:
+            return
+        raise CapkitError(
+            f"The wire test stopped: route `{call.route}` ({config.routes[call.route].public_url}) {problem}\n"
+            f"Point every deployment of that model at {url} (Anthropic) or {url}/v1 (OpenAI), with a dummy key, and "
+            "turn the gateway's fallbacks off. No further call was started."
+        )
+
+    return watch

@@ -1,64 +1,57 @@
-"""The probe notebook's sentences and tables."""
+"""The probe notebook's own sentences and tables."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from html import escape
+from typing import Any
 
 import pandas as pd
 
-from capkit.frames import call_stats, calls_frame
+from capkit.findings import CODES
+from capkit.groups import grouped
+from capkit.notebook import rerun_advice, setting_advice
 from capkit.probes.analysis import Probed
-from capkit.probes.capabilities import CAPABILITIES
-from capkit.probes.records import WORKING, Cell
+from capkit.probes.differences import Followed
+from capkit.probes.matrix import CAPABILITIES, STATES, WORKING
+from capkit.probes.sending import SAMPLE, ProbeRun
 from capkit.show import page
-from capkit.text import counted, usd
+from capkit.text import counted, listed, usd
 
-_GOOD, _PARTLY, _LOST, _UNKNOWN = "#cfe8d5", "#fbe9bd", "#f5c6ae", "#eceef1"
-_STATES = ("lost", "to review", "not verified", "working")  # a capability's worst cell decides
+_COLOURS = dict(zip(STATES, ("#f5c6ae", "#fbe9bd", "#eceef1", "#cfe8d5"), strict=True))
+_NAMED_LOSSES = 3
 _STAND_IN = (
     "Simulated provider: capkit's recording upstream stood in for {}. What the gateway does to requests and "
     "responses is measured exactly; token counts and costs are the simulation's estimates."
 )
 
 
-def _state(cell: Cell) -> str:
-    if cell.severity:
-        return "lost" if cell.severity == "loss" else "to review"
-    return "working" if cell.level in WORKING else "not verified"
-
-
-def _states(probed: Probed, route: str) -> Counter[str]:
-    worst: dict[str, str] = {}
-    for cell in probed.cells:
-        if cell.route == route:
-            worst[cell.capability] = min(worst.get(cell.capability, "working"), _state(cell), key=_STATES.index)
-    return Counter(worst.values())
-
-
-def answer(probed: Probed) -> None:
-    """The first screen."""
-    manifest = probed.manifest
+def verdict(probed: Probed) -> None:
+    """The first screen: what each route loses, what that costs, and what to do next."""
+    run, manifest = probed.run, probed.run.manifest
     baseline, *routes = manifest.routes
-    real = not all(route.simulated for route in manifest.routes.values())
-    if probed.simulated and real:
-        page.html(f'<p class="simulated">{escape(_STAND_IN.format(baseline))}</p>')
-    sentences = []
+    sentences = [] if manifest.complete else ["The spending cap stopped this run, so it is incomplete."]
     figures: dict[str, str] = {}
     for route in routes:
-        states = _states(probed, route)
-        total = states.total()
-        sentences.append(
-            f"The route {route} loses {states['lost']} of {total} capabilities, and keeps {states['working']}."
-            if states["lost"]
-            else f"No loss was found on {route}: {states['working']} of {total} capabilities are shown to work."
-        )
-        shown = _STATES if len(routes) == 1 else _STATES[:1]
-        figures |= {f"{state} on {route}": str(states[state]) for state in shown}
-        if probed.sample:
+        own = probed.matrix[probed.matrix["route"] == route]
+        # A capability's worst cell decides.
+        states = Counter(own.groupby("capability")["state"].agg(lambda states: min(states, key=STATES.index)))
+        sentences.append(_verdict(probed, route, states))
+        figures |= {f"{state} on {route}": str(states[state]) for state in (STATES if len(routes) == 1 else STATES[:1])}
+        if probed.sample.study:
             figures |= _extra_cost(probed, route)
     figures["spent on probes"] = usd(0 if probed.simulated else probed.spent_usd)
-    if not manifest.complete:
-        sentences.insert(0, "The spending cap stopped this run, so it is incomplete.")
-    page.answer(" ".join(sentences), figures, probed.findings, _next_steps(probed), probed.simulated and not real)
+    all_simulated = all(route.simulated for route in manifest.routes.values())
+    origin = f"{_STAND_IN.format(baseline)} {run.origin}" if probed.simulated and not all_simulated else run.origin
+    page.answer(" ".join(sentences), figures, probed.findings, _next_steps(probed), all_simulated, origin)
+
+
+def _verdict(probed: Probed, route: str, states: Counter[str]) -> str:
+    losses = [finding for finding in probed.findings if finding.route == route and finding.severity == "loss"]
+    working = f"{states['working']} of {states.total()} capabilities are shown to work"
+    if not (lost := list(dict.fromkeys(CODES[finding.code].loses for finding in losses))):
+        return f"No loss was found on {route}: {working}."
+    if len(lost) > _NAMED_LOSSES:
+        lost[_NAMED_LOSSES - 1 :] = [f"has {len(lost) - _NAMED_LOSSES + 1} other kinds of loss"]
+    return f"Route {route} {listed(lost)}. {working}."
 
 
 def _extra_cost(probed: Probed, route: str) -> dict[str, str]:
@@ -71,134 +64,119 @@ def _extra_cost(probed: Probed, route: str) -> dict[str, str]:
 
 def _loses_lifetime(probed: Probed, route: str) -> bool:
     """What a shorter lifetime costs depends on the pauses between calls, so it needs a volume."""
-    tally = probed.sample.tallies.get((route, "cache_ttl_1h")) if probed.sample else None
-    return bool(tally and tally.lost) and probed.routes[route].get("monthly_gap_usd") is None
+    arrivals = probed.sample.arrivals
+    lost = arrivals["lost"] & (arrivals["route"] == route) & (arrivals["capability"] == "cache_ttl_1h")
+    return bool(lost.any()) and probed.routes[route].get("monthly_gap_usd") is None
 
 
 def _next_steps(probed: Probed) -> list[str]:
-    manifest, steps = probed.manifest, []
-    if not manifest.complete:
-        steps.append("Raise `max_usd` under [replay], and run again with this `run_dir`.")
+    manifest, again = probed.run.manifest, rerun_advice("probe", probed.path)
+    steps = [] if manifest.complete else [f"To finish, raise `max_usd` under `[replay]`, then {again}."]
+    steps += dict.fromkeys(finding.remedy for finding in page.most_important(probed.findings, 2) if finding.remedy)
     if all(route.simulated for route in manifest.routes.values()):
         steps.append("Add your routes to `capkit.toml`. If you run the gateway yourself, set `upstream_port` too.")
     elif manifest.method == "live":
         steps.append("If you can run this gateway yourself, set `upstream_port`: the wire test is exact and free.")
-    if manifest.method == "wire" and not probed.sample:
-        steps.append("Pass `-p sample FILE` to see which losses touch your own requests, and what they would cost.")
+    if manifest.method == "wire" and not probed.sample.study:
+        steps.append(
+            f"To see which losses touch your own requests and what they cost, {setting_advice('sample', 's.jsonl')}."
+        )
     if any(_loses_lifetime(probed, route) for route in manifest.routes):
-        steps.append("Add `calls_per_day` under [traffic] and run again with this `run_dir`, to price the lifetime.")
-    if any(finding.severity == "loss" for finding in probed.findings):
-        steps.append("Take the losses that matter to the gateway's owner, or try its endpoint for the provider's API.")
+        steps.append(f"To price the lifetime, put `calls_per_day` under `[traffic]`, then {again}. That sends nothing.")
     return [*steps, "After each gateway upgrade, probe again and run `capkit compare OLD_RUN NEW_RUN`."]
 
 
-def matrix(probed: Probed) -> None:
-    """The matrix as a coloured table. The level is written out, so nothing depends on colour."""
-    manifest = probed.manifest
-    baseline, *routes = manifest.routes
-    columns = [(route, model) for model in manifest.models for route in (baseline, *routes)]
-    cells: dict[str, dict[tuple[str, str], list[Cell]]] = defaultdict(lambda: defaultdict(list))
-    for cell in probed.cells:
-        if cell.stream is not None:
-            cells[cell.capability][cell.route, cell.model].append(cell)
-    heads = [
-        f'<th>{escape(route)}<br><span class="aside">{manifest.routes[route].api} API, {escape(model)}</span></th>'
-        for route, model in columns
-    ]
-    rows, group = [], None
-    for name, by_column in cells.items():
-        capability = CAPABILITIES[name]
-        if capability.group != group:
-            group = capability.group
-            rows.append(f'<tr><th colspan="{len(columns) + 1}" style="padding-top:1em">{escape(group)}</th></tr>')
-        entries = "".join(_entry(by_column[column], brief=column[0] == baseline) for column in columns)
-        rows.append(f'<tr><td>{escape(capability.title)} <code class="aside">{name}</code></td>{entries}</tr>')
-    head = f"<thead><tr><th>capability</th>{''.join(heads)}</tr></thead>"
-    page.html(f'<div class="scroll"><table>{head}<tbody>{"".join(rows)}</tbody></table></div>')
-    if unseen := list(dict.fromkeys(f"`{cell.capability}`" for cell in probed.cells if cell.stream is None)):
+def matrix(cells: pd.DataFrame, baseline: str) -> None:
+    """Any rows of the matrix as a coloured table. The level is written out, so nothing depends on colour."""
+    measured: list[Any] = list(cells.dropna(subset="stream").itertuples())
+    columns = list(dict.fromkeys((cell.route, cell.api, cell.model) for cell in measured))
+    heads = "".join(
+        f'<th>{escape(route)}<br><span class="aside">{api} API, {escape(model)}</span></th>'
+        for route, api, model in columns
+    )
+    rows = []
+    for group, in_group in grouped(measured, lambda cell: cell.group).items():
+        rows.append(
+            f'<tr><th colspan="{len(columns) + 1}" style="padding-top:1em;text-align:left">{escape(group)}</th></tr>'
+        )
+        for name, own in grouped(in_group, lambda cell: cell.capability).items():
+            by_column = grouped(own, lambda cell: (cell.route, cell.api, cell.model))
+            entries = "".join(_entry(by_column.get(column, []), brief=column[0] == baseline) for column in columns)
+            title = f'{escape(CAPABILITIES[name].title)} <code class="aside">{name}</code>'
+            rows.append(f'<tr><td style="text-align:left">{title}</td>{entries}</tr>')
+    if rows:
+        head = f"<thead><tr><th>capability</th>{heads}</tr></thead>"
+        page.html(f'<div class="scroll"><table>{head}<tbody>{"".join(rows)}</tbody></table></div>')
+    if unseen := [f"`{name}`" for name in cells.loc[cells["stream"].isna(), "capability"].unique()]:
         page.say(f"Not verified, since only the wire test can show them: {', '.join(unseen)}.")
 
 
-def _entry(cells: list[Cell], brief: bool) -> str:
+def _entry(cells: list[Any], brief: bool) -> str:
     """Streamed and unstreamed calls share a line unless they differ."""
     apart = len({(cell.level, cell.severity) for cell in cells}) > 1
     lines = []
     for cell in cells if apart else cells[:1]:
         how = ("streamed: " if cell.stream else "unstreamed: ") if apart else ""
-        mark = f", {_state(cell)}" if cell.severity else ""
+        mark = f", {cell.state}" if cell.severity else ""
         quiet = brief and cell.level in WORKING
         evidence = "" if quiet else f' <span style="font-size:12px">{escape(cell.evidence.replace("`", ""))}</span>'
         lines.append(f"{how}<b>{cell.level.replace('_', ' ')}{mark}</b>{evidence}")
-    state = min(map(_state, cells), key=_STATES.index)
-    colour = dict(zip(_STATES, (_LOST, _PARTLY, _UNKNOWN, _GOOD), strict=True))[state]
-    return f'<td style="background:{colour};color:#1f2937;border:1px solid #fff">{"<br>".join(lines)}</td>'
+    colour = _COLOURS[min((cell.state for cell in cells), key=STATES.index, default="not verified")]
+    return (
+        f'<td style="background:{colour};color:#1f2937;border:1px solid #fff;text-align:left">{"<br>".join(lines)}</td>'
+    )
 
 
-def sample_losses(probed: Probed) -> None:
-    """What the user's own rows ask for, and how often it fails to arrive."""
-    sample = probed.sample
-    if sample is None:
-        if probed.manifest.method == "live":
+def sample_losses(sent: ProbeRun, followed: Followed, losses: pd.DataFrame) -> None:
+    """A table of what the user's own rows lose, with how many rows that is and which were left out."""
+    if (run := sent.stages.get(SAMPLE)) is None:
+        if sent.manifest.method == "live":
             return page.say("Live probes send none of your requests. `replay.ipynb` sends them to a hosted gateway.")
-        return page.say("No sample was named. Pass `-p sample FILE` to follow your own requests.")
-    rows = [
-        {"route": route, "capability": CAPABILITIES[name].title, "rows that use it": t.asked, "lost in": len(t.lost)}
-        for (route, name), t in sample.tallies.items()
-    ]
-    hit = {call.row.id for tally in sample.tallies.values() for call in tally.lost}
+        return page.say(f"No sample was named. To follow your own requests, {setting_advice('sample', 's.jsonl')}.")
+    touched = followed.arrivals.query("lost")["row"].nunique()
     page.say(
-        f"{len(hit):,} of {counted(len(sample.run.rows), 'row')} lost something below on the way to the provider.",
-        *(f"{counted(count, 'row')} left out: {why}." for why, count in sample.run.skipped.items()),
+        f"{touched:,} of {counted(len(run.rows), 'row')} lost something below on the way to the provider.",
+        *(f"{counted(count, 'row')} left out: {why}." for why, count in run.skipped.items()),
         *(
             f"Not the gateway's doing: capkit could not write `{path}` for `{route}` in {counted(count, 'row')}."
-            for route, paths in sample.run.not_carried.items()
+            for route, paths in run.not_carried.items()
             for path, count in paths.items()
         ),
     )
-    if rows:
-        page.table(pd.DataFrame(rows).sort_values(["route", "lost in"], ascending=[True, False], kind="stable"))
+    page.table(losses)
 
 
-def sample_costs(probed: Probed) -> None:
-    """What the provider would bill for the requests as they arrived."""
-    if probed.sample is None:
-        return
-    frame = pd.DataFrame(probed.sample.study.workloads)
-    shares = call_stats(calls_frame(probed.sample.study.run), ["route", "workload"])["cached_share"]
-    frame = frame.join(shares, on=["route", "workload"])
-    monthly = frame["monthly_usd"].notna().any()
-    money = {"monthly_usd": "a month", "monthly_gap_usd": "extra a month"} if monthly else {}
-    money = {"usd_per_1000_calls": "per 1,000 calls"} | money
-    page.say(
-        "These are the simulated provider's bills for the requests as they arrived, so a gateway that hides its "
-        "counters cannot hide a cost. Tokens are estimated from length: confirm a large figure with `replay.ipynb`."
-        + ("" if monthly else " Add [traffic] to the config for monthly figures.")
-    )
-    table = frame.sort_values("workload", kind="stable")[["workload", "route", "cached_share", *money]]
-    page.table(table.rename(columns=money), {"cached_share": ".0%"} | dict.fromkeys(money.values(), usd))
+def sample_costs(followed: Followed, totals: pd.DataFrame) -> None:
+    """A table of what the provider would bill for the requests as they arrived, and what it rests on."""
+    if followed.study:
+        model = followed.study.model
+        page.say(
+            model.demand.notes[0],
+            "These are the simulated provider's bills for the requests as they arrived, so a gateway that hides its "
+            "counters cannot hide a cost. Tokens are estimates: confirm a large figure with `replay.ipynb`. "
+            f"By workload, {model.period}:",
+        )
+        page.table(totals)
 
 
-def differences(probed: Probed) -> None:
-    """The differ's lines for what was lost or changed, on the user's rows if there are any."""
-    if probed.manifest.method == "live":
+def differences(sent: ProbeRun, lines: pd.DataFrame) -> None:
+    """Some lines of the probes' or the sample's differences."""
+    if sent.manifest.method == "live":
         return page.say("Live probes see one side of each call, so there is no exact difference to show.")
-    diffs = probed.sample.diffs if probed.sample else probed.diffs
-    shown = diffs[diffs["verdict"].isin(["lost", "changed"])]
     page.say(
-        f"Over {'your rows' if probed.sample else 'the probes'}, {counted(len(shown), 'path')} lost or changed. "
-        f"Another {len(diffs) - len(shown):,} were only moved or added; `differences.csv` lists them all."
+        f"Over {'your rows' if SAMPLE in sent.stages else 'the probes'}, {counted(len(lines), 'path')} lost or "
+        "changed. `differences.csv` also lists those that were only moved or added."
     )
-    page.table(shown[["route", "side", "verdict", "path", "note", "values", "count", "of"]], missing="")
+    page.table(lines[["route", "side", "verdict", "path", "note", "values", "count", "of"]], missing="")
 
 
 def provenance(probed: Probed) -> None:
     """Where the matrix comes from."""
-    manifest = probed.manifest
+    manifest = probed.run.manifest
     facts = {"Run": f"{probed.path.name}, begun {manifest.created}"}
     facts["Method"] = "the wire test" if manifest.method == "wire" else "live probes"
     facts |= page.route_facts(manifest.routes)
     facts["Models"] = ", ".join(manifest.models)
-    if probed.sample:
-        sample_facts = page.run_facts(probed.sample.run)
-        facts |= {name: sample_facts[name] for name in ("Sample", "Prices")}
+    if sample := probed.run.stages.get(SAMPLE):
+        facts |= {name: fact for name, fact in page.run_facts(sample).items() if name in ("Sample", "Prices")}
     page.provenance(facts)

@@ -9,8 +9,8 @@ from pathlib import Path
 from timing import Result, best_s, run_measured
 
 from capkit import run_probes
+from capkit.cache.follow_ups import marked_prompt
 from capkit.config import Config
-from capkit.probes.prompts import marked_system
 
 WITH_SAMPLE = """
 import sys
@@ -33,7 +33,7 @@ def measure() -> Iterator[Result]:
             sample = folder / f"{rows}.jsonl"
             with sample.open("w", encoding="utf-8") as file:
                 for step in range(rows):
-                    print(json.dumps(marked_system(20_000, step) | {"model": "claude-sonnet-4-6"}), file=file)
+                    print(json.dumps(marked_prompt("system", 20_000, step) | {"model": "claude-sonnet-4-6"}), file=file)
             measured[rows] = run_measured([sys.executable, "-c", WITH_SAMPLE, sample], cwd=folder)
         work = "Wire test of 3,000 rows of 120 KB"
         yield Result(work, measured[3000][0], 10 * measured[300][0], "s", "ten times 300 rows", 1)

@@ -90,7 +90,7 @@ def test_the_example_sample_loses_nothing_through_litellm_messages(litellm, upst
     route = Route(api="messages", base_url=litellm.url, key_env=litellm.key_env)
     config = Config(routes={"gateway": route}, probe=Probe(upstream_port=upstream_port, capabilities=("images",)))
     probed = run_probes(config, example("s.jsonl"))
-    assert probed.sample.tallies["gateway", "cache_system"].asked > 50
+    assert len(probed.sample.arrivals.query("capability == 'cache_system'")) > 50
     assert not [finding for finding in probed.findings if finding.severity == "loss"]
 
 
