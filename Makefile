@@ -27,8 +27,9 @@ demo: $(READY) ## Replay and evaluate the examples on the sandbox, and write the
 	@"$(BIN)/capkit" report runs/demo/replay.ipynb
 	@"$(BIN)/capkit" report runs/demo/eval.ipynb
 
+# Many tests wait on a server or a kernel, so four workers keep two cores busy.
 test: $(READY) ## Run the tests, offline
-	"$(BIN)/pytest" -q -n auto --dist worksteal
+	"$(BIN)/pytest" -q -n 4 --dist worksteal
 
 lint: $(READY) ## Check style and types
 	"$(BIN)/ruff" check .

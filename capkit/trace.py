@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from capkit.apis.models import Model, model_facts
-from capkit.apis.prompt import PLACES, Block, Request
+from capkit.apis.prompt import PLACES, SEGMENTS, Block, Request
 from capkit.apis.requests import is_streamed
 from capkit.apis.usage import PROBLEMS, Usage
 from capkit.calls import Call, Row
@@ -232,17 +232,18 @@ class Tracer:
                 continue
             position += not at or _counts_apart(blocks[at - 1], block, caches)
             if caches in (None, "any prefix") and block.text and len(block.text) > _CUT_CHARS:
-                parent = self._cut(block, parent, sizes[at], position)
+                parent = self._cut(request, block, parent, sizes[at], position)
             self._positions[digests[at + 1]] = position
             self._prefixes.extend((digests[at + 1], parent, sizes[at + 1], position))
             parent = digests[at + 1]
         return sent_before
 
-    def _cut(self, block: Block, parent: int, size_bytes: int, position: int) -> int:
+    def _cut(self, request: Request, block: Block, parent: int, size_bytes: int, position: int) -> int:
         """Add the prefixes that end inside a text, and return the longest."""
         data = (block.text or "").encode()
+        settings = hash(tuple(map(request.settings_digest, SEGMENTS[: SEGMENTS.index(block.segment) + 1])))
         for end in range(_CUT_CHARS, len(data), _CUT_CHARS):
-            digest = hash((parent, xxh3_64_intdigest(data[end - _CUT_CHARS : end])))
+            digest = hash((parent, settings, xxh3_64_intdigest(data[end - _CUT_CHARS : end])))
             if digest not in self._positions:
                 self._positions[digest] = position
                 self._prefixes.extend((digest, parent, size_bytes + end, position))
@@ -388,5 +389,7 @@ def read_trace(path: StrPath) -> Trace:
             header = msgspec.convert(fields, _Header)
             tree = (stored[name] for name in ("parent", "size_bytes", "position"))
             return Trace(stored["calls"].astype(CALL, copy=False), header.groups, header.changes, *tree)
+    except FileNotFoundError:
+        raise CapkitError(f"{path}: no such file. `capkit sample` writes a trace beside the sample.") from None
     except (OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile, msgspec.MsgspecError):
         raise CapkitError(f"{path}: not a whole trace. Run `capkit sample` again, or remove this file.") from None

@@ -1,4 +1,4 @@
-"""Rows and runs as capkit's own records, for the benchmarks and the tests against real gateways."""
+"""Rows and runs as capkit's own records, for the benchmark, which sends nothing."""
 
 from simulated import provider
 from simulated.answers import messages_usage
@@ -6,11 +6,11 @@ from simulated.days import START_S
 from simulated.requests import request
 
 from capkit.apis.usage import read_usage
-from capkit.calls import Row
+from capkit.calls import Call, Row
 from capkit.config import Config
 from capkit.config.sections import Traffic
 from capkit.prices import freeze_prices
-from capkit.runs import Call, Plan, RouteInfo, Run
+from capkit.runs import Plan, RouteInfo, Run
 
 MODEL = provider.CLAUDE
 PRICES = provider.PRICES[MODEL]
@@ -44,7 +44,3 @@ def run_of(sample, config, **routes):
 
 def settings(**traffic):
     return Config(prices=PRICES, traffic=Traffic(**traffic))
-
-
-def codes(found, route=None):
-    return {(f.code, f.severity) for f in found.findings if route in (None, f.route)}

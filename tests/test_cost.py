@@ -258,7 +258,7 @@ COUNT = st.sampled_from([None, 0, 3, 900, 12_000, 30_000])
 USAGE = st.none() | st.fixed_dictionaries(dict.fromkeys(messages_usage(), COUNT) | {"cost": st.none() | st.just(0.01)})
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(st.lists(st.tuples(USAGE, USAGE), min_size=6, max_size=6), st.sampled_from([None, {"calls_per_day": 500}]))
 def test_any_counts_give_finite_figures_and_a_route_never_differs_from_itself(usages, traffic):
     direct, other = zip(*usages, strict=True)

@@ -206,3 +206,42 @@ def test_a_finished_run_sends_nothing_and_says_the_same(tmp_path, gateway):
     again = replay(sample, gateway, folder=tmp_path, provider=provider)
     assert provider.calls == 0
     assert (again["routes"], again["findings"]) == (first["routes"], first["findings"])
+
+
+def beside_a_scattered_baseline(follow_ups):
+    """The baseline's three extra writes come first, which shows its four caches but is too few for the paired test."""
+    opening = iter(range(4))
+    settings = {"concurrency": 1, "follow_ups": follow_ups}
+
+    def scattered(request, provider):
+        return provider(request, cache=next(opening, provider.random.randrange(4)))
+
+    return replay(rows(100, prefix=3000), faithful, scattered, replay=settings)
+
+
+def test_a_healthy_route_does_not_inherit_the_scatter_of_its_baseline():
+    summary = beside_a_scattered_baseline(follow_ups=True)
+    assert (codes(summary, "direct"), codes(summary, "gateway")) == ({("cache_partial", "loss")}, set())
+    assert gap(summary) == pytest.approx(-39.3, rel=0.1)
+
+
+def test_without_follow_ups_the_range_allows_that_only_the_baseline_scatters():
+    summary = beside_a_scattered_baseline(follow_ups=False)
+    assert (codes(summary, "gateway"), gap(summary)) == (set(), 0)
+    assert gap_range(summary)[0] < -30
+
+
+def test_a_lifetime_that_is_lost_on_some_writes_is_for_review_and_in_the_range():
+    sample = [row for name in "ab" for row in conversation(name, 5, system=2000, turn=500, ttls=("1h", "1h"))]
+    summary = replay(sample, gateways.on_calls({3}, gateways.drops_the_hour), traffic={"calls_per_day": 100})
+    assert codes(summary) == {("cache_ttl_downgraded", "review")}
+    assert (gap(summary), findings(summary)[0]["monthly_usd"]) == (0, None)
+    assert gap_range(summary) != [0, 0]
+
+
+def test_a_marker_that_the_route_adds_behind_the_same_entries_is_named():
+    bodies = (gateways.without("cache_control", conversation(name, 1)[0]["request"]) for name in "abcdefgh")
+    sample = as_rows(body | {"cache_control": {"type": "ephemeral"}} for body in bodies)
+    summary = replay(sample, gateways.marks_the_system_prompt)
+    assert codes(summary) == {("cache_markers_changed", "info")}
+    assert gap(summary) < 0

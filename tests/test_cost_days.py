@@ -1,10 +1,14 @@
 """From a day's log, through `capkit sample` and a replay, to the dollars that the simulated provider really bills."""
 
+import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 from simulated import days, gateways
 from simulated.days import log_of, true_gap_usd, true_monthly_usd
+from simulated.provider import Provider
+from simulated.requests import request
 from summaries import audit, codes, draw_sample, gap, gap_range, replay, replay_routes
 
 SAMPLE_ROWS = 60
@@ -97,3 +101,51 @@ def test_calls_logged_without_their_request_keep_their_cost_and_raise_no_alarm(m
     billed_usd = sum(route["monthly_usd"] for route in summary["routes"].values())
     assert billed_usd == pytest.approx(true_monthly_usd(day), rel=0.01)
     assert not codes(summary)
+
+
+def strips_at_random(request, provider):
+    """Two upstreams, of which one takes no markers."""
+    return provider.random.choice([gateways.faithful, gateways.strips_markers])(request, provider)
+
+
+@pytest.mark.parametrize("make", [days.shared_prompt, days.agent])
+def test_the_range_holds_a_route_that_caches_only_some_of_its_calls(tmp_path, make):
+    day = make()
+    summary = replay(draw_sample(log_of(day), tmp_path, SAMPLE_ROWS), strips_at_random, traffic=None)
+    assert codes(summary) == {("cache_partial", "loss")}
+    assert is_within(true_gap_usd(day, strips_at_random, plays=4), gap_range(summary), slack=0)
+
+
+@pytest.mark.parametrize(
+    "served_by",
+    [gateways.adds_a_request_id, gateways.on_calls(range(4, 300, 5), gateways.misses)],
+    ids=["never reads, so shows no lifetime", "misses by chance"],
+)
+def test_the_range_holds_what_the_log_leaves_open_of_a_best_effort_cache(tmp_path, served_by):
+    day = days.gpt_agent()
+    log = log_of(day, served_by)
+    summary = replay(draw_sample(log, tmp_path, 12), api="chat", traffic=None)
+    reads = any(line["response"]["usage"]["prompt_tokens_details"]["cached_tokens"] for line in log)
+    [billed] = audit(log)["routes"].values()
+    true_usd = billed["monthly_usd"] if reads else true_monthly_usd(day)
+    assert is_within(true_usd, summary["routes"]["direct"]["monthly_usd_range"], slack=0.005)
+
+
+def test_with_arrivals_alone_a_conversations_first_turn_bears_the_misses_of_its_system_prompt(tmp_path):
+    day = days.agent()
+    sample = draw_sample(log_of(day), tmp_path, SAMPLE_ROWS)
+    sample.with_suffix(".trace.npz").unlink()
+    summary = replay(sample, gateways.strips_markers, traffic=None)
+    assert summary["routes"]["direct"]["monthly_usd"] == pytest.approx(true_monthly_usd(day), rel=0.04)
+
+
+@pytest.mark.parametrize("has_run", [True, False], ids=["run folder", "sample"])
+def test_files_of_format_1_with_arrivals_and_no_trace_get_the_true_figures(tmp_path, has_run):
+    shutil.copytree(Path(__file__).parent / "fixtures/format-1/stripped", tmp_path, dirs_exist_ok=True)
+    if not has_run:
+        shutil.rmtree(tmp_path / "run")
+    provider, day = Provider(), days.every(720, (request(number, 1200, ttl="1h") for number in range(120)))
+    summary = replay(tmp_path / "s.jsonl", gateways.strips_markers, provider=provider, folder=tmp_path, traffic=None)
+    assert (provider.calls == 0) == has_run
+    assert summary["routes"]["direct"]["monthly_usd"] == pytest.approx(true_monthly_usd(day), rel=0.01)
+    assert gap(summary) == pytest.approx(true_gap_usd(day, gateways.strips_markers), rel=0.01)

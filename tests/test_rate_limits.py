@@ -65,6 +65,7 @@ def test_the_wait_for_a_limit_is_no_part_of_a_timing():
     ("status", "error", "headers"),
     [
         (401, "The token has expired.", {}),
+        (403, "The token has expired.", {}),
         (429, "insufficient_quota", QUICKLY),
         (429, "Try tomorrow.", {"retry-after": "86400"}),
         (503, "Down.", QUICKLY),

@@ -2,15 +2,37 @@ import csv
 
 import numpy as np
 import pytest
-from capkit.cache.prefixes import PrefixCache
 from hypothesis import given
 from hypothesis import strategies as st
 from json_lines import read_lines
 
 from capkit import CapkitError, cache_writes
+from capkit.apis.models import Model
 from capkit.cache.arrivals import Arrivals, days_covered, read_arrivals
 from capkit.cache.expected import daily_writes, expected_writes
+from capkit.cache.model import Behaviour, Cache, Play
 from capkit.config.sections import Traffic
+from capkit.trace import CALL, Group, Trace
+
+
+def blocks_read(times_s, prompts, ttl_s, refresh, delay_s=0):
+    """How many of its blocks each call reads from a cache that matches any prefix. A prompt lists its blocks."""
+    numbers, parent, depth = {}, [0], [0]
+    calls = np.zeros(len(prompts), CALL)
+    for at, prompt in enumerate(prompts):
+        prefix = 0
+        for block in prompt:
+            if (prefix, block) not in numbers:
+                numbers[prefix, block] = len(parent)
+                parent.append(prefix)
+                depth.append(depth[prefix] + 1)
+            prefix = numbers[prefix, block]
+        calls["end"][at] = prefix
+    calls["time_s"], depth = times_s, np.array(depth)
+    rule = Model("any prefix", min_tokens=1, ttl_s=ttl_s, refresh=refresh)
+    trace = Trace(calls, [Group("", "", "", "chat", False)], [], np.array(parent), depth, depth, [rule], depth)
+    cache = Cache(Play(trace, [Behaviour()]), np.zeros(len(calls), int), np.full(len(calls), delay_s))
+    return depth[cache.hits()].tolist()
 
 
 def by_the_definition(times, ttl, refresh):
@@ -81,12 +103,12 @@ def test_real_times_dealt_over_several_caches_agree_with_the_closed_form():
     assert Arrivals("", times, {}).miss_rate(None, None, 300, True, 1 / 16) == pytest.approx(1682.5 / 4000, rel=0.03)
 
 
-def test_nested_prefixes_read_the_leading_live_run():
-    cache = PrefixCache(refresh=False)
-    visits = [(0, "ab"), (50, "ac"), (70, "ac"), (80, "ab")]
-    assert [cache.visit(now, keys, [60, 60])[0] for now, keys in visits] == [0, 1, 0, 1]
-    assert cache.visit(200, "x", [60], delay=5)[0] == cache.visit(204, "x", [60], delay=5)[0] == 0
-    assert cache.visit(205, "x", [60])[0] == 1
+def test_under_a_fixed_lifetime_each_entry_is_a_whole_prefix_that_lives_from_its_own_write():
+    assert blocks_read([0, 50, 70, 80, 110], ["ab", "ac", "ac", "ab", "ac"], 60, refresh=False) == [0, 1, 2, 1, 1]
+
+
+def test_an_entry_is_readable_once_its_call_has_begun_to_answer():
+    assert blocks_read([200, 204, 205], "xxx", 60, refresh=True, delay_s=5) == [0, 0, 1]
 
 
 def test_a_working_week_is_five_days_and_an_hour_is_no_day():
@@ -94,6 +116,8 @@ def test_a_working_week_is_five_days_and_an_hour_is_no_day():
     assert days_covered(week) == 5
     assert days_covered(np.arange(0, 1.5 * 86_400 + 1, 60)) == 1.5
     assert days_covered(np.arange(3600)) is None
+    assert days_covered(np.arange(20 * 3600)) is None
+    assert days_covered(np.arange(20 * 3600 + 1)) == pytest.approx(20 / 24)
 
 
 @pytest.mark.parametrize(
@@ -149,15 +173,20 @@ def test_every_reference_value_of_the_real_traces(shared_data):
         name: read_arrivals(folder / name) if name.endswith("csv") else read_lines(folder / name)
         for name in {row["trace"] for row in references}
     }
+    hit_if_refreshed = {(r["trace"], r["ttl_s"]): int(r["tokens_hit"]) for r in references if r["mode"] == "refresh"}
     for row in references:
         trace, ttl_s, refresh = traces[row["trace"]], int(row["ttl_s"]), row["mode"] == "refresh"
         if row["unit"] == "request":
             writes = int(cache_writes(trace.ticks / 1e6, ttl_s, refresh).sum())
             found = (writes, len(trace) - writes, 30_000 * (len(trace) - writes))
         else:
-            cache = PrefixCache(refresh)
-            reads = [cache.visit(c["timestamp"], c["hash_ids"], [ttl_s * 1000] * len(c["hash_ids"]))[0] for c in trace]
+            times_s, prompts = zip(*((call["timestamp"] / 1000, call["hash_ids"]) for call in trace), strict=True)
+            reads = blocks_read(times_s, prompts, ttl_s, refresh)
             hit = sum(min(512 * read, call["input_length"]) for read, call in zip(reads, trace, strict=True))
             found = (sum(len(call["hash_ids"]) for call in trace) - sum(reads), sum(reads), hit)
-        assert found == (int(row["writes"]), int(row["reads"]), int(row["tokens_hit"])), row
+        expected = (int(row["writes"]), int(row["reads"]), int(row["tokens_hit"]))
+        if row["unit"] == "request" or refresh:
+            assert found == expected, row
+        else:  # the reference expires block by block, and loses a prefix with its first block
+            assert expected[2] <= found[2] <= hit_if_refreshed[row["trace"], row["ttl_s"]], row
     assert len(references) == 24

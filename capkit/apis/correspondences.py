@@ -158,7 +158,8 @@ _ASKED_BY = {
 # Every key that this table knows. Such a key is a field name even if a prompt or a tool has the same word.
 FIELD_NAMES = frozenset(
     [
-        *(key for keys in (*_ROLES.values(), _ROOT_ROLES, _REQUEST_ROLES, ANSWER_WHOLES) for key in keys),
+        *(key for keys in (*_ROLES.values(), _ROOT_ROLES, _REQUEST_ROLES) for key in keys),
+        *ANSWER_WHOLES,
         *re.findall(r"(?<!\\)\b[A-Za-z_]{4,}", " ".join([*_FEATURES.values(), *_PATTERN_ROLES, _KIND_KEYS])),
         *words("messages parts function delta data signature encrypted_content cache_control cache_creation"),
         *words("usageMetadata prompt_tokens_details completion_tokens_details input_tokens_details"),

@@ -67,8 +67,13 @@ def priced(trace: Trace, tokens: Bill, rates: Sequence[Rates | None]) -> Bill:
     return usd
 
 
+def total_usd(trace: Trace, tokens: Bill, rates: Sequence[Rates | None]) -> Array:
+    """USD for each call."""
+    return np.sum(priced(trace, tokens, rates), axis=0)
+
+
 def reported_bill(checked: Checked, *, completed: bool) -> Bill:
-    """The calls' tokens as usage gives them. If `completed`, the model supplies the writes and lifetimes that it hides."""
+    """The calls' tokens as usage gives them. If `completed`, the model adds hidden writes and lifetimes."""
     calls = checked.evidence.trace.calls
     read, written, long = (
         calls[f"{kind}_tokens"].astype(float) for kind in ("cache_read", "cache_write", "long_write")
@@ -88,7 +93,7 @@ def check_charges(checked: Checked, rates: Sequence[Rates | None], trusted: Arra
     if own is None or not (charged > 0).any():
         return Charges(np.zeros(len(charged), bool))
     bills = [reported_bill(checked, completed=completed) for completed in (False, True)]
-    ours = np.stack([sum(priced(trace, bill, rates)) for bill in bills])
+    ours = np.stack([total_usd(trace, bill, rates) for bill in bills])
     judged = trusted & (charged > 0) & (ours > 0).all(axis=0) & (trace.calls["server_work"] == 0)
 
     def fits(low: Array, high: Array) -> Array:
@@ -101,7 +106,7 @@ def check_charges(checked: Checked, rates: Sequence[Rates | None], trusted: Arra
         return Charges(wrong)
     ratio = float(charged[wrong].sum() / ours[1, wrong].sum())
     for mix_up in _MIX_UPS:
-        usd = sum(priced(trace, bills[1], [mix_up.of(one) for one in rates]))
+        usd = total_usd(trace, bills[1], [mix_up.of(one) for one in rates])
         if fits(usd, usd)[wrong].all():
             return Charges(wrong, ratio, mix_up=mix_up)
     for usd in ours:
@@ -118,7 +123,7 @@ def charged_as_cached(checked: Checked, rates: Sequence[Rates | None], calls: Ar
     if not (calls & (charged > 0) & (checked.read > 0)).any():
         return False
     as_asked = bill_of(trace.calls, checked.read, checked.stored - checked.read, nothing)
-    cached, uncached = (sum(priced(trace, bill, rates)) for bill in (as_asked, bill_of(trace.calls, *[nothing] * 3)))
+    cached, uncached = (total_usd(trace, bill, rates) for bill in (as_asked, bill_of(trace.calls, *[nothing] * 3)))
     known = calls & (charged > 0) & (cached > 0)
     warm, cold = known & (checked.read > 0), known & (checked.read == 0)
     # Cold calls show any flat discount, which is no sign of caching.

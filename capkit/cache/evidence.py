@@ -96,8 +96,9 @@ class Checked:
         self.stores_less = evidence.stored < self.stored - np.minimum(slack, self.stored / 2)
         self.stores_more = np.fmax(evidence.stored, read) > self.stored + slack
         self.shortened = (evidence.long < self.long - np.minimum(slack, self.long / 2)) & (self.long > slack)
+        self.lengthened = evidence.long > self.long + slack
         # No eviction changes what a provider stores, or for how long.
-        self.misstored = self.stores_less | self.stores_more | self.shortened | (evidence.long > self.long + slack)
+        self.misstored = self.stores_less | self.stores_more | self.shortened | self.lengthened
 
     @cached_property
     def _uses(self) -> Array:
@@ -145,7 +146,7 @@ class Chance(NamedTuple):
 
 
 def explanations(checked: Checked, calls: Array, usual_miss_rate: float) -> dict[Chance, float]:
-    """The best rates under each number of caches, with their misfit. Whatever a healthy route would not need is dear."""
+    """The best rates for each number of caches, with their misfit. What a healthy route would not need is penalised."""
     caches = np.array(CACHE_COUNTS if (checked.short & calls).any() else CACHE_COUNTS[:1])
     chance, hits, misses = checked.hit_chances(calls, caches)
     measured = (1 - hits.sum() / (chance @ (hits + misses)).clip(min=_NEVER)).clip(min=0) * misses.any()

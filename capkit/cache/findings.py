@@ -117,6 +117,8 @@ def _departures(judged: Judged, group: int, witnessed: bool) -> Iterator[Verdict
     severity, against, doubt = fit.severity, "on the baseline", ""
     if baseline and severity:
         usual = baseline.behaviours
+    elif baseline and Behaviour() in fit.rivals:  # its own calls show nothing of the baseline's fault
+        return
     else:
         usual = [Behaviour(ttl_s=one.ttl_s) for one in judged.behaviours]  # a best-effort lifetime is nobody's fault
         severity, against = (baseline.fits[group].severity if baseline else severity), "its requests ask for"
@@ -146,7 +148,8 @@ def _departures(judged: Judged, group: int, witnessed: bool) -> Iterator[Verdict
         yield verdict(code, showing, delivery, other, remedy=_PIN if delivery.caches > other.caches else None)
     if (sooner := calls & (_lifetime_s(final) < _lifetime_s(delivered))).any():
         yield verdict("cache_ttl_downgraded", sooner, own[group], delivery)
-    gained = calls & ((delivered.stored > expected.stored) | (_lifetime_s(final) > _lifetime_s(delivered)))
+    more = (delivered.stored > expected.stored) | (delivered.read > expected.read)
+    gained = calls & (more | (_lifetime_s(final) > _lifetime_s(delivered)))
     if gained.any() and not lost.any() and baseline and fit.severity and not baseline.fits[group].severity:
         yield verdict("cache_markers_changed", gained, own[group], other, severity="info")
 

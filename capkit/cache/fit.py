@@ -29,7 +29,7 @@ class Fit(Struct, frozen=True):
     behaviour: Behaviour = Behaviour()
     rivals: tuple[Behaviour, ...] = ()  # others that still fit
     severity: Severity | None = None  # of its departure from the baseline, or from what was asked
-    unclear: bool = False  # it missed more than the baseline, and more calls could show why
+    unclear: bool = False  # it or the baseline missed more than the other, and more calls could show why
     unverified: Behaviour | None = None  # a shorter lifetime that would look the same
 
 
@@ -78,13 +78,17 @@ def fit_beside(evidence: Evidence, baseline: Evidence, base_fits: Sequence[Fit],
                 fit, checked = Fit(own, best.rivals, severity), as_own
             elif severity:
                 fit = Fit(other, (best.behaviour,), severity)
+        # The baseline's fault is not ruled out here, but these calls show no sign of it.
+        may_be_healthy = best.behaviour == Behaviour() != other and not fit.severity
+        fit = replace(fit, rivals=(Behaviour(),)) if may_be_healthy else fit
+        fit = _with_both_lifetimes(fit, other, checked, paired & ~base.misstored[twin])
 
         # What is left over is a share of reads or writes that nothing explains.
         paired &= (checked.due & base.due[twin]) | (checked.stores_less ^ base.stores_less[twin])
         ours, base_too = (checked.short | checked.stores_less)[paired], (base.short | base.stores_less)[twin[paired]]
         worse, better = int((ours & ~base_too).sum()), int((base_too & ~ours).sum())
         scattered = fit.behaviour.caches != other.caches
-        if not scattered or best.chance.miss_rate > USUAL_MISS_RATE:
+        if not scattered or max(best.chance.miss_rate, best.chance.odd_rate) > USUAL_MISS_RATE:
             improved = (other.read_share, other.stored_share) != (1, 1) and better > worse
             severity = severity_of(*((better, worse) if improved else (worse, better)), len(ours))
             measured = _with_shares(fit, checked, _calls_of(evidence, groups), fit.severity or severity)
@@ -94,8 +98,18 @@ def fit_beside(evidence: Evidence, baseline: Evidence, base_fits: Sequence[Fit],
                 fit = replace(fit, rivals=(measured.behaviour,), severity=severity)
         settled = scattered and all(rival.caches == fit.behaviour.caches for rival in fit.rivals)
         for group in groups:
-            fits[group] = replace(fit, unclear=worse > better and not settled)
+            fits[group] = replace(fit, unclear=may_be_healthy or (worse > better and not settled))
     return _with_unverified(evidence, fits)
+
+
+def _with_both_lifetimes(fit: Fit, usual: Behaviour, checked: Checked, calls: Array) -> Fit:
+    """Where usage shows the longer lifetime on some writes and the shorter on others, keep the other as a rival."""
+    if fit.severity == "loss" and (calls & checked.lengthened).any():
+        return replace(fit, rivals=(replace(fit.behaviour, markers=usual.markers), *fit.rivals))
+    if (calls & checked.shortened & ~checked.stores_less).any():
+        shorter = with_fate(fit.behaviour, "short", range(len(PLACES)))
+        return replace(fit, rivals=(shorter, *fit.rivals), severity=fit.severity or "review")
+    return fit
 
 
 def _rejection(as_theirs: Checked, as_own: Checked, base: Checked, twin: Array, paired: Array) -> Severity | None:
@@ -209,7 +223,7 @@ def _with_shares(fit: Fit, checked: Checked, calls: Array, severity: Severity | 
 
 
 def _interval(kept: Array) -> list[float]:
-    """The mean of each call's kept share, and its 95% interval. A partial loss has no known cause, so it may be total."""
+    """The mean of each call's kept share, and its 95% interval. An unexplained partial loss may be total."""
     if (kept == 1).all():
         return [1.0] * 3
     mean, margin = float(kept.mean()), 2 * float(np.append(kept, [0, 1]).std() / np.sqrt(len(kept)))
@@ -231,7 +245,7 @@ def _with_unverified(evidence: Evidence, fits: list[Fit]) -> list[Fit]:
     for place in sorted({0, *calls["places"][calls["long"]].tolist()}, reverse=True):
         shorter = [with_fate(one, "short", range(place, len(PLACES))) for one in behaviours]
         rival = evidence.check(shorter)
-        if misfit(rival) < own_misfit + STILL_FITS:
+        if not (rival.lengthened & ~checked.lengthened).any() and misfit(rival) < own_misfit + STILL_FITS:
             for group in np.unique(calls["group"][rival.play.longest(rival.play.long) != long]).tolist():
                 fits[group] = replace(fits[group], unverified=shorter[group])
     return fits

@@ -75,7 +75,7 @@ def marked_prompt(place: str, tokens: int, step: int, marker: Body = MARKED, par
 
 
 def conversation_prompt(tokens: int, step: int, part: object = 0) -> Body:
-    """A conversation that gains a long turn at each step, with one marker on its system prompt and one rolling forward."""
+    """A conversation that gains a long turn at each step, marked on its system prompt and its newest block."""
     turns = []
     for earlier in range(step):
         turns += [turn("user", handbook(tokens / 2, earlier + 1), echo(earlier)), turn("assistant", f"OK {earlier}")]
@@ -103,7 +103,7 @@ def send_follow_ups(fitted: Fitted, config: Config, doubts: Iterable[tuple[str, 
     unclear = [one for one in groups if one.fit.unclear]
     in_turns = [one for one in in_doubt("cause") if one.judged.baseline and one.calls["earlier"].any()]
     if missing := sorted({one.judged.route for one in unclear + in_turns}):
-        tell(f"{listed(missing)} missed the cache more than the baseline. Sending fresh prefixes, to tell why.")
+        tell(f"{listed(missing)} and the baseline missed the cache unequally. Sending fresh prefixes, to tell why.")
         rows = _rows(
             run, unclear, "repeats", [partial(marked_prompt, "system", marker=MARKED)] * PREFIXES, range(SENDS)
         )
@@ -163,9 +163,10 @@ def _send(run: Run, config: Config, rows: list[Row]) -> Run | None:
 
 def _waited(until_s: float) -> bool:
     """Idle until a moment, showing progress. False if that was interrupted."""
+    wait = duration(max(0, until_s - time.time()))
     tell(
-        f"Usage hides the cache's lifetime, and it matters to the bill. Waiting {duration(max(0, until_s - time.time()))} "
-        "for a short-lived entry to expire. Interrupt to skip this, or set `wait_for_expiry = false` under [replay]."
+        f"Usage hides the cache's lifetime, and it matters to the bill. Waiting {wait} for a short-lived entry to "
+        "expire. Interrupt to skip this, or set `wait_for_expiry = false` under [replay]."
     )
     try:
         while (left_s := until_s - time.time()) > 0:

@@ -100,7 +100,7 @@ def judge(
     baseline: Judged | None = None,
     twin: Array | None = None,
 ) -> Judged:
-    """Fit a behaviour to each group, beside the baseline's if there is one. Only `trusted` calls' charges are checked."""
+    """Fit a behaviour to each group, beside the baseline's if there is one. Check the `trusted` calls' charges."""
     unknown = _unreported(evidence.asked, rates)
     hidden = np.isin(evidence.trace.calls["group"], list(unknown))
     if hidden.any():

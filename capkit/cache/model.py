@@ -17,12 +17,15 @@ Fate = Literal["kept", "dropped", "short", "long"]  # of a marker: as it was sen
 Unstable = Literal["start", "tools", "system", "messages", "later system", "attribution", "last block"]
 
 _KEPT, _DROPPED, _SHORT, _LONG = range(4)
+_AS_SENT: tuple[Fate, ...] = get_args(Fate)[:1] * len(PLACES)
+_STORES_LONG, _STORES, _LOOKS_UP = _USES = range(3)  # of a prefix by a call; the first that applies
+_BATCH = 200_000  # breakpoints that are searched at once, which bounds memory
 
 
 class Behaviour(Struct, frozen=True, cache_hash=True):
     """What a route does to one group of calls. The defaults deliver what was asked."""
 
-    markers: tuple[Fate, ...] = ("kept",) * len(PLACES)  # by place
+    markers: tuple[Fate, ...] = _AS_SENT  # by place
     added: tuple[Literal["system", "last block"], ...] = ()  # the route's own markers
     moved: bool = False  # a request's markers give way to one at its end
     unstable: Unstable | None = None
@@ -63,24 +66,16 @@ class Play:
         self._in_front = self.by_behaviour(lambda one: one.added_tokens * one.adds_in_front)
         self._step = self.by_rule(lambda rule: rule.step_tokens)
         any_prefix = self.by_rule(lambda rule: rule.caches == "any prefix")
-        self.look_back = np.where(any_prefix, np.inf, self.by_rule(lambda rule: rule.look_back))
+        # Anthropic's count includes the breakpoint itself, and OpenAI's does not.
+        positions = self.by_rule(lambda rule: rule.look_back + (rule.caches == "at messages"))
+        self.look_back = np.where(any_prefix, np.inf, positions).astype(np.float32)
 
-        marked, long = self._breakpoints()
-        call, slot = np.nonzero(marked)
-        found = [(call, marked[call, slot]), *self._looked_up(marked.max(axis=1))]
-        keys = np.concatenate([call * len(trace.parent) + prefix for call, prefix in found])
-        keys, first = np.unique(keys, return_index=True)
-        stores, long = first < len(call), np.append(long[call, slot], False)[first.clip(max=len(call))]
-        call, prefix = np.divmod(keys, len(trace.parent))
-
-        # A lookup belongs to the next breakpoint, and counts only within that one's look-back.
-        owner = np.minimum.accumulate(np.where(stores, np.arange(len(call)), len(call) - 1)[::-1])[::-1]
-        distance = trace.position[prefix[owner]] - trace.position[prefix]
-        long_enough = self._unrounded(call, prefix) >= self.by_rule(lambda rule: rule.min_tokens)[call]
-        kept = long_enough & (distance < self.look_back[call])
-        self.call, self.prefix = call[kept].astype(np.int32), prefix[kept].astype(np.int32)
-        self.stores = stores[kept] | any_prefix[self.call]
-        self.long = self.prefix <= self.longest(long[kept])[self.call]
+        call, prefix, use = self._candidates()
+        kept = self._within_reach(call, prefix, use != _LOOKS_UP)
+        kept &= self._unrounded(call, prefix) >= self.by_rule(lambda rule: rule.min_tokens)[call]
+        self.call, self.prefix, use = call[kept], prefix[kept], use[kept]
+        self.stores = (use != _LOOKS_UP) | any_prefix[self.call]
+        self.long = self.prefix <= self.longest(use == _STORES_LONG)[self.call]
         usual_s = trace.per_call(one.ttl_s or rule.ttl_s for one, rule in zip(behaviours, trace.rules, strict=True))
         long_s = self.by_rule(lambda rule: rule.long_ttl_s or 0)
         self.ttl_s = np.where(self.long, long_s[self.call], usual_s[self.call]).astype(np.float32)
@@ -116,6 +111,26 @@ class Play:
 
     def _unrounded(self, call: Array | slice, prefix: Array) -> Array:
         return np.where(prefix, np.rint(self.trace.tokens[prefix] * self._factor[call] + self._in_front[call]), 0)
+
+    def _candidates(self) -> tuple[Array, Array, Array]:
+        """Each call's breakpoints and the prefixes that it may look up, once each, with its use of them."""
+        marked, long = self._breakpoints()
+        stride, call = len(self.trace.parent), np.nonzero(marked)[0]
+        packed = [(call * stride + marked[marked > 0]) * len(_USES) + np.where(long[marked > 0], _STORES_LONG, _STORES)]
+        packed += [(call * stride + prefix) * len(_USES) + _LOOKS_UP for call, prefix in self._looked_up(marked.max(1))]
+        keys = np.concatenate(packed)
+        del packed, marked, call
+        keys.sort()
+        keys = keys[starts_a_run(keys // len(_USES))]
+        use = (keys % len(_USES)).astype(np.int8)
+        keys //= len(_USES)
+        return (keys // stride).astype(np.int32), (keys % stride).astype(np.int32), use
+
+    def _within_reach(self, call: Array, prefix: Array, is_breakpoint: Array) -> Array:
+        """A lookup belongs to the next breakpoint, and counts only within that one's look-back."""
+        position, index = self.trace.position[prefix], np.arange(len(call), dtype=np.int32)
+        owner = np.minimum.accumulate(np.where(is_breakpoint, index, len(call) - 1)[::-1])[::-1]
+        return position[owner] - position < self.look_back[call]
 
     def _breakpoints(self) -> tuple[Array, Array]:
         """For each call, the prefixes that reach the provider marked (0 for none), and which ask to live long."""
@@ -155,7 +170,7 @@ class Play:
         """Each call's longest stable prefix, and a number that is equal for the calls that match beyond it."""
         calls = self.trace.calls
         own = np.arange(1, len(calls) + 1)
-        kinds: dict[Unstable, tuple[Any, Any]] = {
+        kinds: dict[Unstable | None, tuple[Any, Any]] = {
             "start": (0, own),
             "tools": (0, own * (calls["tools"] > 0)),
             "system": (calls["tools"], own),
@@ -169,6 +184,11 @@ class Play:
             affected = self.trace.per_call(one.unstable == kind for one in self.behaviours)
             stable, variant = np.where(affected, kinds[kind][0], stable), np.where(affected, kinds[kind][1], variant)
         return stable, variant
+
+
+def starts_a_run(values: Array) -> Array:
+    """Which values differ from the one before."""
+    return np.append(True, values[1:] != values[:-1])[: len(values)]
 
 
 def _with_rules(trace: Trace) -> zip:
@@ -188,39 +208,51 @@ class Cache:
         self.play, self._cache = play, cache
         trace, count = play.trace, len(play.trace.calls)
         self._stride = count + 1
-        self._keys, number = np.unique(play.key(play.prefix, play.call, cache), return_inverse=True)
-        self._base = number * self._stride  # a key and a call in one number, so that one sort serves every key
+        # Uses are ordered by key and then by call, and packed into one number, so that one search serves every key.
+        base = play.key(play.prefix, play.call, cache)
+        self._order = order = np.argsort(base, kind="stable").astype(np.int32)
+        base, call = base[order], play.call[order]
+        self._keys = base[is_new := starts_a_run(base)]
+        base = (np.cumsum(is_new) - 1) * self._stride
         # Calls without times come one after another, too quickly for anything to expire.
         ticks = np.rint(trace.calls["time_s"] * TICKS_PER_S) if trace.is_timed else np.arange(count, dtype=float)
         readable = np.searchsorted(ticks, ticks + np.rint(delay_s * TICKS_PER_S * trace.is_timed))
-        self._opens = self._base + np.maximum(readable, np.arange(1, count + 1))[play.call]
-        expiry = ticks[play.call] + np.rint(play.ttl_s.astype(float) * TICKS_PER_S)
-        closes = np.maximum(self._base + np.searchsorted(ticks, expiry), self._opens)
-        kept = self._takes_effect(closes)
-        spans = [(self._opens[kept], closes[kept])]
-        if period_s is not None and shared is not None:
-            again = kept & shared
-            shift = period_s[play.call[again]] * TICKS_PER_S
-            moments = (ticks[play.call[again]] - shift, expiry[again] - shift)
-            spans.append((*(self._base[again] + np.searchsorted(ticks, moment) for moment in moments),))  # type: ignore[arg-type]
-        self._starts, self._ends = (np.sort(np.concatenate(side)) for side in zip(*spans, strict=True))
+        self._opens = base + np.maximum(readable, np.arange(1, count + 1))[call]
 
-    def _takes_effect(self, closes: Array) -> Array:
+        def first_after(shift_s: Array, chosen: Array | slice = slice(None)) -> Array:
+            """The first call that comes this long after each chosen use, or later."""
+            moments = np.rint(np.multiply(shift_s, TICKS_PER_S, dtype=float))
+            moments += ticks[play.call[chosen]]
+            return np.searchsorted(ticks, moments).astype(np.int32)
+
+        self._ends = first_after(play.ttl_s)[order] + base
+        np.maximum(self._ends, self._opens, out=self._ends)
+        base += call  # in place, as each of these arrays is several times as long as the trace
+        kept = self._takes_effect(base, self._ends)
+        self._ends = self._ends[kept]
+        self._starts = self._opens[kept]
+        if period_s is not None and shared is not None:
+            again = kept & shared[order]
+            uses, back_s, base = order[again], period_s[call[again]], base[again] - call[again]
+            self._starts = np.append(self._starts, base + first_after(-back_s, uses))
+            self._ends = np.append(self._ends, base + first_after(play.ttl_s[uses] - back_s, uses))
+        self._starts.sort()
+        self._ends.sort()
+
+    def _takes_effect(self, at: Array, closes: Array) -> Array:
         """Which uses start or extend a window: a lookup only if the entry is alive, and a read only if it refreshes."""
         play = self.play
-        refresh = play.by_rule(lambda rule: rule.refresh)[play.call]
-        order = np.argsort(self._base, kind="stable")
-        at, closes, stores = (self._base + play.call)[order], closes[order], play.stores[order]
-        index = np.arange(len(order))
+        refresh, stores = play.by_rule(lambda rule: rule.refresh)[play.call][self._order], play.stores[self._order]
+        index = np.arange(len(at), dtype=np.int32)
         after_a_gap = np.append(True, closes[:-1] <= at[1:])
-        written = np.maximum.accumulate(np.where(stores, index, -1)) >= np.maximum.accumulate(index * after_a_gap)
-        kept = np.zeros(len(order), bool)
-        kept[order] = written & refresh[order]
-        fixed = np.flatnonzero(stores & ~refresh[order])
-        following, write = np.searchsorted(at[fixed], closes[fixed]).tolist(), 0
-        while write < len(fixed):
-            kept[order[fixed[write]]] = True
-            write = following[write]
+        kept = np.maximum.accumulate(np.where(stores, index, -1)) >= np.maximum.accumulate(index * after_a_gap)
+        kept &= refresh
+        if (fixed := stores & ~refresh).any():
+            following, write = np.searchsorted(at[fixed], closes[fixed]).data, 0
+            writes = bytearray(len(following))
+            while write < len(writes):
+                writes[write], write = True, following[write]
+            kept[fixed] = np.frombuffer(writes, bool)
         return kept
 
     def uses(self, prefix: Array, call: Array, ever: Array | None = None) -> Array:
@@ -231,7 +263,7 @@ class Cache:
         if ever is None:
             count = np.searchsorted(self._starts, at, "right") - np.searchsorted(self._ends, at, "right")
         else:
-            starts = np.sort(self._opens[ever])
+            starts = np.sort(self._opens[ever[self._order]])
             count = np.searchsorted(starts, at, "right") - np.searchsorted(starts, at - call)
         return count * (self._keys[number] == key)
 
@@ -240,13 +272,19 @@ class Cache:
         play, trace = self.play, self.play.trace
         call, prefix = play.call[play.stores], play.prefix[play.stores]
         # The search from a breakpoint ends at the one before it, which has its own.
-        shortest = np.where(np.append(False, call[1:] == call[:-1])[: len(call)], np.roll(prefix, 1), 0)
-        furthest = trace.position[prefix] - play.look_back[call]
+        shortest = np.where(starts_a_run(call), 0, np.roll(prefix, 1))
         hit = np.zeros(len(trace.calls), np.int32)
+        for start in range(0, len(call), _BATCH):
+            self._search(hit, *(each[start : start + _BATCH] for each in (call, prefix, shortest)))
+        return hit
+
+    def _search(self, hit: Array, call: Array, prefix: Array, shortest: Array) -> None:
+        """Walk back from these breakpoints, and raise each call's `hit` to the first live prefix."""
+        trace = self.play.trace
+        furthest = trace.position[prefix] - self.play.look_back[call]
         while len(call):
             live = self.uses(prefix, call) > 0
             np.maximum.at(hit, call[live], prefix[live])
             prefix = trace.parent[prefix]
             going_on = ~live & (prefix > np.maximum(shortest, hit[call])) & (trace.position[prefix] > furthest)
             call, prefix, shortest, furthest = (each[going_on] for each in (call, prefix, shortest, furthest))
-        return hit

@@ -89,7 +89,7 @@ def _shared_out(tree: Trace, tokens: Array) -> Array:
 
 
 def _unread_tails(play: Play, hit: Array, is_end: Array) -> tuple[Array, Array]:
-    """Whole prompts, each with the tokens at its end that its model is never seen to read. Some keep only whole units."""
+    """Whole prompts, each with the tokens at its end that its model never reads. Some keep only whole units."""
     trace, tails = play.trace, np.full(len(hit), np.nan)
     due, read = play.tokens(hit), trace.calls["cache_read_tokens"]
     hits = is_end[hit] & (read > LEAST_OF_ESTIMATE * due) & play.by_rule(lambda rule: rule.caches == "any prefix")

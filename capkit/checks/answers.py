@@ -97,7 +97,7 @@ class Compared(Struct, frozen=True):
     def from_line(self, code: str, severity: Severity, message: str, line: Any) -> Finding:
         """A finding that a line of the path report shows."""
         where = {name: getattr(line, name) for name in ("count", "of", "path", "workloads", "stream")}
-        return finding_in(code, self.route, severity, message, getattr(line, "rows", line.examples), **where)
+        return finding_in(code, self.route, severity, message, line.rows, **where)
 
 
 def loss_if(proven: bool) -> Severity:

@@ -140,7 +140,7 @@ def error_findings(run: Run, route: str) -> Iterator[Finding]:
         retried = [call for base, call in both if call.attempts > base.attempts]
         if severity_of(len(retried), sum(base.attempts > call.attempts for base, call in both), len(both)) == "loss":
             message = "More calls succeed only after a retry than directly, which adds to their latency."
-            yield finding_of("errors_higher", "review", message, retried, among, remedy="Check its rate limits.")
+            yield finding_of("errors_higher", "review", message, retried, among, remedy="Look for errors in its logs.")
         return
     kinds = ", ".join(f"`{kind}`" for kind, _ in Counter(call.error for call in failed).most_common(3))
     message = f"Calls that succeed directly fail on this route ({kinds}). They count in no other comparison."

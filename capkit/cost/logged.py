@@ -1,11 +1,12 @@
 """What a log's own counters show: the route that served it, what that billed, and prompts that change by accident."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from capkit.cache.charges import priced, reported_bill
+from capkit.apis.usage import TEMPLATE_TOKENS
+from capkit.cache.charges import reported_bill, total_usd
 from capkit.cache.evidence import Evidence
 from capkit.cache.findings import describe
 from capkit.cache.judge import Judged, judge
@@ -19,6 +20,7 @@ from capkit.groups import grouped
 from capkit.prices import Rates
 from capkit.trace import Array, Trace
 
+FITTED_CALLS = 50_000  # of a replay's log: the fit plays them some sixty times, and more would show nothing new
 UNSURE_S = 10.0  # how long a write may take to become readable, where a log has no time to first token
 MATERIAL = 0.05  # of a cost: a smaller saving is no finding, and a smaller doubt does not void a figure
 NEVER_REUSED = 0.98  # of a workload's prompts: ids that are this new are not tenants, and the rest are retries
@@ -31,6 +33,7 @@ class LoggedBill(NamedTuple):
     modelled_usd: float
     departures: list[str]  # of that route from what was asked, in words
     ttls_s: dict[str, float | None]  # by model: a best-effort lifetime that is not the documented one
+    calls: int  # how many of the log's first calls these figures cover
 
     @property
     def error(self) -> float:
@@ -54,7 +57,7 @@ def judge_log(trace: Trace, rates: list[Rates | None], ids: Array | None = None)
 def billed_usd(judged: Judged) -> Array:
     """What each call's logged tokens cost. NaN where it has no counts or no price."""
     checked = judged.evidence.check(judged.behaviours)
-    return sum(priced(judged.evidence.trace, reported_bill(checked, completed=True), judged.rates))
+    return total_usd(judged.evidence.trace, reported_bill(checked, completed=True), judged.rates)
 
 
 def model_of_log(judged: Judged) -> RouteModel:
@@ -63,7 +66,10 @@ def model_of_log(judged: Judged) -> RouteModel:
 
 
 def fit_log(production: Production, trace: Trace, rates: list[Rates | None]) -> LoggedBill | None:
-    """Play a log under the behaviour that fits its own counters. None if it has no times, counters or prices."""
+    """Play a log's start under the behaviour that fits its counters. None if it has no times, counters or prices."""
+    trace = replace(trace, calls=trace.calls[:FITTED_CALLS])
+    present = np.unique(trace.calls["group"]).tolist()
+    trace, rates = trace.of_groups(present), [rates[at] for at in present]
     if not trace.is_timed or np.isnan(trace.calls["cache_read_tokens"]).all():
         return None
     billed = modelled = 0.0
@@ -78,9 +84,9 @@ def fit_log(production: Production, trace: Trace, rates: list[Rates | None]) -> 
             "total_usd"
         ].sum()
         departures += [clause for one in judged.behaviours for clause in describe(one, Behaviour())]
-        if compared.any():
+        if (calls["cache_read_tokens"][compared] > TEMPLATE_TOKENS).any():  # only reads show a lifetime
             ttls_s[own.groups[0].model] = judged.behaviours[np.bincount(calls["group"]).argmax()].ttl_s
-    return LoggedBill(billed, modelled, list(dict.fromkeys(departures)), ttls_s) if billed else None
+    return LoggedBill(billed, modelled, list(dict.fromkeys(departures)), ttls_s, len(trace.calls)) if billed else None
 
 
 def changed_prompts(demand: Demand, route: RouteModel, name: str, ids: Array | None = None) -> list[Finding]:
@@ -107,7 +113,7 @@ def changed_prompts(demand: Demand, route: RouteModel, name: str, ids: Array | N
             "segment. No route could cache past it."
         )
         rows = () if ids is None else tuple(ids[broken].tolist())
-        where = {"examples": rows[:MAX_EXAMPLES], "rows": rows, "workloads": (demand.lines[line][0],)}
+        where: dict[str, Any] = {"examples": rows[:MAX_EXAMPLES], "rows": rows, "workloads": (demand.lines[line][0],)}
         finding = Finding(
             "cache_prefix_changed", name, "review", message, len(broken), int(chosen.sum()), path, **where
         )

@@ -1,6 +1,6 @@
 """The cost model: production's calls under each route's behaviour, from TTL windows to tokens and dollars."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -105,7 +105,7 @@ def lifetime_costs(model: CostModel) -> pd.DataFrame:
     for lifetime in ("short", "long"):
         choices[f"{lifetime}_usd"] = line_costs(asking_for(demand, lifetime), route)["total_usd"]
     rates = dict(zip(demand.line_of.tolist(), route.rates, strict=True))
-    hit_rates = {
+    hit_rates: dict[str, Any] = {
         f"{lifetime}_break_even_share": [
             own and break_even_hit_rate(own, long=long) for _, own in sorted(rates.items())
         ]
@@ -126,11 +126,7 @@ def asking_for(demand: Demand, lifetime: Lifetime) -> Demand:
 def line_costs(demand: Demand, route: RouteModel, windows: pd.DataFrame | None = None) -> pd.DataFrame:
     """The period's calls, tokens and USD for each workload and model. Without `windows`, they are worked out."""
     trace, calls = demand.trace, demand.trace.calls
-    windows = _windows(demand, route) if windows is None else windows
-    call, tokens = windows["call"].to_numpy(), windows["tokens"].to_numpy(float)
-    written = tokens * windows["write_chance"].to_numpy()
-    kinds = (tokens - written, written, written * windows["long"].to_numpy())
-    read, written, long = (np.bincount(call, each, len(calls)).astype(float) for each in kinds)
+    read, written, long = _by_call(_windows(demand, route) if windows is None else windows, len(calls))
     for line in np.unique(demand.line_of[calls["group"][calls["end"] == 0]]):
         _add_unlogged(demand, route, line, read, written, long)
 
@@ -145,6 +141,15 @@ def line_costs(demand: Demand, route: RouteModel, windows: pd.DataFrame | None =
     return pd.DataFrame(
         np.transpose([*sums, total]), demand.lines, ["calls", *TOKEN_COLUMNS, *USD_COLUMNS, "total_usd"]
     )
+
+
+def _by_call(windows: pd.DataFrame, count: int) -> list[Array]:
+    """The tokens that each call reads, writes, and writes for the longer lifetime."""
+    call, tokens = windows["call"].to_numpy(), windows["tokens"].to_numpy(float)
+    stored = np.bincount(call, tokens, count)
+    tokens = tokens * windows["write_chance"].to_numpy()
+    written, long = np.bincount(call, tokens, count), np.bincount(call, tokens * windows["long"].to_numpy(), count)
+    return [each.astype(float) for each in (stored - written, written, long)]
 
 
 def _windows(demand: Demand, route: RouteModel) -> pd.DataFrame:

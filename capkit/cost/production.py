@@ -127,13 +127,14 @@ def production_of(traffic: Traffic, trace: "Trace | None", arrivals: "Arrivals |
             calls_per_day = logged
             note += (
                 f", which span only {duration(arrivals.span_s)}. That rate is assumed to hold for "
-                f"{traffic.hours_per_day:g} hours a day (`hours_per_day`), which makes {logged:,.0f} calls a day. {month}"
+                f"{traffic.hours_per_day:g} hours a day (`hours_per_day`), which makes {logged:,.0f} calls a day. "
+                f"{month}"
             )
     return Production(traffic, trace, arrivals, calls_per_day, (note,))
 
 
 def check_names(traffic: Traffic, workloads: set[str], routes: list[str]) -> None:
-    """Refuse names under `[traffic]` that are no workload or route. Call it before sending, so that it costs nothing."""
+    """Refuse names under `[traffic]` that are no workload or route. Call it before anything is sent."""
     if unknown := traffic.workloads.keys() - workloads:
         name = min(unknown)
         raise CapkitError(f"[traffic] workloads names `{name}`, which the sample lacks. {suggest(name, workloads)}")

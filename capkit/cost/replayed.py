@@ -168,6 +168,12 @@ def _route_models(fitted: Fitted, name: str, demand: Demand, logged_ttls_s: dict
 
         return model(choose)
 
+    def gone_elsewhere(one: JudgedGroup) -> Behaviour | None:
+        """Calls that miss for no known cause may reach another cache, and so keep nothing alive in this one."""
+        own = min((one.fit.behaviour, *one.fit.rivals), key=lambda each: each.read_share)
+        is_open = 0 < one.fit.behaviour.read_share < 1 and own.read_share
+        return replace(own, caches=max(own.caches, 1 / own.read_share)) if is_open else None
+
     def lasting(ttl_s: float) -> RouteModel:
         def choose(one: JudgedGroup) -> Behaviour | None:
             is_open = one.rule.caches == "any prefix" and one.group.model not in logged_ttls_s
@@ -183,6 +189,7 @@ def _route_models(fitted: Fitted, name: str, demand: Demand, logged_ttls_s: dict
         ),
         Doubt(uneven(min, -UNEVEN_CACHES)),
         Doubt(uneven(max, UNEVEN_CACHES)),
+        Doubt(model(gone_elsewhere)),
         *(Doubt(lasting(ttl_s)) for ttl_s in BEST_EFFORT_TTLS_S[:2]),
         Doubt(model(lambda one: one.fit.unverified), "lifetime"),
         Doubt(model(lambda one: UNCACHED if one.at in one.judged.unknown else None), "counters"),

@@ -114,7 +114,7 @@ def _estimates(model: ReplayModel, name: str, usd: Pricer) -> _Estimates:
     for doubt in model.doubts[name]:
         doubted = usd(doubt.route)
         is_shared = any(one.route.behaviours == doubt.route.behaviours for one in model.doubts[baseline])
-        moves_both = name == baseline or (is_shared and doubt.about != "counters")
+        moves_both = name == baseline or (is_shared and doubt.about in ("lifetime", "size"))
         cases.append((doubted, usd(replace(base, behaviours=doubt.route.behaviours)) if moves_both else base_cost))
         unreported = unreported + (doubt.about == "counters") * np.abs(doubted - cost)
     for doubt in model.doubts[baseline] if name != baseline else ():
@@ -123,8 +123,8 @@ def _estimates(model: ReplayModel, name: str, usd: Pricer) -> _Estimates:
     for share in (0.0, 1.0) if differs.any() and (demand.trace.calls["end"] == 0).any() else ():
         cases.append((np.where(differs, usd(replace(route, unlogged_read_share=share)), cost), base_cost))
     # The model is as far from the truth here as it is from the logged bill.
-    for error in np.array([-1, 1]) * abs(model.logged_bill.error) if model.logged_bill else ():
-        cases += [(cost * (1 + error), base_cost * (1 + error)), (cost, base_cost * (1 + error * differs))]
+    for factor in (1 + model.logged_bill.error) ** np.array([-1, 1]) if model.logged_bill else ():
+        cases += [(cost * factor, base_cost * factor), (cost, base_cost * factor**differs)]
     is_assumed = not demand.is_played or demand.rounds is not None
     cases.append((usd(route, is_assumed), usd(base, is_assumed)))
 
@@ -190,9 +190,12 @@ def _priced(
     route, own, code = model.routes[finding.route], calls_in(finding, named), CODES[finding.code]
     if code.parts and finding.route in parts:
         rivals = [one for one in found if (one[0].route, CODES[one[0].code].parts) == (finding.route, code.parts)]
-        shares, estimate = own[own > 0] / sum(calls_in(*one) for one in rivals)[own > 0], estimates[finding.route]
-        monthly_usd = sum(parts[finding.route][part][own > 0] @ shares for part in code.parts)
-        if monthly_usd < 0 < estimate.gap_if_reused[own > 0].sum() or estimate.unreported[own > 0].any():
+        shares = own[own > 0] / np.sum([calls_in(*one) for one in rivals], axis=0)[own > 0]
+        estimate = estimates[finding.route]
+        monthly_usd = sum(float(parts[finding.route][part][own > 0] @ shares) for part in code.parts)
+        is_suspected = finding.severity == "review" and not monthly_usd  # it is in the range, and not in the gap
+        turns_on_reuse = monthly_usd < 0 < estimate.gap_if_reused[own > 0].sum()
+        if is_suspected or turns_on_reuse or estimate.unreported[own > 0].any():
             return finding
     elif finding.code == "cost_mispriced" and (
         mix_up := model.fitted.judged[finding.route, named or ""].charges.mix_up

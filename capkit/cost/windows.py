@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from capkit.cache.model import Cache, Play
+from capkit.cache.model import Cache, Play, starts_a_run
 from capkit.cost.demand import Demand
 from capkit.trace import Array
 
@@ -17,12 +17,11 @@ _MOST_DRAWS = 32
 
 def route_windows(play: Play, demand: Demand) -> pd.DataFrame:
     """One row for each call and each prefix that it stores or looks up, with the tokens that the prefix adds."""
-    ends = play.tokens(play.prefix, play.call)
-    starts = np.where(np.append(False, play.call[1:] == play.call[:-1])[: len(ends)], np.roll(ends, 1), 0)
-    tokens = np.maximum(ends - starts, 0)
+    ends = play.tokens(play.prefix, play.call).astype(np.float32)
+    tokens = np.maximum(ends - np.where(starts_a_run(play.call), 0, np.roll(ends, 1)), 0)
     chance = _played(play, demand, ends, tokens) if demand.is_played else _assumed(play, demand, tokens)
-    stored_share = play.by_behaviour(lambda one: one.stored_share)[play.call]
-    read_share = play.by_behaviour(lambda one: min(1.0, one.read_share / (one.stored_share or 1)))[play.call]
+    stored_share = play.by_behaviour(lambda one: np.float32(one.stored_share))[play.call]
+    read_share = play.by_behaviour(lambda one: np.float32(min(1, one.read_share / (one.stored_share or 1))))[play.call]
     columns = {
         "call": play.call,
         "prefix": play.prefix,
@@ -42,7 +41,7 @@ def _played(play: Play, demand: Demand, ends: Array, tokens: Array) -> Array:
     starts: list[tuple[Array, tuple[Array, ...]]] = [(np.ones(count), ())]
     if demand.rounds is not None and demand.period_s is not None:
         starts = [(1 / demand.rounds, ()), (1 - 1 / demand.rounds, (demand.period_s, _is_shared(play, demand)))]
-    written = np.zeros(len(ends))
+    written = np.zeros_like(ends)
     for draw in range(draws):
         # Three and a half caches are three in half of the draws, and four in the others.
         cache = (random.random(count) * np.floor(caches + draw / draws)).astype(np.int32)
@@ -71,7 +70,7 @@ def _is_shared(play: Play, demand: Demand) -> Array:
 
 
 def _is_opening(play: Play) -> Array:
-    """Breakpoints ahead of the question, such as a tenant's instructions or a document, that the route leaves stable."""
+    """Breakpoints ahead of the question, such as a tenant's instructions or a document, that stay stable."""
     stable = (play.variant[play.call] == 0) | (play.prefix <= play.stable[play.call])
     calls = play.trace.calls
     return (
@@ -109,10 +108,9 @@ def _assumed(play: Play, demand: Demand, tokens: Array) -> Array:
 
     def of_named(at: int, ttl_s: float, _: float) -> float:
         spread, ttl_s = 1 / play.behaviours[at].caches, ttl_s * production.denser
-        missed = arrivals and arrivals.miss_rate(
-            trace.groups[at].workload, "prefix", ttl_s, trace.rules[at].refresh, spread
-        )
-        return np.nan if missed is None else float(missed)
+        workload, refresh = trace.groups[at].workload, trace.rules[at].refresh
+        missed = arrivals.miss_rate(workload, "prefix", ttl_s, refresh, spread) if arrivals else None
+        return np.nan if missed is None else missed
 
     def of_pause(at: int, ttl_s: float, _: float) -> float:
         # Each turn makes a new entry, so only the pause since the last turn counts, whichever the rule.
@@ -130,9 +128,14 @@ def _assumed(play: Play, demand: Demand, tokens: Array) -> Array:
     kept_in_turn = play.by_behaviour(lambda one: one.unstable == "attribution") | (play.variant == 0)
     history = (play.prefix <= calls["earlier"][call]) & (kept_in_turn[call] | (play.prefix <= play.stable[call]))
     found = (1 - by_kind(history, 0 * of_key, of_pause)) * _history_kept(play, tokens)
-    chance = np.minimum(chance, 1 - found)
     # Reading a longer prefix reads the shorter ones with it.
-    return np.minimum.accumulate((chance + 2 * call)[::-1])[::-1] - 2 * call
+    in_turn = np.minimum.accumulate((np.minimum(chance, 1 - found) + 2 * call)[::-1])[::-1] - 2 * call
+    if not arrivals or production.traffic.writes_per_day is not None:
+        return in_turn
+    # Real times give a head's misses over all calls. Those that later turns are spared fall on the opening ones.
+    weight, is_later = share[call] * (play.prefix <= calls["head"][call]) * (chance < 1), calls["earlier"][call] > 0
+    spared, opening = (np.bincount(group, weight * each) for each in ((chance - in_turn) * is_later, ~is_later))
+    return np.minimum(1, in_turn + (spared / np.where(opening, opening, 1))[group] * (weight > 0) * ~is_later)
 
 
 def _named_prefix(play: Play) -> Array:

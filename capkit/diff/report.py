@@ -49,9 +49,10 @@ def diff_paths(pairs: Pairs, repeats: Pairs = (), *, requests: bool = False) -> 
     """Report every path at which (baseline body, routed body) pairs differ. The bodies may be in different APIs.
 
     `repeats` are (first, second) answers of the baseline to one request; they show what differs by chance.
-    With `requests`, each pair is one request before and after a gateway. `examples` are positions in `pairs`.
+    With `requests`, each pair is one request before and after a gateway. `rows` are positions in `pairs`.
     """
-    return _frame(_records(pairs, repeats, requests), COLUMNS)
+    records = [record | {"rows": tuple(_positions(record["cases"]))} for record in _records(pairs, repeats, requests)]
+    return _frame(records, (*COLUMNS, "rows"))
 
 
 @hides_errors
@@ -168,12 +169,18 @@ def _text_in(shape: Shape, columns: list[Any], at: int, is_request: bool) -> str
 
 def _private_keys(line: Line, step: Step, pair_total: int, text_at: Callable[[int], str]) -> set[str]:
     """Return the keys on a line's paths that come from the text of the pairs that show it."""
-    if not (keys := unknown_keys(step.leaf.path) + unknown_keys(step.to.path if step.to else "")):
+    paths = (unknown_keys(step.leaf.path), unknown_keys(step.to.path if step.to else ""))
+    if not any(paths):
         return set()
     shown = _positions(line.cases)
     other = next((at for at, position in enumerate([*shown, -1]) if at != position and at < pair_total), None)
-    other_text = None if other is None else text_at(other)
-    return {key for key in keys if is_content(key, map(text_at, shown[:MAX_EXAMPLES]), other_text)}
+    # An API's own objects are never maps, so the first unknown key is a field that comes and goes with its feature.
+    return {
+        key
+        for keys in paths
+        for depth, key in enumerate(keys)
+        if is_content(key, map(text_at, shown[:MAX_EXAMPLES]), text_at(other) if depth and other is not None else None)
+    }
 
 
 def _commonest_step(line: Line) -> Step:

@@ -45,8 +45,8 @@ def log_files(paths: StrPath | Iterable[StrPath]) -> LogFiles:
             starts_s = {file: _start_s(file, files, samples=False) for file in _inside(path, files, seen)}
             logs = sorted((at_s, file) for file, at_s in starts_s.items() if at_s is not None)
             for at_s, together in grouped(logs, lambda log: log[0]).items():
-                names = [file for _, file in together]
-                files += names if at_s == inf else _without_copies(names, files)
+                begun = [file for _, file in together]
+                files += begun if at_s == inf else _without_copies(begun, files)
         elif _is_new(path, seen):
             # A pipe can be read only once, and a lone file gets its problem as an error.
             unchecked = len(named) == 1 or not path.is_file()

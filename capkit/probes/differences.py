@@ -120,7 +120,7 @@ def _diff_sides(route: str, steps: Iterable[Step], extras: Extras) -> list[dict[
                 blank = {"route": route, "side": side, "translated": translated, "count": 0, "rows": []}
                 kept = lines.setdefault((side, line["verdict"], line["path"], line["note"]), line | blank)
                 kept["count"] += line["count"]
-                kept["rows"] += [batch[at][0].call.row.id for at in line.get("rows", line["examples"])]
+                kept["rows"] += [batch[at][0].call.row.id for at in line["rows"]]
     ordered = sorted(lines.values(), key=lambda line: (line["side"], VERDICTS.index(line["verdict"]), -line["count"]))
     return [
         line | {"of": total, "rows": tuple(line["rows"]), "examples": tuple(line["rows"][:MAX_EXAMPLES])}
@@ -150,7 +150,7 @@ def _reordered_schemas(batch: list[tuple[Step, Upstream]]) -> list[Any]:
         "to_path": None,
         "values": "",
     }
-    return [line | {"count": len(reordered), "examples": reordered}] if reordered else []
+    return [line | {"count": len(reordered), "rows": reordered}] if reordered else []
 
 
 def _request_pair(step: Step, upstream: Upstream, extras: Extras) -> tuple[Body, Body]:

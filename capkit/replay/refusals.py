@@ -68,8 +68,8 @@ def is_not_the_rows(call: Call) -> bool:
 
 
 def may_be_outage(call: Call) -> bool:
-    """Whether a failure is what a route that is down gives for any row."""
-    return call.error in ("timeout", "disconnected") or (call.status or 0) >= 500
+    """Whether a failure is what any row gets from a route that is down, or whose token has expired."""
+    return call.error in ("timeout", "disconnected", "http_403") or (call.status or 0) >= 500
 
 
 def _asked_wait_s(headers: dict[str, str]) -> float | None:

@@ -176,7 +176,7 @@ class Sender:
                 if not (call := await self._attempt(job, exchange, sent, api, session, threads)):
                     return None
                 is_limited = is_rate_limited(call, exchange.text, job.route in self._last_answered)
-                if is_limited and pace.slow_down(call):
+                if is_limited and settings.retries and pace.slow_down(call):
                     continue
             finally:
                 pace.leave(was_admitted=bool(call and call.status != 429))
@@ -226,7 +226,9 @@ class Sender:
     ) -> None:
         """Defer a failure unless it can be the row's. After several in a row, a row that was answered is the test."""
         route, answered = call.route, self._last_answered.get(call.route)
-        if is_not_the_rows(call) or (may_be_outage(call) and (route in self._down or not answered)):
+        if is_not_the_rows(call) or (
+            may_be_outage(call) and (route in self._down or (not answered and call.status != 403))
+        ):
             self._defer([call])
         elif may_be_outage(call) and answered and (answered.started_s or 0) < job.failed_s:
             self._in_doubt[route].append(call)

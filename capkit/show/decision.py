@@ -68,7 +68,7 @@ def verdict(evaluation: Evaluation) -> None:
     headline += " The rule is older than the files." if by_file_date else _TIMINGS[scores.rule_status.timing]
     if not comparisons:
         headline = f"These scores are all from one route, {evaluation.baseline}, so nothing is compared."
-    headline = " ".join(filter(None, [scores.run and scores.run.shortfall, headline]))
+    headline = " ".join(filter(None, [scores.run.shortfall if scores.run else None, headline]))
     losses = [finding for each in comparisons.values() if each.replayed for finding in each.replayed.losses]
     findings = evaluation.findings + losses
     page.answer(headline, _figures(evaluation), findings, _next_steps(evaluation), scores.simulated, scores.origin)

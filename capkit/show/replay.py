@@ -96,7 +96,7 @@ def gaps(found: Investigation) -> None:
     if bill := model.logged_bill:
         served = f" That route did not cache as asked: {'; '.join(bill.departures)}." * bool(bill.departures)
         page.say(
-            f"As a check, the model puts the logged calls at {usd(bill.modelled_usd)} on the route that served them. "
+            f"As a check, the model puts {bill.calls:,} logged calls at {usd(bill.modelled_usd)} on the route that served them. "
             f"Their counters come to {usd(bill.billed_usd)}, so it is {abs(bill.error):.1%} off.{served}"
         )
     for route in found.run.compared:
