@@ -47,7 +47,7 @@ def test_an_eval_slows_down_too(tmp_path):
         evaluate(tasks="tasks.jsonl", config=load_config(), runs=1, run_dir="run")
     summary = json.loads(Path("run/summary.json").read_bytes())
     assert limited.turned_away
-    assert (summary["findings"], summary["decision"]["verdict"]) == ([], "migrate")
+    assert (summary["findings"], summary["routes"]["gateway"]["decision"]) == ([], "migrate")
 
 
 def test_the_wait_for_a_limit_is_no_part_of_a_timing():

@@ -123,3 +123,36 @@ def test_in_jupyterlab_progress_shows_an_interrupt_resumes_and_running_again_sen
                 assert origin in finished_outputs(page)
                 expect(page.locator(".capkit .aside", has_text=origin).first).to_contain_text("in the first cell")
                 assert len(server.seen) == 210
+
+
+CONTRAST = """() => {
+  const light = colour => {
+    const [r, g, b] = colour.match(/[\\d.]+/g).map(v => ((v / 255 + 0.055) / 1.055) ** 2.4)
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05
+  }
+  const behind = e => {
+    const colour = getComputedStyle(e).backgroundColor
+    return colour.startsWith('rgb(') || !e.parentElement ? colour : behind(e.parentElement)
+  }
+  const written = [...document.querySelectorAll('.capkit *')].filter(e => e.firstChild?.nodeValue?.trim())
+  const ratios = written.map(e => light(getComputedStyle(e).color) / light(behind(e)))
+  return [written.length, Math.min(...ratios.map(ratio => Math.max(ratio, 1 / ratio)))]
+}"""
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_an_executed_notebook_is_readable_in_the_dark_theme(trusted, run_notebook, tmp_path):
+    run_notebook("replay", tmp_path)
+    with jupyterlab(tmp_path) as (page, url):
+        page.set_viewport_size({"width": 1280, "height": 4000})
+        open_notebook(page, url.format("replay" if trusted else "out"))
+        page.evaluate("window.jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
+        expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+        if trusted:
+            start_all_cells(page)
+            finished_outputs(page)
+        expect(page.get_by_text("Route gateway loses").first).to_be_visible()
+        cell = page.locator(".capkit td div", has_text="agent").first
+        assert cell.evaluate("e => getComputedStyle(e).textAlign") == "left"
+        count, least_contrast = page.evaluate(CONTRAST)
+        assert count > 50 and least_contrast >= 3
