@@ -1,7 +1,7 @@
 """A request as a prompt cache sees it: its blocks in order, the prefixes that they make, and its markers."""
 
 from bisect import bisect_left
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import orjson
@@ -243,7 +243,9 @@ def _add_messages(blocks: list[Block], key: str, messages: list[Any]) -> None:
             _add_one(blocks, segment, f"root['{key}'][{index}]", "item", message)
             continue
         content = "parts" if "parts" in message else "content"
-        _add(blocks, segment, f"root['{key}'][{index}]['{content}']", role, message.get(content))
+        value = message.get(content)
+        add = _add_one if value and type(value) is str else _add  # most turns of a long conversation are one text
+        add(blocks, segment, f"root['{key}'][{index}]['{content}']", role, value)
         if len(message) == 2 and content in message:
             continue
         # Tool calls, their ids and reasoning sit beside the content in Chat.
@@ -275,8 +277,13 @@ def _add_one(blocks: list[Block], segment: str, path: str, role: str, value: Any
         inner_ttls_s: list[int] = []
         text, data = None, orjson.dumps(_bare(value, inner_ttls_s))
         ttl_s = inner_ttls_s[-1] if inner_ttls_s else None
-    digest = xxh3_64_intdigest(data, xxh3_64_intdigest(role.encode()))
+    digest = xxh3_64_intdigest(data, _role_digest(role))
     blocks.append(Block(segment, path, role, digest, len(data), ttl_s, value, text))
+
+
+@lru_cache(maxsize=64)
+def _role_digest(role: str) -> int:
+    return xxh3_64_intdigest(role.encode())
 
 
 def _bare(value: Any, markers: list[int]) -> Any:

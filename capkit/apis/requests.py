@@ -124,9 +124,11 @@ def turns_of(body: Body) -> list[Any]:
 
 
 def _parts(body: Body) -> list[Body]:
-    """Every message or input item, and the blocks and tool calls inside it."""
+    """Every message or input item that is more than a role and a text, and the blocks and tool calls inside it."""
     parts = []
-    for message in dicts(turns_of(body)):
+    for message in turns_of(body):
+        if type(message) is not dict or (len(message) == 2 and type(message.get("content")) is str):
+            continue
         parts.append(message)
         for value in message.values():
             if type(value) is list:
