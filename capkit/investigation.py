@@ -200,6 +200,7 @@ def conclude(
         follow_up_calls=sum(len(stage.calls) for stage in run.follow_ups),
         logged_bill_error=model.logged_bill and round(model.logged_bill.error, 4),
         stopped=run.stopped,
+        redaction=run.plan.redaction or None,
         skipped=run.skipped,
         not_carried=run.not_carried,
         added_by_capkit=run.plan.added,

@@ -9,14 +9,17 @@ import nbformat
 import pandas as pd
 import papermill
 import pytest
-from scripted import rows, serve, write_inputs
+from json_lines import write_lines
+from scripted import request_body, rows, serve, write_inputs
 
 import capkit
 from capkit.cli.init import NOTEBOOKS
 from capkit.config import Config
 from capkit.config.sections import Sandbox, Traffic
+from capkit.logs.sampling import sample_logs
 from capkit.notebook import STARTER, example
 from capkit.runs import folder
+from capkit.show import replay
 
 DOCS = STARTER / "docs"
 CONFIG = Config(sandbox=Sandbox(pace=0), traffic=Traffic(calls_per_day=400))
@@ -137,3 +140,12 @@ def test_an_earlier_releases_notebook_is_told_how_to_upgrade():
     earlier.cells[2].source = 'from capkit import show\nfrom capkit.plots import costs\n\nshow.begin("replay")'
     with pytest.raises(papermill.PapermillExecutionError, match="capkit init --upgrade"):
         papermill.execute_notebook(earlier, "out.ipynb", progress_bar=False)
+
+
+@pytest.mark.parametrize(("redact", "said"), [(True, "e-mail address 1"), (False, "was not redacted")])
+def test_the_report_says_whether_the_sample_was_redacted(redact, said, capsys):
+    write_lines("log.jsonl", [request_body("Write to ann@shop.example.")])
+    sample_logs("log.jsonl", "s.jsonl", redact=redact)
+    replay.capkits_doing(capkit.investigate("s.jsonl", CONFIG, "run"))
+    assert said in capsys.readouterr().out
+    assert said in json.loads(Path("run/summary.json").read_bytes())["redaction"]

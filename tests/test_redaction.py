@@ -1,10 +1,15 @@
 import json
 import re
+import subprocess
+import sys
 import time
+from datetime import date
+from ipaddress import ip_address
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from labelled_text import asking, errors, examples, redacted
 
 from capkit.logs.redact import Redactor
 
@@ -45,12 +50,46 @@ HARMLESS = [
 ]
 
 
-def asking(text, **fields):
-    return {"model": "m", "messages": [{"role": "user", "content": text}], **fields}
+@pytest.mark.parametrize("example", examples("tuning"))
+def test_marked_values_go_and_everything_else_stays(example):
+    assert errors(example) == ([], False)
 
 
-def redacted(text, redactor=None):
-    return (redactor or Redactor()).request(asking(text))["messages"][0]["content"]
+def test_a_json_field_is_judged_like_the_same_json_in_a_text():
+    kept = {"user": "What is the capital of France?", "token": "identifier", "password": "${PASSWORD}", "account": 3}
+    gone = {"username": "bob", "dob": "1985-03-14", "passportNumber": "X1234567", "account_no": 44029188}
+    use = {"type": "tool_use", "input": kept | gone}
+    block, text = redacted([use, {"type": "text", "text": json.dumps(kept | gone)}])
+    assert json.loads(text["text"]) == block["input"]
+    assert {key for key, value in (kept | gone).items() if block["input"][key] != value} == set(gone)
+
+
+def test_dates_and_ip_addresses_stay_valid():
+    redactor = Redactor()
+    for day in range(10, 29):
+        assert date.fromisoformat(redacted(f"DOB 1985-03-{day}", redactor)[4:]) != date(1985, 3, day)
+        assert ip_address(redacted(f"81.2.{day}.142", redactor)) != ip_address(f"81.2.{day}.142")
+
+
+def test_a_labelled_value_goes_wherever_it_is_unless_it_is_a_word():
+    text = redacted("Try X1234567 or winter.\n\nPassport: X1234567, DB_PASS=winter")
+    assert "X1234567" not in text and text.count("winter") == 1
+
+
+def test_time_is_linear_in_the_number_of_values():
+    text = "\n".join(f"Account number: 40-{number:05}-{number % 7}" for number in range(20_000))
+    start = time.process_time()
+    assert "40-12345-4" not in redacted(text)
+    assert time.process_time() - start < 10
+
+
+def test_the_validators_load_only_when_a_number_needs_them():
+    program = (
+        "import sys, capkit.cli.check, capkit.cli.sample, capkit.logs.names as names;"
+        "names.shown_model('claude-sonnet-4-6-20260101');"
+        "sys.exit(bool({'stdnum', 'phonenumbers'} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 @pytest.mark.parametrize("secret", SECRETS)
@@ -131,17 +170,31 @@ def test_own_patterns():
     assert re.fullmatch(
         r'{"account":(?!12345678)\d{8}}', redacted('{"account":12345678}', Redactor([re.compile(r"\d{8}")]))
     )
+    arguments = json.dumps({"who": "José", "note": "a\nnull", "code": "K9", "none": None})
+    edited = json.loads(redacted(arguments, Redactor([re.compile(r"José|^K\d$|n?ull")])))
+    assert edited["who"] != "José" and edited["code"] != "K9" and edited["none"] is None
     text = redacted("Acme holds ACC-123456 and ACC-123456.", Redactor([re.compile(r"Acme|ACC-\d+"), re.compile("z*")]))
     assert re.fullmatch(r"(?!Acme)[A-Z][a-z]{3} holds (?!ACC-123456)([A-Z]{3}-\d{6}) and \1\.", text)
 
 
-@given(st.lists(st.sampled_from([*SECRETS, '"', "\\", "\n", " ", "é", "token=", ":"]), max_size=6).map("".join))
+@given(st.lists(st.sampled_from([*SECRETS, '"', "\\", "\n", " ", "\b", "é", "token=", ":"]), max_size=6).map("".join))
 def test_json_arguments_still_parse(text):
     assert list(json.loads(redacted(json.dumps({"note": text})))) == ["note"]
 
 
+@pytest.mark.parametrize("pattern", [r"[a-z]+", r"\S+", r"\w", r"\w+\\\w+", r"\d+"])
+def test_json_still_parses_whatever_a_pattern_matches(pattern):
+    text = json.dumps({"a": "x\n\ny\b😀é", "b": json.dumps({"c": "7\t"}), "d": [1e20, None, True, -10.5]})
+    edited = redacted(text, Redactor([re.compile(pattern)]))
+    assert edited != text and len(json.loads(edited)) == 3
+
+
 @pytest.mark.parametrize(
-    "unit", ["1", "1 ", "1-", "aB3+", "eyJ", "a@", "a.", "sk-", "key=", "://a:", "Bearer ", "token:.", "password is "]
+    "unit",
+    [
+        *("1", "1 ", "1-", "aB3+", "eyJ", "a@", "a.", "sk-", "key=", "://a:", "Bearer ", "token:.", "password is "),
+        *("\\", '"', "curl ", "/hook/", "account 1", 'token:["a1b",', "password=", "1.", "a:1:", "a,dob\n"),
+    ],
 )
 def test_time_is_linear_on_repetitive_text(unit):
     """Quadratic time would take minutes here."""

@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 import tomllib
 from collections import Counter, defaultdict
@@ -10,6 +11,7 @@ from json_lines import write_lines
 
 from capkit.cli import main
 from capkit.logs import read_logs
+from capkit.logs.coverage import redaction_note
 from capkit.logs.sampling import sample_logs
 from capkit.notebook import example
 from capkit.sample import read_sample
@@ -204,3 +206,30 @@ def test_the_example_log_is_whole_timed_and_marked_as_simulated():
 def test_numbers_at_the_edge_of_64_bits_can_be_written():
     sample_logs(write(call(n, user=2**64 - 1 - n) | {"weight": 1e308} for n in range(3)), "s.jsonl")
     assert all(row.request["user"] < 2**63 for row in read_sample("s.jsonl").rows)
+
+
+def note(path="s.jsonl"):
+    return redaction_note(Path(path), read_sample(path).sha256)
+
+
+def test_the_note_says_what_was_replaced_in_this_very_sample():
+    log = write([call(0, system="Mail ann@shop.example, SSN 536-22-8174."), call(1)])
+    sample_logs(log, "s.jsonl")
+    assert note() == "The sample was redacted in 1 of 2 rows (distinct values: e-mail address 1, national id number 1)."
+    write([call(2)], "s.jsonl")
+    assert "cannot tell" in note() and "another sample" in note()
+    sample_logs(log, "s.jsonl", redact=False)
+    assert "was not redacted" in note()
+    sample_logs(write([call(0)]), "s.jsonl")
+    assert "found nothing" in note()
+    assert "no record" in note(log)
+
+
+def test_the_note_survives_an_old_or_damaged_coverage_file_and_quotes_none():
+    stored = sample_logs(write([call(0, system="Mail ann@shop.example.")]), "s.jsonl").stored()
+    old = {key: value for key, value in stored.items() if key != "sample_sha256"}
+    for content in (json.dumps(old), json.dumps(stored | {"format": 99}), "[]", '{"torn', ""):
+        Path("s.coverage.json").write_text(content, encoding="utf-8")
+        assert "cannot tell" in note()
+    Path("s.coverage.json").write_text(json.dumps(stored | {"replaced": {"Ann Lee": 1}}), encoding="utf-8")
+    assert "Ann" not in note()

@@ -3,14 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from capkit.apis.values import Body, as_dict
+from capkit.apis.api import BLOCK_MARKERS
+from capkit.apis.values import Body
 
 # Called with a text or number and the name of its field; returns what takes its place.
 Edit = Callable[[Any, str], Any]
 
-USER_FIELD = "user_id"  # the name given to `Edit` for every field that identifies the end user
+# The names given to `Edit` for fields that the API itself gives a sensitive meaning, whatever they hold.
+USER_FIELD, CACHE_KEY_FIELD, HEADER_FIELD = "<user>", "<cache key>", "<header>"
 
-_USER_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "session_id")
+_ID_FIELDS = dict.fromkeys(("user", "safety_identifier", "session_id"), USER_FIELD) | {
+    "prompt_cache_key": CACHE_KEY_FIELD
+}
+_CACHING = frozenset({*BLOCK_MARKERS, "cachePoint", "prompt_cache_options", "prompt_cache_retention"})
 _SIGNED = frozenset({"signature", "thoughtSignature", "thought_signature", "redactedContent", "encrypted_content"})
 _FIXED = _SIGNED | {
     *("model", "modelId", "role", "type", "id", "name", "toolUseId", "server_name", "server_label", "container"),
@@ -35,16 +40,15 @@ _DATA = frozenset({"input", "args", "arguments", "json", "response", "metadata",
 
 def edit_request(body: Body, edit: Edit) -> Body:
     """A copy in which `edit` has seen all free text. Keys, their order, ids, signatures and media stay as they are."""
-    return {
-        key: edit(value, USER_FIELD) if key in _USER_FIELDS and type(value) in (str, int) else _field(body, key, edit)
-        for key, value in body.items()
-    }
-
-
-def end_users(body: Body) -> list[str]:
-    """The ids by which a request names its end user."""
-    given = (body.get("user"), body.get("safety_identifier"), as_dict(body.get("metadata")).get("user_id"))
-    return [user for user in given if isinstance(user, str)]
+    edited = {}
+    for key, value in body.items():
+        if key in _ID_FIELDS and type(value) in (str, int):
+            edited[key] = edit(value, _ID_FIELDS[key])
+        elif key == "metadata":
+            edited[key] = edit_data(value, lambda item, name: edit(item, USER_FIELD if name == "user_id" else name))
+        else:
+            edited[key] = _field(body, key, edit)
+    return edited
 
 
 def edit_data(value: Any, edit: Edit, name: str = "") -> Any:
@@ -58,16 +62,20 @@ def edit_data(value: Any, edit: Edit, name: str = "") -> Any:
 
 def _field(parent: Body, key: str, edit: Edit) -> Any:
     value = parent[key]
+    if key in _CACHING:
+        return value
     if isinstance(value, str):
         if key == "name" and parent.get("role") == "user":
             return edit(value, USER_FIELD)
+        if key in ("authorization", "authorization_token"):
+            return edit(value, HEADER_FIELD)
         if key in _FIXED or (key == "data" and parent.get("type") != "text"):
             return value
-        return value if value.startswith("data:") and ";base64," in value[:200] else edit(value, key)
+        return _text(value, key, edit)
     if key in _SCHEMAS:
         return _schema(value, edit)
     if isinstance(value, dict) and key == "headers":  # for a remote tool server, under any name
-        return {name: edit_data(item, edit, "authorization") for name, item in value.items()}
+        return {name: edit_data(item, edit, HEADER_FIELD) for name, item in value.items()}
     if isinstance(value, dict) and key in _DATA:
         return edit_data(value, edit)
     return _envelope(value, edit)
@@ -78,7 +86,11 @@ def _envelope(value: Any, edit: Edit) -> Any:
         return {key: _field(value, key, edit) for key in value}
     if isinstance(value, list):
         return [_envelope(item, edit) for item in value]
-    return edit(value, "") if isinstance(value, str) else value
+    return _text(value, "", edit) if isinstance(value, str) else value
+
+
+def _text(text: str, name: str, edit: Edit) -> Any:
+    return text if text.startswith("data:") and ";base64," in text[:200] else edit(text, name)
 
 
 def _schema(schema: Any, edit: Edit) -> Any:

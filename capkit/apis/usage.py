@@ -12,7 +12,7 @@ MAX_TOKENS = 10**12  # a count above this is junk, not a count
 TEMPLATE_TOKENS = 64  # a server reads up to about this much of its own chat template even when cold
 # Service tiers at the list price. Any other needs a price of its own.
 _USUAL_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "provisioned", "scale")
-_TIER_KEYS = {"speed", "service_tier", "inference_geo"}
+_TIER_KEYS = frozenset({"speed", "service_tier", "inference_geo"})
 _TIER_NAME = re.compile(r"[a-z_-]{1,20}")
 
 # What Usage.problem can hold.
@@ -158,6 +158,8 @@ def cached_share(usages: Iterable[Usage]) -> float | None:
 
 def premiums(fields: Mapping[str, Any]) -> tuple[str, ...]:
     """The specially priced service levels and regions that a request, a response or its usage names."""
+    if fields.keys().isdisjoint(_TIER_KEYS):
+        return ()
     named = [name.lower() for name in (fields.get("speed"), fields.get("service_tier")) if name and type(name) is str]
     tiers = [name if _TIER_NAME.fullmatch(name) else "other" for name in named if name not in _USUAL_TIERS]
     return (*dict.fromkeys(tiers), "us") if fields.get("inference_geo") == "us" else tuple(dict.fromkeys(tiers))
@@ -165,7 +167,7 @@ def premiums(fields: Mapping[str, Any]) -> tuple[str, ...]:
 
 def at_tier_asked(usage: Usage, request: Mapping[str, Any], response: Any) -> Usage:
     """The usage at the request's service tier, if the response names none. Gateways often drop that field."""
-    if usage.premiums or _TIER_KEYS.isdisjoint(request) or not (asked := premiums(request)):
+    if usage.premiums or not (asked := premiums(request)):
         return usage
     response = as_dict(response)
     named = any(
@@ -215,6 +217,8 @@ def _write_split(usage: dict[str, Any], details: dict[str, Any], junk: list[str]
         or _member(details, "cache_write_tokens_details")
         or _member(details, "cache_creation")
     )
+    if not split:
+        return 0, None
     short, long = _counts(split, _SHORT_WRITES, junk), _counts(split, _LONG_WRITES, junk)
     return sum(short), sum(long) if short or long else None
 
@@ -305,6 +309,9 @@ def _counts(parent: dict[str, Any], names: tuple[str, ...], junk: list[str]) -> 
         value = parent.get(name)
         if value is None:
             continue
+        if type(value) is int and 0 <= value <= MAX_TOKENS:  # nearly every count
+            found.append(value)
+            continue
         if isinstance(value, str) and len(value) < 13 and value.isdecimal():
             value = int(value)
         if type(value) in (int, float) and 0 <= value <= MAX_TOKENS and value == int(value):
@@ -316,5 +323,5 @@ def _counts(parent: dict[str, Any], names: tuple[str, ...], junk: list[str]) -> 
 
 def _first(parent: dict[str, Any], names: tuple[str, ...], junk: list[str]) -> int | None:
     """The first count under these names."""
-    found = _counts(parent, names, junk)
+    found = _counts(parent, names, junk) if parent else None
     return found[0] if found else None

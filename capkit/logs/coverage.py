@@ -9,8 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from capkit.apis import LIVE_APIS
-from capkit.files import FORMAT
-from capkit.logs import skipped_lines
+from capkit.errors import CapkitError
+from capkit.files import FORMAT, read_record
+from capkit.logs.folders import skipped_lines
+from capkit.logs.patterns import KINDS
 from capkit.trace import trace_beside
 
 _SHAPES_SHOWN, _IDS_SHOWN = 20, 10
@@ -50,6 +52,7 @@ class Coverage(Struct):
     replaced: dict[str, int] | None = None  # distinct values by kind; None if redaction was off
     redacted_rows: int = 0
     signed_rows_edited: list[str] = []
+    sample_sha256: str = ""  # of the sample that this describes
 
     def skip(self, reason: str, where: str) -> None:
         """Count an entry that is not a billed call."""
@@ -62,6 +65,36 @@ class Coverage(Struct):
     def stored(self) -> dict[str, Any]:
         """The content of the coverage file."""
         return {"format": FORMAT, **msgspec.to_builtins(self), "calls": round(self.calls)}
+
+
+def coverage_beside(sample_path: Path) -> Path:
+    """Where a sample's coverage file is."""
+    return sample_path.with_suffix(".coverage.json")
+
+
+def redaction_note(sample_path: Path, sample_sha256: str) -> str:
+    """One sentence on whether a sample was redacted, and of what. It holds no path and no text from any file."""
+    unknown = "capkit cannot tell whether the sample was redacted: the coverage file beside it {}."
+    try:
+        if not (path := coverage_beside(sample_path)).is_file():
+            return "capkit has no record of redacting the sample: there is no coverage file beside it."
+        coverage = read_record(path, Coverage)
+    except (CapkitError, OSError, ValueError):
+        return unknown.format("cannot be read")
+    if not coverage.sample_sha256:
+        return unknown.format("does not say which sample it describes")
+    if coverage.sample_sha256 != sample_sha256:
+        return unknown.format("describes another sample, or this one before an edit")
+    if coverage.replaced is None:
+        return "The sample was not redacted: it holds the prompts as they were logged."
+    if not (replaced := _by_kind(coverage.replaced)):
+        return "The sample went through redaction, which found nothing to replace; it does not look for names."
+    rows = sum(shape.rows for shape in coverage.strata)
+    return f"The sample was redacted in {coverage.redacted_rows:,} of {rows:,} rows (distinct values: {replaced})."
+
+
+def _by_kind(replaced: dict[str, int]) -> str:
+    return ", ".join(f"{kind} {replaced[kind]:,}" for kind in KINDS if kind in replaced)
 
 
 def describe(coverage: Coverage, output: Path) -> Iterator[str]:
@@ -102,7 +135,7 @@ def describe(coverage: Coverage, output: Path) -> Iterator[str]:
         yield f"The times and prefixes of {coverage.arrivals:,} calls, for the monthly cost: {trace_beside(output)}"
     else:
         yield "The log does not give the time of every call. For a monthly cost, set [traffic] in capkit.toml."
-    yield f"All of this, in full: {output.with_suffix('.coverage.json')}"
+    yield f"All of this, in full: {coverage_beside(output)}"
 
 
 def _percent(share: float) -> str:
@@ -129,7 +162,7 @@ def _redaction(coverage: Coverage) -> Iterator[str]:
     if coverage.replaced is None:
         yield "Not redacted: the sample holds the prompts exactly as logged."
         return
-    found = ", ".join(f"{kind} {count:,}" for kind, count in coverage.replaced.items())
+    found = _by_kind(coverage.replaced)
     yield f"Redacted {coverage.redacted_rows:,} rows. Distinct values replaced: {found or 'none found'}."
     yield "Names and street addresses in free text are not found, nor anything inside images and files."
     yield "Read the sample before you share it; add your own patterns with --redact."

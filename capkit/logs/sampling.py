@@ -1,5 +1,6 @@
 """From logs to a sample, the trace of all their calls, and a record of what the sample covers."""
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,11 +13,12 @@ from msgspec.structs import replace
 
 from capkit.apis.http import is_sendable
 from capkit.apis.requests import features, has_signed_reasoning
+from capkit.apis.values import Body
 from capkit.calls import Call, Row
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY, StrPath, replacing, too_deep, write_json
 from capkit.logs import log_files, read_logs
-from capkit.logs.coverage import Coverage, Shape, Tally
+from capkit.logs.coverage import Coverage, Shape, Tally, coverage_beside
 from capkit.logs.draw import Draw, Drawn, Stratum, priority
 from capkit.logs.entry import RESULT_ONLY, TOO_DEEP, damage
 from capkit.logs.names import digest
@@ -47,7 +49,7 @@ def sample_logs(
 ) -> Coverage:
     """Write a sample to `output`, with `.trace.npz`, `.arrivals.csv` and `.coverage.json` beside it."""
     files, sample_path = log_files(logs), Path(output)
-    arrivals_path, coverage_path = sample_path.with_suffix(".arrivals.csv"), sample_path.with_suffix(".coverage.json")
+    arrivals_path, coverage_path = sample_path.with_suffix(".arrivals.csv"), coverage_beside(sample_path)
     for target in (sample_path, trace_beside(sample_path), arrivals_path, coverage_path):
         if target.exists() and not target.is_file():
             raise CapkitError(f"{target}: not an ordinary file. Name a file for the sample, such as s.jsonl.")
@@ -63,16 +65,23 @@ def sample_logs(
         rows = Counter(drawn.stratum for drawn in chosen)
         weights = {stratum: draw.calls[stratum] / count for stratum, count in rows.items()}
         redactor = Redactor(patterns) if redact else None
+        if redactor:  # a value that one row gives away is replaced in all of them
+            for row in _rows(chosen, weights, bodies):
+                for body in _requests(row):
+                    redactor.learn(body)
+        sha256 = hashlib.sha256()
         with replacing(sample_path, OWNER_ONLY) as sample:
             for row in _rows(chosen, weights, bodies):
                 if redactor:
                     _redact(row, redactor, coverage)
-                sample.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
+                sample.write(line := orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
+                sha256.update(line)
     write_trace(tracer.finish().in_order(), trace_beside(sample_path))
     if timed >= MOSTLY * coverage.calls:
         coverage.arrivals = timed
     else:
         arrivals_path.unlink()
+    coverage.sample_sha256 = sha256.hexdigest()
     coverage.replaced = dict(redactor.replaced) if redactor else None
     coverage.strata = [
         Shape(s.workload, s.api, s.model, sorted(s.features), round(count), count / coverage.calls, rows[s])
@@ -168,8 +177,12 @@ def _rows(chosen: list[Drawn], weights: dict[Stratum, float], bodies: IO[bytes])
         yield {key: value for key, value in row.items() if value is not None}
 
 
+def _requests(row: dict[str, Any]) -> list[Body]:
+    return [row["request"], *row.get("requests", {}).values()]
+
+
 def _redact(row: dict[str, Any], redactor: Redactor, coverage: Coverage) -> None:
-    logged = [row["request"], *row.get("requests", {}).values()]
+    logged = _requests(row)
     row["request"], *per_route = edited = [redactor.request(body) for body in logged]
     if per_route:
         row["requests"] = dict(zip(row["requests"], per_route, strict=True))

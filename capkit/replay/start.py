@@ -17,6 +17,7 @@ from capkit.config import Config, Route
 from capkit.config.sections import FOLLOW_UP_SHARE
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY, StrPath
+from capkit.logs.coverage import redaction_note
 from capkit.notebook import hides_errors, rerun_advice, setting_advice, tell
 from capkit.prices import Rates, freeze_prices
 from capkit.replay.budget import Budget, expected_usd, require_prices
@@ -87,6 +88,7 @@ def send(
         "sample_sha256": sample.sha256,
         "prices_fingerprint": fingerprint([config.prices, [route.prices for route in config.routes.values()]]),
         "notes": notes or {},
+        "redaction": redaction_note(sample.path, sample.sha256) if sample.name and kind == "replay" else "",
     }
     if rows and all(row.responses for row in rows):
         run = recorded_run(rows, config)

@@ -42,6 +42,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     sample_name: str = ""
     sample_path: str = ""
     sample_sha256: str = ""
+    redaction: str = ""  # a sentence on whether the sample was redacted, and of what
     rows_sha256: str
     routes: dict[str, RouteInfo]
     settings: dict[str, Any] = {}

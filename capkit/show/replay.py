@@ -96,8 +96,9 @@ def gaps(found: Investigation) -> None:
     if bill := model.logged_bill:
         served = f" That route did not cache as asked: {'; '.join(bill.departures)}." * bool(bill.departures)
         page.say(
-            f"As a check, the model puts {bill.calls:,} logged calls at {usd(bill.modelled_usd)} on the route that served them. "
-            f"Their counters come to {usd(bill.billed_usd)}, so it is {abs(bill.error):.1%} off.{served}"
+            f"As a check, the model puts {bill.calls:,} logged calls at {usd(bill.modelled_usd)} on the route that "
+            f"served them. Their counters come to {usd(bill.billed_usd)}, so it is {abs(bill.error):.1%} off."
+            f"{served}"
         )
     for route in found.run.compared:
         figures = found.study.routes[route]
@@ -142,6 +143,7 @@ def capkits_doing(found: Investigation) -> None:
     tags += " The rest went untagged, so one route may have warmed the cache for another." * (tagged < len(run.calls))
     page.say(
         run.origin if run.plan.recorded else tags,
+        run.plan.redaction or "This run does not record whether its sample was redacted.",
         None if lines else "No row was skipped, and no field was dropped or added.",
     )
     page.table(pd.DataFrame(lines, columns=["route", "what capkit did", "rows"]))

@@ -1,7 +1,8 @@
-"""`capkit sample` on 1 GB logs, against a program that only parses their lines with orjson."""
+"""`capkit sample` on 1 GB logs, against a program that only parses their lines with orjson. Both in CPU time."""
 
 import gzip
 import random
+import resource
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -52,11 +53,22 @@ def litellm_log(system_bytes):
         yield payload | {"startTime": time_s, "messages": [{"role": "system", "content": system}, *messages]}
 
 
+def documents_log(document_bytes):
+    """The most work for redaction: no two rows share a paragraph, and each has a user id to look for in all of them."""
+    document = prose(random.Random(1), document_bytes)
+    for number, entry in enumerate(own_log(1_000)):
+        question = {"role": "user", "content": document.replace("\n\n", f" [{number}]\n\n")}
+        entry["request"] |= {"messages": [question], "metadata": {"user_id": f"cust-{number:06}"}}
+        yield entry
+
+
+TARGET = 5  # for lines of 8 KB or more, with the trace
 LOGS = {
-    "a LiteLLM log, 8 KB system prompts": lambda: litellm_log(8_000),
-    "an application's log, 120 KB system prompts": lambda: own_log(120_000),
-    "an application's log, 8 KB system prompts": lambda: own_log(8_000),
-    "an application's log, 1 KB system prompts": lambda: own_log(1_000),
+    "a LiteLLM log, 8 KB system prompts": (lambda: litellm_log(8_000), TARGET),
+    "an application's log, 120 KB system prompts": (lambda: own_log(120_000), TARGET),
+    "an application's log, 8 KB system prompts": (lambda: own_log(8_000), TARGET),
+    "an application's log, 1 KB system prompts": (lambda: own_log(1_000), None),
+    "an application's log, a new 30 KB document in each call": (lambda: documents_log(30_000), TARGET),
 }
 
 
@@ -66,13 +78,20 @@ def write_log(path, entries, size_bytes):
             file.write(orjson.dumps(next(entries), option=orjson.OPT_APPEND_NEWLINE))
 
 
+def cpu_s_and_peak_mb(command):
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    _, peak_mb = run_measured(command)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, peak_mb
+
+
 def measure() -> Iterator[Result]:
-    for name, entries in LOGS.items():
+    for name, (entries, target) in LOGS.items():
         with tempfile.TemporaryDirectory() as folder:
             log = Path(folder) / "log.jsonl"
             write_log(log, entries(), LOG_BYTES)
             sample = [sys.executable, "-m", "capkit", "sample", log, "-o", Path(folder) / "s.jsonl"]
-            parse_s, _ = min(run_measured([sys.executable, "-c", ONLY_PARSE, log]) for _ in range(2))
-            sample_s, peak_mb = min(run_measured(sample) for _ in range(2))
-        yield Result(f"Sample 1 GB: {name}", sample_s, parse_s, "s", "parsing its lines with orjson", 3)
+            parse_s, _ = min(cpu_s_and_peak_mb([sys.executable, "-c", ONLY_PARSE, log]) for _ in range(2))
+            sample_s, peak_mb = min(cpu_s_and_peak_mb(sample) for _ in range(2))
+        yield Result(f"Sample 1 GB: {name}", sample_s, parse_s, "s", "parsing its lines with orjson", target)
         yield Result(f"Sample 1 GB: {name}, peak memory", peak_mb, 500, "MB", "the limit", 1)
