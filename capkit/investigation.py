@@ -8,12 +8,13 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from capkit.apis.models import same_model
 from capkit.cache.findings import behaviours_frame
 from capkit.cache.follow_ups import send_follow_ups
 from capkit.cache.replayed import fit_behaviours, prefixes_frame
 from capkit.checks import response_findings
 from capkit.config import Config
-from capkit.config.sections import Traffic, check_prices
+from capkit.config.sections import EVERY_MODEL, Traffic, check_prices
 from capkit.cost.model import Lifetime, asking_for, monthly_costs, ttl_windows
 from capkit.cost.production import Production, check_names, production_of, read_production
 from capkit.cost.replayed import ReplayModel, cost_model, doubts_that_matter
@@ -65,6 +66,7 @@ class Investigation(Struct, frozen=True):
     costs: pd.DataFrame
     study: Study
     config: Config
+    lifetime: Lifetime | None = None  # of a what-if
 
     def __repr__(self) -> str:
         return f"<Investigation with {len(self.findings)} findings in {self.run.path}>"
@@ -108,20 +110,25 @@ class Investigation(Struct, frozen=True):
         return self.study.model.demand.production.calls_per_day
 
     def what_if(
-        self, prices: dict[str, Any] | None = None, lifetime: Lifetime | None = None, **traffic: Any
+        self, *, prices: dict[str, Any] | None = None, lifetime: Lifetime | None = None, **traffic: Any
     ) -> "Investigation":
         """The same run under other `[prices]`, `[traffic]` keys or cache lifetime. Nothing is sent or written."""
         model = self.study.model
         production, fitted, config = model.demand.production, model.fitted, self.config
+        lifetime = lifetime or self.lifetime
         if lifetime not in (None, "short", "long"):
             raise CapkitError('what_if: `lifetime` must be "short" or "long".')
         if unknown := traffic.keys() - set(Traffic.__struct_fields__):
             raise CapkitError(f"what_if has no `{min(unknown)}`. {suggest(min(unknown), Traffic.__struct_fields__)}")
         try:
+            traffic, prices = msgspec.to_builtins([traffic, prices or {}], enc_hook=lambda number: number.item())
             changed = msgspec.convert(asdict(production.traffic) | traffic, Traffic)
-            check_prices(prices or {})
-        except ValueError as error:
+            priced = check_prices(prices or {}).keys() - {EVERY_MODEL}
+        except (ValueError, AttributeError) as error:
             raise CapkitError(f"what_if: {error}.") from None
+        models = {call.model or "" for call in self.run.calls}
+        if name := next((name for name in priced if not any(same_model(name, one) for one in models)), None):
+            raise CapkitError(f"what_if: no call went to the model `{name}`. {suggest(name, models)}")
         check_names(changed, {row.workload for row in self.run.rows}, list(self.run.routes))
         is_other_log = changed.log != production.traffic.log
         production = (
@@ -133,7 +140,8 @@ class Investigation(Struct, frozen=True):
         model = cost_model(fitted, production)
         model = replace(model, demand=asking_for(model.demand, lifetime)) if lifetime else model
         windows = ttl_windows(model)
-        return _gathered(config, calls_frame(fitted.run), self.diffs, model, windows, monthly_costs(model, windows))
+        other = _gathered(config, calls_frame(fitted.run), self.diffs, model, windows, monthly_costs(model, windows))
+        return replace(other, lifetime=lifetime)
 
 
 def investigate(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> Investigation:

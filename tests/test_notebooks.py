@@ -97,6 +97,17 @@ def test_a_what_if_leaves_the_run_as_it_is(found):
     pd.testing.assert_frame_equal(found.gaps, gaps)
     with pytest.raises(capkit.CapkitError, match="Did you mean `calls_per_day`"):
         found.what_if(call_per_day=40)
+    with pytest.raises(capkit.CapkitError, match="Did you mean `claude-sonnet-4-6`"):
+        found.what_if(prices={"claude-sonet-4-6": {"input": 1}})
+    pd.testing.assert_frame_equal(other.what_if(calls_per_day=pd.Series([40]).sum()).gaps, other.gaps)
+
+
+def test_a_cost_that_hidden_counters_leave_open_is_never_shown_as_a_number(run_notebook, tmp_path):
+    Path("capkit.toml").write_text('[sandbox]\nfaults = ["cache-usage-hidden"]\npace = 0', encoding="utf-8")
+    cells = run_notebook("replay", tmp_path, run_dir="run").cells
+    table = next(cell for cell in cells if cell.source.startswith("totals =")).outputs[-1].data["text/plain"]
+    assert re.search(r"support .* unknown +unknown", table) and not re.search("triage.*unknown", table)
+    assert json.loads(Path("run/summary.json").read_bytes())["routes"]["gateway"]["gap_usd_per_1000_calls_range"][1] > 0
 
 
 def test_the_notebook_and_investigate_agree(run_notebook, tmp_path):
@@ -146,6 +157,6 @@ def test_an_earlier_releases_notebook_is_told_how_to_upgrade():
 def test_the_report_says_whether_the_sample_was_redacted(redact, said, capsys):
     write_lines("log.jsonl", [request_body("Write to ann@shop.example.")])
     sample_logs("log.jsonl", "s.jsonl", redact=redact)
-    replay.capkits_doing(capkit.investigate("s.jsonl", CONFIG, "run"))
+    replay.own_changes(capkit.investigate("s.jsonl", CONFIG, "run"))
     assert said in capsys.readouterr().out
     assert said in json.loads(Path("run/summary.json").read_bytes())["redaction"]

@@ -190,3 +190,9 @@ def test_every_reference_value_of_the_real_traces(shared_data):
         else:  # the reference expires block by block, and loses a prefix with its first block
             assert expected[2] <= found[2] <= hit_if_refreshed[row["trace"], row["ttl_s"]], row
     assert len(references) == 24
+
+
+def test_an_office_day_with_quiet_ends_is_a_whole_day_and_a_busy_part_of_one_is_not():
+    office_s = np.arange(9 * 3600, 17 * 3600, 60)
+    assert days_covered(np.array([3 * 3600, *office_s, 20 * 3600])) == 1
+    assert days_covered(office_s) is None

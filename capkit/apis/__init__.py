@@ -1,4 +1,4 @@
-"""The only place that knows the field names of provider APIs. A new API is a module, and a line in this table."""
+"""The only place that knows the field names of provider APIs. Each API has a module, and a line in this table."""
 
 import re
 from typing import Any

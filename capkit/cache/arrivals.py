@@ -174,11 +174,10 @@ def days_covered(sorted_times_s: Any) -> float | None:
     A log that runs from Monday morning to Friday evening is five days, because what it lacks is one more night.
     """
     span_s = float(sorted_times_s[-1] - sorted_times_s[0]) if len(sorted_times_s) else 0.0
-    if span_s < WHOLE_DAY_S:
-        return None
     whole_days = ceil(span_s / DAY_S)
-    lacks_a_pause = whole_days * DAY_S - span_s <= 2 * np.diff(sorted_times_s).max()  # it lacks one at each end
-    return whole_days if lacks_a_pause else span_s / DAY_S
+    if span_s and whole_days * DAY_S - span_s <= 2 * np.diff(sorted_times_s).max():  # it lacks a pause at each end
+        return whole_days
+    return span_s / DAY_S if span_s >= WHOLE_DAY_S else None
 
 
 def read_arrivals(path: Path) -> Arrivals:

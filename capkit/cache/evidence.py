@@ -74,7 +74,7 @@ class Evidence:
         return self.check([Behaviour()] * len(self.trace.groups))
 
     @cached_property
-    def lucky(self) -> Array:
+    def read_early(self) -> Array:
         """Calls that read more than their requests allow for: a slow call had written, or an unseen one."""
         return self.read > self.asked.read + self.slack
 
@@ -141,8 +141,8 @@ class Chance(NamedTuple):
         """How badly these calls fit, with nothing left to choose."""
         chance, hits, misses = checked.hit_chances(calls, np.array([self.caches]))
         missing = _misfit(chance * (1 - self.miss_rate), hits, misses).sum()
-        odd, usual, luck = _oddities(checked, calls)
-        return float(missing + _misfit(self.odd_rate, odd, usual) + luck)
+        odd, usual, surprise = _oddities(checked, calls)
+        return float(missing + _misfit(self.odd_rate, odd, usual) + surprise)
 
 
 def explanations(checked: Checked, calls: Array, usual_miss_rate: float) -> dict[Chance, float]:
@@ -154,9 +154,9 @@ def explanations(checked: Checked, calls: Array, usual_miss_rate: float) -> dict
     # Misses that scatter cannot explain are there whatever the total suggests.
     rates = np.maximum(rates, np.minimum((chance == 1) @ misses / max(1, (hits + misses).sum()), usual_miss_rate))
     misfits = _misfit(chance * (1 - rates[:, :, None]), hits, misses).sum(axis=2) + np.array([[0], [RATE]])
-    odd, usual, luck = _oddities(checked, calls)
+    odd, usual, surprise = _oddities(checked, calls)
     odd_rate = odd / max(1, odd + usual)
-    rest = _misfit(odd_rate, odd, usual) + RATE * bool(odd) + luck
+    rest = _misfit(odd_rate, odd, usual) + RATE * bool(odd) + surprise
     return {
         Chance(int(count), float(rates[best, at]), odd_rate): float(misfits[best, at] + EDIT * (count > 1) + rest)
         for at, (count, best) in enumerate(zip(caches, misfits.argmin(axis=0), strict=True))
@@ -166,10 +166,10 @@ def explanations(checked: Checked, calls: Array, usual_miss_rate: float) -> dict
 def _oddities(checked: Checked, calls: Array) -> tuple[int, int, float]:
     """The calls that contradict a behaviour, those that do not, and the misfit of counts that it leaves unexplained."""
     evidence = checked.evidence
-    odd = calls & (checked.misstored | (checked.over & ~evidence.lucky))
-    lucky = calls & checked.over & evidence.lucky & ~np.asarray(evidence.exposed)
+    odd = calls & (checked.misstored | (checked.over & ~evidence.read_early))
+    read_early = calls & checked.over & evidence.read_early & ~np.asarray(evidence.exposed)
     # That nothing was cached says it all. Any other count is one more surprise.
-    unexplained = lucky | (odd & (evidence.stored != 0))
+    unexplained = read_early | (odd & (evidence.stored != 0))
     return int(odd.sum()), int((calls & ~odd).sum()), STILL_FITS * unexplained.sum()
 
 

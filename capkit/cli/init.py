@@ -22,6 +22,8 @@ def copy_starter(folder: Path) -> Iterator[str]:
 
 def upgrade_notebooks(folder: Path) -> Iterator[str]:
     """Replace the notebooks with this release's, after moving each that differs to a name that is free."""
+    if not any((folder / source.name).exists() for source in _SHIPPED):
+        raise CapkitError(f"{folder} holds none of capkit's notebooks. Name their folder, or leave out --upgrade.")
     any_moved = False
     for source in _SHIPPED:
         target = folder / source.name

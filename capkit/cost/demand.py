@@ -146,8 +146,8 @@ def _as_dense_as_production(demand: Demand, arrivals: Arrivals, denser: Array) -
         calls["time_s"] += start_s / denser[first][conversation] - start_s
         order = np.argsort(calls["time_s"], kind="stable")
         notes += (
-            f"That is {production.denser:,.3g} times the log's rate. Conversations start that much closer together, "
-            "with the same pauses inside each and the same shared prefixes.",
+            f"That is {float(f'{production.denser:.3g}'):,g} times the log's rate. Conversations start that much "
+            "closer together, with the same pauses inside each and the same shared prefixes.",
         )
     demand = replace(demand, trace=replace(demand.trace, calls=calls[order]), notes=notes, is_played=True, order=order)
     if np.max(rounds) < 1.001:  # weights are single precision

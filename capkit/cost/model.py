@@ -67,6 +67,10 @@ class CostModel(Struct, frozen=True):
         """The same, in words."""
         return "a month" if self.days else "per 1,000 calls"
 
+    def is_unreported(self, route: str, total_usd: "pd.Series[float]") -> "pd.Series[bool]":
+        """Which of a route's costs turn on cache counters that it does not report. Only a replay can tell."""
+        return pd.Series(False, total_usd.index)
+
 
 def ttl_windows(model: CostModel) -> pd.DataFrame:
     """One row for each route, call and prefix: the tokens that it adds, and the chance that they must be written."""
@@ -94,7 +98,8 @@ def monthly_costs(model: CostModel, windows: pd.DataFrame | None = None) -> pd.D
             if windows is None
             else windows.loc[windows["route"] == name, ["call", "tokens", "long", "write_chance"]]
         )
-        costs[name] = line_costs(model.demand, route, own)
+        costs[name] = lines = line_costs(model.demand, route, own)
+        lines.loc[model.is_unreported(name, lines["total_usd"]), lines.columns != "calls"] = np.nan
     return pd.concat(costs, names=["route"]).reset_index()
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 from msgspec.structs import replace
 
 from capkit.apis.models import Model
@@ -38,6 +39,12 @@ class ReplayModel(CostModel, frozen=True):
     doubts: dict[str, list[Doubt]]
     ids: Array | None  # of the demand's calls, if they are the sample's rows
     logged_bill: LoggedBill | None
+
+    def is_unreported(self, route: str, total_usd: "pd.Series[float]") -> "pd.Series[bool]":
+        """Which of a route's costs turn on cache counters that it does not report."""
+        uncached = next((doubt.route for doubt in self.doubts[route] if doubt.about == "counters"), None)
+        other_usd = total_usd if uncached is None else line_costs(self.demand, uncached)["total_usd"]
+        return (other_usd - total_usd).abs() > MATERIAL * total_usd
 
 
 def cost_model(fitted: Fitted, production: Production) -> ReplayModel:

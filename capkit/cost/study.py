@@ -88,10 +88,12 @@ def gap_parts(usual: RouteModel, route: RouteModel, usd: Pricer) -> dict[str, Ar
 def _pricer(model: ReplayModel, costs: pd.DataFrame) -> Pricer:
     """Price a route's model, once: healthy routes are alike, and most steps between two routes change nothing."""
     totals = costs.set_index(["route", "workload", "model"])["total_usd"]
-    known = {
-        (msgspec.json.encode(route), False): totals[name].reindex(model.demand.lines).to_numpy()
-        for name, route in model.routes.items()
-    }
+    known = {}
+    for name, route in model.routes.items():
+        given = totals[name].reindex(model.demand.lines)
+        # A cost that the counters leave open is NA there, and is one end of a range here.
+        given = given.fillna(line_costs(model.demand, route)["total_usd"]) if given.isna().any() else given
+        known[msgspec.json.encode(route), False] = given.to_numpy()
 
     def usd(route: RouteModel, reused: bool = False) -> Array:
         if (key := (msgspec.json.encode(route), reused)) not in known:

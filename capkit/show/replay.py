@@ -38,9 +38,11 @@ def _verdict(found: Investigation, route: str) -> str:
         verdict = f"Route {route} showed no loss on {counted(pairs, 'request')}"
         verdict += f", with {counted(reviews, 'point')} to review." if reviews else "."
     gap = found.gaps["gap_usd"][route]
-    return (
-        f"{verdict} {'What it costs is unknown' if pd.isna(gap) else f'It {_costs(found, gap, found.run.baseline)}'}."
-    )
+    if pd.isna(gap):
+        return f"{verdict} What it costs is unknown."
+    saves = any(CODES[one.code].blocks == "cache" and (one.monthly_usd or 0) < 0 for one in own)
+    why = ", as the baseline pays to write entries that are seldom read" * bool(saves and gap < 0)
+    return f"{verdict} It {_costs(found, gap, found.run.baseline)}{why}."
 
 
 def _costs(found: Investigation, gap: float, other: str) -> str:
@@ -71,7 +73,8 @@ def _next_steps(found: Investigation) -> list[str]:
     again = rerun_advice("replay", run.path) if run.path else "run it again"
     if run.stopped:
         steps.append(f"To finish, {STOPS[run.stopped][1]}, then {again}.")
-    steps += dict.fromkeys(finding.remedy for finding in page.most_important(found.findings, 2) if finding.remedy)
+    remedies = dict.fromkeys(finding.remedy for finding in page.most_important(found.findings, 2) if finding.remedy)
+    steps += [remedy for remedy in remedies if not any(remedy in other for other in remedies.keys() - {remedy})]
     for route in run.compared:
         losses = [finding for finding in found.findings if finding.route == route and finding.severity == "loss"]
         harmed = {workload for finding in losses for workload in finding.workloads}
@@ -131,7 +134,7 @@ def _gap_sentence(found: Investigation, route: str) -> str:
     )
 
 
-def capkits_doing(found: Investigation) -> None:
+def own_changes(found: Investigation) -> None:
     """What capkit itself skipped, dropped or added, which no route is blamed for."""
     run = found.run
     lines = [("all", f"Skipped: {reason}", rows) for reason, rows in run.skipped.items()]
