@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import nbformat
@@ -11,6 +12,11 @@ settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """The providers' SDKs leave a large heap, which every full garbage collection would walk again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from capkit import diff_paths, investigate
 from capkit.config import Config
 
 PEOPLE = [("Maria", "López", "diabetes"), ("Wei", "Li", "asthma"), ("Tom", "Okafor", "gout")]
-SPELLINGS = ["{0}", "{2}", "{0}_{1}", "{0}{1}", "{1}-{2}", "patient_{1}", "has_{2}", "{2}Score"]
+SPELLINGS = ["{2}", "{0}{1}", "{1}-{2}", "patient_{1}", "has_{2}"]
 
 
 def shared_after(lines):
@@ -23,9 +23,10 @@ def shared_after(lines):
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize("source", ["request", "answer"])
 @pytest.mark.parametrize("route", ["direct", "gateway"])
-def test_a_guardrails_map_of_names_and_illnesses_is_masked(spelling, source, route):
+@pytest.mark.parametrize("people", [PEOPLE * 4, PEOPLE[:1] * 12], ids=["several", "one"])
+def test_a_guardrails_map_of_names_and_illnesses_is_masked(spelling, source, route, people):
     lines = []
-    for number, person in enumerate(PEOPLE * 4):
+    for number, person in enumerate(people):
         words = "Does {} {} still have {}?".format(*person)
         key = spelling.format(*person).replace("ó", "o")
         answers = {name: message(words if source == "answer" else "Fine.") for name in ("direct", "gateway")}

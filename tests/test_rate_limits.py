@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 from metered import Billing, Limited
-from scripted import config_for, message, question, request_body, rows, serve, write_inputs
+from scripted import config_for, events, message, question, request_body, rows, serve, streamed, write_inputs
 
 from capkit import CapkitError, evaluate, investigate, load_config, send
 from capkit.calls import Row
@@ -123,3 +123,33 @@ def test_a_limit_that_never_lifts_ends_the_run():
 
     with serve(closes) as server, pytest.raises(CapkitError, match="HTTP 429"):
         send(rows(60), config_for(server, patience_s=0.05))
+
+
+@pytest.mark.parametrize("failure", ["overloaded", "cut", "forbidden"])
+def test_a_brief_outage_accuses_nobody(failure):
+    async def blinks(request, seen):
+        pieces = events("Fine.")
+        if seen.route == "gateway" and 20 < sum(one.route == "gateway" for one in server.seen) <= 32:
+            if failure == "forbidden":
+                return web.Response(status=403)
+            error = b'event: error\ndata: {"type": "error", "error": {"type": "overloaded_error"}}\n\n'
+            pieces = [error] if failure == "overloaded" else pieces[:3]
+        return await streamed(request, pieces)
+
+    with serve(blinks) as server:
+        runs = [send(rows(60, stream=True), config_for(server, concurrency=1), "run") for _ in range(2)]
+    assert [(run.stopped, sum(bool(call.error) for call in run.calls)) for run in runs] == [
+        ("unavailable", 0),
+        (None, 0),
+    ]
+
+
+def test_where_errors_are_expected_an_expired_key_still_loses_no_call():
+    async def expires(request, seen):
+        return web.Response(status=401) if len(server.seen) > 6 else web.json_response(message())
+
+    with serve(expires) as server:
+        assert send(rows(20), config_for(server), "run", expect_errors=True).stopped == "unavailable"
+        server.answer = Billing()
+        run = send(rows(20), config_for(server), "run", expect_errors=True)
+    assert (run.stopped, sum(bool(call.error) for call in run.calls)) == (None, 0)

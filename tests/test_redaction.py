@@ -85,7 +85,7 @@ def test_time_is_linear_in_the_number_of_values():
 
 def test_the_validators_load_only_when_a_number_needs_them():
     program = (
-        "import sys, capkit.cli.check, capkit.cli.sample, capkit.logs.names as names;"
+        "import sys, capkit.cli, capkit.contracts, capkit.logs.sampling, capkit.logs.names as names;"
         "names.shown_model('claude-sonnet-4-6-20260101');"
         "sys.exit(bool({'stdnum', 'phonenumbers'} & set(sys.modules)))"
     )

@@ -7,6 +7,7 @@ import ssl
 import subprocess
 import sys
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -67,7 +68,7 @@ def test_the_first_call_of_each_prefix_goes_alone_and_the_rest_together():
     for prefix in {seen.body["system"][0]["text"] for seen in server.seen}:
         first, *rest = [seen for seen in server.seen if seen.body["system"][0]["text"] == prefix]
         assert all(seen.began >= first.ended for seen in rest)
-        assert rest[1].began < rest[0].ended
+        assert any(later.began < earlier.ended for earlier, later in pairwise(rest))
 
 
 @pytest.mark.parametrize("kind", ["unmarked", "untagged"])

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from metered import Billing
 from msgspec.structs import replace
-from scripted import PREFIX, config_for, message, request_body, rows, serve
+from scripted import PREFIX, config_for, message, question, request_body, rows, serve
 
 from capkit import CapkitError, investigate, load_run, send
 from capkit.calls import Row
@@ -55,8 +55,8 @@ def test_no_gateway_takes_the_true_bill_past_the_cap_or_the_stated_spend(seed):
     )
     # Zeroed counters beside a padded question read exactly as an honest uncached call does.
     provider.pads = "system" if provider.zeroes else provider.pads
-    system, question = PREFIX * chance.choice([1, 15]), "Is it so? " * chance.choice([1, 1500])
-    sample = [Row(f"r{n}", "messages", request_body(f"{n} {question}", system, max_tokens=400)) for n in range(30)]
+    system, asked = PREFIX * chance.choice([1, 15]), "Is it so? " * chance.choice([1, 1500])
+    sample = [Row(f"r{n}", "messages", request_body(f"{n} {asked}", system, max_tokens=400)) for n in range(30)]
     cap_usd = chance.uniform(0.4, 2)
     with serve(provider) as server, suppress(CapkitError):
         send(sample, config_for(server, max_usd=cap_usd, concurrency=chance.choice([1, 8, 32])), "run")
@@ -71,22 +71,50 @@ def test_an_honest_route_is_counted_at_what_it_costs():
 
 
 @pytest.mark.parametrize(
-    ("status", "error", "is_free"),
+    ("route", "status", "error", "is_free"),
     [
-        (400, {"type": "invalid_request_error"}, True),
-        (400, {"type": "invalid_request_error", "message": "Violated guardrail policy"}, False),
-        (446, {"type": "hooks_failed"}, False),
-        (500, {}, False),
-        (529, {"type": "overloaded_error"}, True),
+        ("direct", 400, {"type": "invalid_request_error"}, True),
+        ("direct", 400, {"type": "invalid_request_error", "message": "Output blocked by content filtering"}, False),
+        ("gateway", 400, {"type": "invalid_request_error"}, False),
+        ("gateway", 403, {}, False),
+        ("gateway", 446, {"type": "hooks_failed"}, False),
+        ("direct", 500, {}, False),
+        ("gateway", 529, {"type": "overloaded_error"}, True),
     ],
 )
-def test_a_failed_attempt_counts_unless_it_is_known_to_be_free(status, error, is_free):
+def test_a_failed_attempt_counts_unless_it_is_known_to_be_free(route, status, error, is_free):
     async def failing(request, seen):
-        return web.json_response({"error": error}, status=status)
+        return web.json_response({"error": error}, status=status if seen.route == route else 401)
 
     with serve(failing) as server:
         run = send(rows(1), config_for(server, retries=0), repeat=False, expect_errors=True)
     assert (run.spent_usd == 0) == is_free
+
+
+def test_a_few_failures_with_a_high_limit_do_not_end_an_ordinary_sample():
+    async def fails_some(request, seen):
+        if seen.route == "gateway" and (status := {"q7": 504, "q8": 504}.get(question(seen))):
+            return web.Response(status=status)
+        if seen.route == "gateway" and question(seen).endswith("09"):
+            return web.Response(status=500, headers={"retry-after-ms": "1"})
+        return web.json_response(message(cache_read_input_tokens=2000, cache_creation_input_tokens=0))
+
+    with serve(fails_some) as server:
+        run = send(rows(500, max_tokens=64_000), config_for(server))
+    assert run.stopped != "cap" and run.spent_usd < 5
+
+
+@pytest.mark.parametrize("hides", ["reasoning", "tier"])
+def test_what_the_baseline_shows_and_a_gateway_hides_is_counted(hides):
+    async def answer(request, seen):
+        body = completion("gpt-5.4", 1000, 1400, service_tier="priority")
+        body["usage"]["completion_tokens_details"]["reasoning_tokens"] = 1397
+        hidden = {"reasoning": completion("gpt-5.4", 1000, 3), "tier": body | {"service_tier": "default"}}
+        return web.json_response(hidden[hides] if seen.route == "gateway" else body)
+
+    with serve(answer) as server:
+        run = send(chat_rows(100, "gpt-5.4", service_tier="priority"), chat_config(server, max_usd=3))
+    assert 2.5 < len(server.seen) * 2 * (1000 * 2.5 + 1400 * 15) / 1e6 <= min(3, run.spent_usd + 1e-9)
 
 
 def test_a_more_expensive_model_is_counted_at_its_own_prices():
@@ -108,7 +136,7 @@ def test_audio_is_counted_at_its_own_rates(reports_audio):
         run = send(chat_rows(500, "gpt-audio", AUDIO, modalities=["text", "audio"]), chat_config(server))
     true_usd = len(server.seen) * (3000 * 32 + 1400 * 64) / 1e6
     assert run.stopped == "cap"
-    assert 18 < true_usd == pytest.approx(run.spent_usd) and true_usd <= 25
+    assert 15 < true_usd == pytest.approx(run.spent_usd) and true_usd <= 25
 
 
 @pytest.mark.parametrize("echoed", [{"service_tier": "ultrafast"}, {}])

@@ -36,16 +36,14 @@ def unknown_keys(path: str) -> tuple[str, ...]:
     return tuple(key for key in _KEY.findall(path) if key not in FIELD_NAMES and key != "*")
 
 
-def is_content(key: str, texts: Iterable[str], other_text: str | None) -> bool:
-    """Whether a key comes from the `texts` of the calls that have it. `other_text` is that of a call without it.
+def is_content(key: str, texts: Iterable[str], may_be_in_a_map: bool) -> bool:
+    """Whether a key comes from the `texts` of the calls that have it.
 
-    A long prompt holds most everyday words. So one word of a key counts only if it is spelt as a name, or if the key
-    comes and goes with it.
+    A long prompt holds most everyday words. So one word of a key counts only in what may be a map, or spelt as a name.
     """
     words = [word.lower() for word in _WORD.findall(key)]
-    suspects = {f" {word} " for word in words if word not in _FIELD_WORDS}
-    if not _AS_A_NAME.search(key):
-        suspects = {word for word in suspects if other_text is not None and word not in other_text}
+    counts_words = may_be_in_a_map or _AS_A_NAME.search(key)
+    suspects = {f" {word} " for word in words if counts_words and word not in _FIELD_WORDS}
     spellings = {f" {' '.join(words)} ", f" {''.join(words)} ", f" {re.sub(r'[_$-]+', ' ', key.lower()).strip()} "}
     for text in texts:
         if not (spellings := {one for one in spellings | suspects if one in text}):

@@ -154,7 +154,7 @@ def _records(
         step = _commonest_step(line)
         apart = line.verdict in ("lost", "changed")
         kind = (line.note in _NOTES_KEPT_APART and line.note, line.values) if apart else line.note == "empty"
-        keys = _private_keys(line, step, tally.size, text_at)
+        keys = _private_keys(line, step, text_at)
         is_own = not keys.isdisjoint(unknown_keys(step.leaf.path))
         where = masked(step.leaf.path, keys) if is_own else step.leaf.pattern
         alike[same := (line.change or step.change, where, line.verdict, kind)].append((line, step))
@@ -167,20 +167,14 @@ def _text_in(shape: Shape, columns: list[Any], at: int, is_request: bool) -> str
     return text_of(shape, lambda position: columns[position][at], is_request)
 
 
-def _private_keys(line: Line, step: Step, pair_total: int, text_at: Callable[[int], str]) -> set[str]:
+def _private_keys(line: Line, step: Step, text_at: Callable[[int], str]) -> set[str]:
     """Return the keys on a line's paths that come from the text of the pairs that show it."""
     paths = (unknown_keys(step.leaf.path), unknown_keys(step.to.path if step.to else ""))
     if not any(paths):
         return set()
-    shown = _positions(line.cases)
-    other = next((at for at, position in enumerate([*shown, -1]) if at != position and at < pair_total), None)
-    # An API's own objects are never maps, so the first unknown key is a field that comes and goes with its feature.
-    return {
-        key
-        for keys in paths
-        for depth, key in enumerate(keys)
-        if is_content(key, map(text_at, shown[:MAX_EXAMPLES]), text_at(other) if depth and other is not None else None)
-    }
+    shown = _positions(line.cases)[:MAX_EXAMPLES]
+    # An API's own objects are never maps, so the first unknown key on a path is a field.
+    return {key for keys in paths for depth, key in enumerate(keys) if is_content(key, map(text_at, shown), depth > 0)}
 
 
 def _commonest_step(line: Line) -> Step:

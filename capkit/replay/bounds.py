@@ -14,6 +14,7 @@ from capkit.apis.models import is_other_model
 from capkit.apis.requests import (
     answers_asked,
     asks_for_long_cache,
+    features,
     media_asked,
     most_input_tokens,
     output_limit,
@@ -35,8 +36,9 @@ _LEAST_SHARE = 0.8  # of the baseline's count, that another API's wrapping or an
 _MOST_BYTES_PER_TOKEN = 8  # of text; recorded prose comes to 6.4 at most
 _OPAQUE = re.compile(rb"[\w+/=-]{200,}")  # base64 and signatures, which take far fewer tokens than text
 # No model ran. Any other failure may follow one that did, as when a gateway times out or a guardrail blocks the answer.
-_FREE_STATUSES = frozenset({*range(300, 400), 401, 402, 403, 404, 405, 407, 413, 429, 529})
-_REJECTED = re.compile(r"invalid_request|INVALID_ARGUMENT|ValidationException")
+_FREE_STATUSES = frozenset({*range(300, 400), 401, 402, 404, 405, 407, 413, 429, 529})
+_REFUSALS = (400, 403, 422)
+_BLOCKED = re.compile(r"guardrail|blocked|filter|policy", re.IGNORECASE)
 _CUT_OFF = (None, 200, 408, 499, 504, 524)  # statuses with which the model may have gone on after the call ended
 
 
@@ -97,33 +99,38 @@ def _most_output_tokens(body: Body, rates: Rates) -> int:
     return limit * answers_asked(body)
 
 
-def is_free(call: Call, text: str) -> bool:
-    """Whether a failed attempt is known not to have been billed."""
-    is_rejected = call.status in (400, 422) and _REJECTED.search(text[:4000]) and "guardrail" not in text[:4000].lower()
-    return call.error == "connection_failed" or call.status in _FREE_STATUSES or bool(is_rejected)
+def is_free(call: Call, text: str, is_baseline: bool) -> bool:
+    """Whether a failed attempt is known not to have been billed. A gateway refuses a blocked answer like a request."""
+    if call.status in _REFUSALS:
+        return is_baseline and not _BLOCKED.search(text[:4000])
+    return call.error == "connection_failed" or call.status in _FREE_STATUSES
 
 
-def charge_usd(call: Call, sent: Outgoing, baseline_tokens: int = 0, longest_output: int = 0) -> float:
+def charge_usd(call: Call, sent: Outgoing, baseline: Usage, longest_output: int) -> float:
     """What to count for an attempt that may have been billed. A count that cannot be trusted is taken at its bound.
 
-    `baseline_tokens` is the baseline's input count for the same row, and `longest_output` the most seen in the run.
+    `baseline` is the baseline's usage for the same row, as far as known, and `longest_output` the most seen in the run.
     """
     usage, rates = call.usage, _rates_served(call, sent.rates)
     if rates is None:
         return 0.0
-    sent = sent._replace(rates=rates)
-    output_tokens = _counted_output(call) or _output_bound(call, sent.body, rates, longest_output)
+    sent, baseline_tokens = sent._replace(rates=rates), baseline.input_tokens or 0
+    output_tokens = _counted_output(call, sent.body, baseline) or _output_bound(call, sent.body, rates, longest_output)
     input_tokens = max(usage.input_tokens or 0, baseline_tokens)
-    named = tuple(dict.fromkeys((*usage.premiums, *premiums(sent.body))))
     if call.error or not has_whole_input(call, sent, baseline_tokens):
         cost = worst_usd(sent, max(input_tokens, INFLATION * baseline_tokens), output_tokens)
     else:
         filled = _with_gaps_filled(replace(usage, output_tokens=output_tokens), sent, rates, input_tokens)
-        cost = cost_usd(filled, rates) or worst_case_usd(
-            input_tokens, output_tokens, usage.server_tool_uses, _reachable(sent, rates), named
+        # Only the provider is believed if it says that it served a cheaper tier than was asked for.
+        tiers = {usage.premiums} if sent.is_baseline else {usage.premiums, premiums(sent.body)}
+        cost = max(
+            cost_usd(replace(filled, premiums=tier), rates)
+            or worst_case_usd(input_tokens, output_tokens, usage.server_tool_uses, _reachable(sent, rates), tier)
+            for tier in tiers
         )
     # A gateway's own earlier attempts are failed attempts too.
-    return max(cost, usage.reported_cost_usd or 0.0) + (call.route_retries and call.route_retries * worst_usd(sent))
+    earlier_usd = call.route_retries * worst_usd(sent, output_tokens=output_tokens) if call.route_retries else 0.0
+    return max(cost, usage.reported_cost_usd or 0.0) + earlier_usd
 
 
 def has_whole_input(call: Call, sent: Outgoing, baseline_tokens: int = 0) -> bool:
@@ -162,9 +169,12 @@ def _with_gaps_filled(usage: Usage, sent: Outgoing, rates: Rates, input_tokens: 
     return replace(usage, input_tokens=input_tokens, cache_write_tokens=written, long_write_tokens=long, **totals)
 
 
-def _counted_output(call: Call) -> int | None:
-    """The output count, unless the call failed or the answer's text cannot fit in it."""
+def _counted_output(call: Call, body: Body, baseline: Usage) -> int | None:
+    """The output count, unless the call failed, or the answer's text or the baseline's reasoning cannot fit in it."""
     if call.error or not call.usage.output_tokens or not call.body:
+        return None
+    is_short = not call.usage.reasoning_tokens and INFLATION * call.usage.output_tokens < (baseline.output_tokens or 0)
+    if is_short and (baseline.reasoning_tokens or "thinking" in features(body)):
         return None
     texts = APIS[response_api(call.body) or call.api].read_answer(call.body).texts
     size = sum(len(text) for text in texts if isinstance(text, str))
@@ -174,11 +184,11 @@ def _counted_output(call: Call) -> int | None:
 
 
 def _output_bound(call: Call, body: Body, rates: Rates, longest_output: int) -> int:
-    """The request's limit. Without one the model's maximum would use up any cap, so the time taken bounds it too."""
+    """The limit would use up any cap in a few failures, so the time taken and the run's answers bound it too."""
     most = _most_output_tokens(body, rates)
-    if output_limit(body) is not None or (call.error and call.status in _CUT_OFF):
+    if (call.error and call.status in _CUT_OFF) or (output_limit(body) is not None and not longest_output):
         return most
-    unseen = max(_UNSEEN_TOKENS, longest_output) + _UNSEEN_TOKENS_PER_S * (call.total_s or 0)
+    unseen = max(_UNSEEN_TOKENS, INFLATION * longest_output) + _UNSEEN_TOKENS_PER_S * (call.total_s or 0)
     return min(len(orjson.dumps(call.body)) + round(unseen * answers_asked(body)), most)
 
 

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from capkit.apis.prompt import BYTES_PER_TOKEN
 from capkit.apis.requests import output_limit
 from capkit.apis.usage import Usage
@@ -17,6 +19,7 @@ from capkit.runs.load import Run
 from capkit.runs.records import PriceBook
 
 _TYPICAL_OUTPUT_TOKENS = 500
+_UNKNOWN = Usage()
 
 
 class Budget:
@@ -56,37 +59,44 @@ class Budget:
 
 
 class Meter:
-    """Charges each attempt, and corrects a route's charge once the baseline's count for the same row is known."""
+    """Charges each attempt. A compared route's keeps its reservation until the baseline's counts for that row come."""
 
     def __init__(self, run: Run, awaited_rows: set[str]) -> None:
         on_baseline = (call for call in run.calls if call.route == run.baseline and not call.error)
-        self._baseline_tokens = {call.row.id: call.usage.input_tokens or 0 for call in on_baseline}
+        self._baseline = {call.row.id: call.usage for call in on_baseline}
         self._awaited: dict[str, list[tuple[Call, Outgoing, float]]] = {row: [] for row in awaited_rows}
-        self._longest_output = 0
+        self._longest_output = max((call.usage.output_tokens or 0 for call in run.calls), default=0)
         self._overrun_usd: dict[str, float] = defaultdict(float)  # the most that a route charged above a worst case
 
     def reservation_usd(self, job: Job, sent: Outgoing) -> float:
         """What to set aside for one attempt."""
-        return worst_usd(sent, INFLATION * self._baseline_tokens.get(job.row.id, 0)) + self._overrun_usd[job.route]
+        baseline_tokens = self._baseline.get(job.row.id, _UNKNOWN).input_tokens or 0
+        return worst_usd(sent, INFLATION * baseline_tokens) + self._overrun_usd[job.route]
 
     def charge_usd(self, call: Call, text: str, sent: Outgoing, reserved_usd: float) -> float:
         """What this attempt adds to the spend, with any correction that it brings to earlier ones."""
-        if call.error and is_free(call, text):
-            return 0.0
-        row = call.row.id
-        self._longest_output = max(self._longest_output, call.usage.output_tokens or 0)
-        usd = self._charge_usd(call, sent)
-        self._overrun_usd[call.route] += max(0.0, usd - reserved_usd)
-        if not sent.is_baseline and row in self._awaited:
-            self._awaited[row].append((call, sent, usd))
-        elif sent.is_baseline and not call.error:
-            self._baseline_tokens[row] = (call.usage.input_tokens or 0) * has_whole_input(call, sent)
-            usd += sum(self._charge_usd(other, its) - before for other, its, before in self._awaited.pop(row, ()))
+        row, usd = call.row.id, 0.0
+        if not (call.error and is_free(call, text, sent.is_baseline)):
+            self._longest_output = max(self._longest_output, call.usage.output_tokens or 0)
+            usd = self._charge_usd(call, sent)
+            self._overrun_usd[call.route] += max(0.0, usd - reserved_usd)
+        if not sent.is_baseline and usd and row in self._awaited:
+            self._awaited[row].append((call, sent, usd := max(usd, reserved_usd)))
+        elif sent.is_baseline and call.status != 429:
+            if not call.error:
+                is_whole = has_whole_input(call, sent)
+                self._baseline[row] = call.usage if is_whole else replace(call.usage, input_tokens=None)
+            usd += self.corrections_usd([row])
         return usd
 
+    def corrections_usd(self, rows: list[str] | None = None) -> float:
+        """Stop waiting for the baseline's answers to these rows, or to all, and return how that changes the spend."""
+        waiting = [one for row in rows or list(self._awaited) for one in self._awaited.pop(row, ())]
+        return sum(self._charge_usd(call, sent) - held_usd for call, sent, held_usd in waiting)
+
     def _charge_usd(self, call: Call, sent: Outgoing) -> float:
-        baseline_tokens = 0 if sent.is_baseline and not call.error else self._baseline_tokens.get(call.row.id, 0)
-        return charge_usd(call, sent, baseline_tokens, self._longest_output)
+        baseline = _UNKNOWN if sent.is_baseline and not call.error else self._baseline.get(call.row.id, _UNKNOWN)
+        return charge_usd(call, sent, baseline, self._longest_output)
 
 
 def require_prices(prices: PriceBook, paid_routes: list[str]) -> None:

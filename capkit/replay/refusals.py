@@ -43,7 +43,11 @@ def retry_after_s(call: Call, tries: int) -> float | None:
     status, advice = call.status or 0, call.headers.get("x-should-retry")
     # A call that timed out or broke off midway may have been billed, and is evidence about the route.
     unanswered = call.error in ("connection_failed", "disconnected") and call.status is None
-    passing = status in (408, 409, 429) or status >= 500 or (advice == "true" and status >= 400)
+    passing = (
+        status in (408, 409, 429)
+        or (status >= 500 and status not in (504, 524))
+        or (advice == "true" and status >= 400)
+    )
     if not (unanswered or passing) or advice == "false":
         return None
     wait_s = wait_after_s(call, tries)
@@ -69,7 +73,8 @@ def is_not_the_rows(call: Call) -> bool:
 
 def may_be_outage(call: Call) -> bool:
     """Whether a failure is what any row gets from a route that is down, or whose token has expired."""
-    return call.error in ("timeout", "disconnected", "http_403") or (call.status or 0) >= 500
+    is_cut = call.error in ("timeout", "disconnected", "stream_error", "stream_truncated")
+    return is_cut or call.status == 403 or (call.status or 0) >= 500
 
 
 def _asked_wait_s(headers: dict[str, str]) -> float | None:

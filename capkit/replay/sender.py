@@ -69,8 +69,8 @@ class Sender:
         self._turn = asyncio.Lock()
         self._expect_errors = expect_errors
         # Until every route has answered once, the others do not run ahead and spend.
-        self._last_answered = {call.route: call for call in run.calls if has_answered(call)}
-        self._on_trial = set() if expect_errors else {job.route for job in jobs} - self._last_answered.keys()
+        answered = {call.route for call in run.calls if has_answered(call)}
+        self._on_trial = set() if expect_errors else {job.route for job in jobs} - answered
         self._started: Counter[str] = Counter()
         self._held: list[Job] = []
         self._failures: dict[str, list[Call]] = defaultdict(list)
@@ -81,6 +81,8 @@ class Sender:
         self.unpriced: Counter[str] = Counter()  # calls held back, by the price that they lack
         self.deferred: list[Call] = []  # failed for a reason that is not the row's, and are sent again on resuming
         self._in_doubt: dict[str, list[Call]] = defaultdict(list)  # failed, with no sign that the route was up
+        self._last_good = {call.route: call for call in run.calls if not call.error}
+        self._checking: set[str] = set()
         self._down: set[str] = set()
 
     def stop(self, why: str) -> None:
@@ -102,6 +104,7 @@ class Sender:
                 errors = await asyncio.gather(*workers, return_exceptions=True)
         finally:
             threads.shutdown(wait=False)
+        self.budget.settle(0.0, self._meter.corrections_usd())
         if error := next(filter(None, errors), None):
             raise error
         if self.unmet_usd < math.inf:
@@ -118,7 +121,7 @@ class Sender:
         while job := await self._next_job():
             try:
                 if call := await self._send(job, session, threads):
-                    if call.error and not self._expect_errors:
+                    if call.error and self._may_defer(job.route):
                         await self._weigh_failure(job, call, session, threads)
                     self._finish(job, call)
             except BaseException:
@@ -175,7 +178,7 @@ class Sender:
             try:
                 if not (call := await self._attempt(job, exchange, sent, api, session, threads)):
                     return None
-                is_limited = is_rate_limited(call, exchange.text, job.route in self._last_answered)
+                is_limited = is_rate_limited(call, exchange.text, job.route not in self._on_trial)
                 if is_limited and settings.retries and pace.slow_down(call):
                     continue
             finally:
@@ -221,25 +224,38 @@ class Sender:
         finally:
             self.budget.settle(reserved_usd, charged_usd)
 
+    def _may_defer(self, route: str) -> bool:
+        """Where errors are expected, those of a route that never answered, or that is not retried, are the result."""
+        return not self._expect_errors or bool(self._config.replay.retries and route in self._last_good)
+
     async def _weigh_failure(
         self, job: Job, call: Call, session: aiohttp.ClientSession, threads: ThreadPoolExecutor
     ) -> None:
-        """Defer a failure unless it can be the row's. After several in a row, a row that was answered is the test."""
-        route, answered = call.route, self._last_answered.get(call.route)
-        if is_not_the_rows(call) or (
-            may_be_outage(call) and (route in self._down or (not answered and call.status != 403))
-        ):
+        """Defer a failure unless it is the row's: a row that was answered before still is, and this one fails again."""
+        route, good = call.route, self._last_good.get(call.route)
+        is_down = (may_be_outage(call) and route in self._down) or (not good and (call.status or 0) >= 500)
+        if is_not_the_rows(call) or is_down:
             self._defer([call])
-        elif may_be_outage(call) and answered and (answered.started_s or 0) < job.failed_s:
+        elif may_be_outage(call) and good and (good.started_s or 0) < job.failed_s:
             self._in_doubt[route].append(call)
-            if len(self._in_doubt[route]) == ROUTE_WIDE_CALLS:
-                check = await self._send(Job(answered.row, route, answered.repeat), session, threads, is_check=True)
+            # One refusal is a finding by itself, where other failures need several.
+            if route not in self._checking and (call.status == 403 or len(self._in_doubt[route]) >= ROUTE_WIDE_CALLS):
+                self._checking.add(route)
+                is_up = await self._succeeds(good, session, threads)
+                is_the_rows = is_up and not await self._succeeds(call, session, threads)
+                self._checking.remove(route)
                 doubted = self._in_doubt.pop(route)
-                if check and has_answered(check):
-                    self._last_answered[route] = check
-                else:
+                if not is_up:
                     self._down.add(route)
+                if not is_the_rows:
                     self._defer(doubted)
+
+    async def _succeeds(self, call: Call, session: aiohttp.ClientSession, threads: ThreadPoolExecutor) -> bool:
+        """Send a call once more, as a check that is not recorded."""
+        check = await self._send(Job(call.row, call.route, call.repeat), session, threads, is_check=True)
+        if check and not check.error:
+            self._last_good[call.route] = check
+        return bool(check and not check.error)
 
     def _defer(self, calls: list[Call]) -> None:
         self.deferred += calls
@@ -254,7 +270,7 @@ class Sender:
         self.calls.append(call)
         self._passed_over[job.route] = 0
         failures = self._failures[job.route]
-        if not has_answered(call):
+        if not has_answered(call) or (call.error and job.route in self._down):
             failures.append(call)
             if not self._expect_errors and is_refusing(
                 failures, job.route not in self._on_trial, job.route in self._down
@@ -263,10 +279,11 @@ class Sender:
         elif not self.refusal:
             failures.clear()
             self._on_trial.discard(job.route)
+        if not call.error:
             self._down.discard(job.route)
-            if len(self._in_doubt[job.route]) < ROUTE_WIDE_CALLS:  # or else they are being tested
+            self._last_good[job.route] = call
+            if job.route not in self._checking:
                 self._in_doubt[job.route].clear()
-            self._last_answered[job.route] = call
         self._release(job, cached=not call.error)
         if self._watch:
             self._watch(call)

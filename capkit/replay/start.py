@@ -117,7 +117,8 @@ def send(
             **source,
         )
         with _opened(plan, rows, config, run_dir, found.models) as (run, writer):
-            done = {call.key for call in run.calls if expect_errors or not is_not_the_rows(call)}
+            resends = config.replay.retries or not expect_errors
+            done = {call.key for call in run.calls if not (resends and is_not_the_rows(call))}
             if jobs := [job for job in jobs if job.key not in done]:
                 if found.without_usage:
                     tell(f"In {counted(found.without_usage, 'row')}, {_NO_USAGE}")

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 STOPS = {
     "cap": ("the spending cap stopped the run", "raise `max_usd` under `[replay]`"),
     "unpriced": ("a service tier or kind of token has no price", "add the price under `[prices]`"),
-    "unavailable": ("a route was down, or its key or quota ran out", "see that the route answers"),
+    "unavailable": ("an outage, a key or a limit kept them out", "see that the route can take them"),
     "refused": ("a route refused its calls", "see that the route answers"),
     "interrupted": ("the run was interrupted", "change nothing"),
 }

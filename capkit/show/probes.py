@@ -28,7 +28,7 @@ def verdict(probed: Probed) -> None:
     """The first screen: what each route loses, what that costs, and what to do next."""
     run, manifest = probed.run, probed.run.manifest
     baseline, *routes = manifest.routes
-    sentences = [] if manifest.complete else ["The spending cap stopped this run, so it is incomplete."]
+    sentences = [] if manifest.complete else ["This run is incomplete: the spending cap or an outage kept calls out."]
     figures: dict[str, str] = {}
     for route in routes:
         own = probed.matrix[probed.matrix["route"] == route]
@@ -71,7 +71,9 @@ def _loses_lifetime(probed: Probed, route: str) -> bool:
 
 def _next_steps(probed: Probed) -> list[str]:
     manifest, again = probed.run.manifest, rerun_advice("probe", probed.path)
-    steps = [] if manifest.complete else [f"To finish, raise `max_usd` under `[replay]`, then {again}."]
+    steps = (
+        [] if manifest.complete else [f"To finish, raise `max_usd` under `[replay]` or fix the route, then {again}."]
+    )
     steps += dict.fromkeys(finding.remedy for finding in page.most_important(probed.findings, 2) if finding.remedy)
     if all(route.simulated for route in manifest.routes.values()):
         steps.append("Add your routes to `capkit.toml`. If you run the gateway yourself, set `upstream_port` too.")

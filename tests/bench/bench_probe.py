@@ -16,8 +16,7 @@ WITH_SAMPLE = """
 import sys
 from capkit import run_probes
 from capkit.config import Config
-from capkit.config.probes import Probe
-from capkit.config.sandbox import Sandbox
+from capkit.config.sections import Probe, Sandbox
 run_probes(Config(probe=Probe(capabilities=("images",)), sandbox=Sandbox(pace=0)), sys.argv[1])
 """
 
