@@ -243,9 +243,14 @@ def _add_messages(blocks: list[Block], key: str, messages: list[Any]) -> None:
             _add_one(blocks, segment, f"root['{key}'][{index}]", "item", message)
             continue
         content = "parts" if "parts" in message else "content"
-        value = message.get(content)
-        add = _add_one if value and type(value) is str else _add  # most turns of a long conversation are one text
-        add(blocks, segment, f"root['{key}'][{index}]['{content}']", role, value)
+        value, path = message.get(content), f"root['{key}'][{index}]['{content}']"
+        if value and type(value) is str:  # most turns of a long conversation
+            data = value.encode()
+            blocks.append(
+                Block(segment, path, role, xxh3_64_intdigest(data, _role_digest(role)), len(data), None, value, value)
+            )
+        else:
+            _add(blocks, segment, path, role, value)
         if len(message) == 2 and content in message:
             continue
         # Tool calls, their ids and reasoning sit beside the content in Chat.
