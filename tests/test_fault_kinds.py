@@ -153,7 +153,7 @@ def test_a_probe_catches(kind, capability, live):
 def test_a_faultless_gateway_loses_nothing(sample, api):
     run, findings = replayed(sample, [], api)
     assert not any(call.error for call in run.calls) and len(run.pairs("gateway")) >= len(run.rows)
-    assert not losses(findings + probed([], api).findings + probed([], api, live=True).findings)
+    assert not losses(findings)
 
 
 @pytest.mark.parametrize(

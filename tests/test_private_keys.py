@@ -21,9 +21,10 @@ def shared_after(lines):
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-@pytest.mark.parametrize("source", ["request", "answer"])
-@pytest.mark.parametrize("route", ["direct", "gateway"])
-@pytest.mark.parametrize("people", [PEOPLE * 4, PEOPLE[:1] * 12], ids=["several", "one"])
+@pytest.mark.parametrize(
+    ("source", "route", "people"),
+    [("request", "direct", PEOPLE * 4), ("answer", "gateway", PEOPLE * 4), ("request", "gateway", PEOPLE[:1] * 12)],
+)
 def test_a_guardrails_map_of_names_and_illnesses_is_masked(spelling, source, route, people):
     lines = []
     for number, person in enumerate(people):

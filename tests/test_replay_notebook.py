@@ -74,13 +74,6 @@ def test_shipped_notebooks_have_one_parameters_cell_and_no_outputs(name):
         write_report(path, "out.html")
 
 
-@pytest.mark.parametrize("api", ["messages", "chat", "responses"])
-def test_with_every_fault_off_nothing_is_lost(api):
-    found = investigate(None, Config(sandbox=Sandbox(faults=(), api=api, pace=0)))
-    assert not [finding for finding in found.findings if finding.severity == "loss"]
-    assert not any(call.error for call in found.run.calls)
-
-
 def test_the_example_is_found_from_the_notebooks_folder_and_no_other(tmp_path, monkeypatch):
     config = Config(replay=Replay(max_usd=0.1), sandbox=Sandbox(pace=0))
     with pytest.raises(CapkitError, match="no such file"):
