@@ -64,7 +64,7 @@ def test_payloads_give_back_the_request_or_a_reason(litellm, provider, tmp_path)
     for call, (_, body) in zip(logged[:5], calls, strict=False):
         assert call.request == body | {"model": "gpt-5.4" if body["model"] == "gpt" else "claude-sonnet-4-6"}
     assert logged[1].usage.cache_read_tokens == logged[0].usage.cache_write_tokens > 1024
-    assert logged[1].ttft_s > 0 and all(abs(call.timestamp_s - time.time()) < 300 for call in logged)
+    assert logged[1].ttft_s > 0 and all(abs(call.row.timestamp_s - time.time()) < 300 for call in logged)
 
 
 def test_from_a_litellm_log_to_a_report(litellm, provider, tmp_path, run_notebook):
