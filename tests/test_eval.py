@@ -143,7 +143,7 @@ def test_the_manual_defines_what_the_notebook_uses_and_its_recipes_run(run_cells
     columns = {column for frame in frames for column in frame} - {"index"}
     names = re.findall(r"\b(?:capkit|show|decision|evals|scores|found)\.(?!toml|csv)\w+", "\n".join(code_cells()))
     assert not [name for name in (*columns, *names) if not re.search(rf"`{name}\b", manual)]
-    (recipes,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    (recipes,) = re.findall(r"```py\n(.*?)```", manual, re.DOTALL)
     exec(recipes, cells)
     assert set(cells["behind"]["task"]) == set(cells["found"].findings[0].rows)
 
