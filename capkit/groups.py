@@ -1,4 +1,4 @@
-"""Sort items into groups, and sum a group up."""
+"""Sort items into groups."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
@@ -14,9 +14,3 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     for item in items:
         groups[key(item)].append(item)
     return dict(groups)
-
-
-def known(statistic: Callable[[list[float]], float], values: Iterable[float | None]) -> float | None:
-    """A statistic of the values that are known; None if none is."""
-    numbers = [value for value in values if value is not None]
-    return statistic(numbers) if numbers else None

@@ -1,7 +1,7 @@
 """Token counts from a response body, in one convention whatever the API, vendor or gateway."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -147,13 +147,6 @@ def read_usage(body: Any) -> Usage:
         problem=NOT_A_COUNT if junk else problem,
     )
     return _with_extra_passes(found, usage["iterations"]) if isinstance(usage.get("iterations"), list) else found
-
-
-def cached_share(usages: Iterable[Usage]) -> float | None:
-    """The share of input read from the cache, over the calls that report it."""
-    counted = [usage for usage in usages if usage.cached_share is not None]
-    input_tokens = sum(usage.input_tokens or 0 for usage in counted)
-    return sum(usage.cache_read_tokens or 0 for usage in counted) / input_tokens if input_tokens else None
 
 
 def premiums(fields: Mapping[str, Any]) -> tuple[str, ...]:

@@ -158,7 +158,7 @@ class Sender:
     ) -> Call | None:
         """Make one call, with its retries. None if it was held back or the run stopped. A check is not recorded."""
         await self._take_a_turn()
-        settings, api = self._config.replay, self._config.routes[job.route].api
+        settings = self._config.replay
         body, _, tagged = body_for(job.row, job.route, self._config, self._tags.get(job.route))
         pieces, model = serialise(body), model_of(body)
         rates = self._run.prices[job.route].get(model or "")
@@ -176,7 +176,7 @@ class Sender:
             call = None
             await pace.enter(job.rank)
             try:
-                if not (call := await self._attempt(job, exchange, sent, api, session, threads)):
+                if not (call := await self._attempt(job, exchange, sent, session, threads)):
                     return None
                 is_limited = is_rate_limited(call, exchange.text, job.route not in self._on_trial)
                 if is_limited and settings.retries and pace.slow_down(call):
@@ -201,7 +201,6 @@ class Sender:
         job: Job,
         exchange: Exchange,
         sent: Outgoing,
-        api: str,
         session: aiohttp.ClientSession,
         threads: ThreadPoolExecutor,
     ) -> Call | None:
@@ -218,7 +217,7 @@ class Sender:
             endpoint, settings = self._endpoints[job.route], self._config.replay
             await attempt(exchange, endpoint, job.row.headers, sent.data, session, threads, settings)
             exchange.attempts.append(exchange.failure or exchange.status or 0)
-            call = read_call(exchange, job.row, api)
+            call = read_call(exchange, job.row, self._config.routes[job.route].api)
             charged_usd = self._meter.charge_usd(call, exchange.text, sent, reserved_usd)
             return call
         finally:
