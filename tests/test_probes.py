@@ -9,12 +9,12 @@ import urllib.request
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from socket import create_server
 
 import pytest
 import zstandard
 from click.testing import CliRunner
 from msgspec.structs import replace
+from ports import reserved_port
 
 from capkit import CapkitError, investigate, run_probes
 from capkit.cli import main
@@ -63,9 +63,7 @@ def post(url, body, **headers):
 @contextmanager
 def own_gateway(forward, *capabilities, **route):
     """A config for the wire test of a gateway whose behaviour is `forward(body, upstream_url)`, and its calls."""
-    with create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    calls = []
+    port, calls = reserved_port(), []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

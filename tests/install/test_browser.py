@@ -15,6 +15,7 @@ import pytest
 from aiohttp import web
 from install.browser import open_page
 from playwright.sync_api import expect
+from ports import reserved_port
 from scripted import message, rows, serve, write_inputs
 
 from capkit.cli.init import NOTEBOOKS
@@ -47,10 +48,7 @@ def test_a_report_opens_offline_fits_a_laptop_and_prints(name, run_notebook, tmp
 def jupyterlab(folder):
     """A JupyterLab on loopback, in a `capkit init` folder, with its news, update and extension look-ups off."""
     subprocess.run([sys.executable, "-m", "capkit", "init", folder], check=True, capture_output=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    token = secrets.token_hex()
+    port, token = reserved_port(), secrets.token_hex()
     options = [
         *("--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}"),
         *("--LabApp.news_url=", "--LabApp.extension_manager=readonly", "--expose-app-in-browser"),
@@ -81,14 +79,19 @@ def open_notebook(page, url):
 
 
 def start_all_cells(page):
+    # After an interrupt the kernel discards whatever reaches it until its queue is empty.
+    page.evaluate("""async () => {
+      const kernel = window.jupyterapp.shell.currentWidget.sessionContext.session.kernel
+      while ((await kernel.requestExecute({code: '', silent: true}).done).content.status !== 'ok');
+    }""")
     page.evaluate("() => { window.finished = window.jupyterapp.commands.execute('notebook:run-all-cells') }")
 
 
 def finished_outputs(page):
     cells = page.evaluate("window.finished.then(() => window.jupyterapp.shell.currentWidget.model.toJSON().cells)")
-    assert all(cell["execution_count"] for cell in cells if cell["cell_type"] == "code")
     outputs = [output for cell in cells for output in cell.get("outputs", [])]
     assert not [output for output in outputs if output["output_type"] == "error"]
+    assert all(cell["execution_count"] for cell in cells if cell["cell_type"] == "code")
     return str(outputs)
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import time
 import urllib.request
@@ -12,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from ports import reserved_port
 from real import install
 
 HERE = Path(__file__).parent
@@ -24,12 +24,6 @@ LITELLM_OFFLINE = [
     "LITELLM_LOCAL_POLICY_TEMPLATES",
     "LITELLM_TELEMETRY_DISABLED",
 ]
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def require(*folders):
@@ -69,13 +63,13 @@ def running(command, ready_url, folder, env=None):
 @pytest.fixture(scope="session")
 def upstream_port():
     """Where LiteLLM's `claude` and `gpt` point. A test serves the sandbox provider here while it needs it."""
-    return free_port()
+    return reserved_port()
 
 
 @pytest.fixture(scope="session")
 def llama_port():
     """Known before llama.cpp starts, so that LiteLLM can start without it."""
-    return free_port()
+    return reserved_port()
 
 
 @pytest.fixture(scope="session")
@@ -94,7 +88,7 @@ def llama(llama_port, tmp_path_factory):
 def litellm(llama_port, upstream_port, tmp_path_factory):
     """The LiteLLM proxy: `url`, `key`, `key_env` (a variable that holds the key) and `log` (its payloads)."""
     require(install.LITELLM)
-    folder, port, key = tmp_path_factory.mktemp("litellm"), free_port(), "sk-local-test-key"
+    folder, port, key = tmp_path_factory.mktemp("litellm"), reserved_port(), "sk-local-test-key"
     llama_url, upstream_url = f"http://127.0.0.1:{llama_port}", f"http://127.0.0.1:{upstream_port}"
     models = {
         "smol": ("hosted_vllm/smol", f"{llama_url}/v1"),
@@ -134,7 +128,7 @@ def portkey_headers(upstream_url, provider="anthropic", lax=False):
 def portkey(tmp_path_factory):
     """The Portkey gateway: `url`, and `headers(upstream_url)`, which every request must carry."""
     require(install.PORTKEY)
-    port = free_port()
+    port = reserved_port()
     url = f"http://127.0.0.1:{port}"
     server = install.PORTKEY / "node_modules" / "@portkey-ai" / "gateway" / "build" / "start-server.js"
     command = ["node", "-r", HERE / "loopback.cjs", server, f"--port={port}", "--headless"]
