@@ -10,6 +10,7 @@ from capkit.apis import LIVE_APIS
 from capkit.apis.answers import read_answer
 from capkit.apis.api import DOCUMENT_TYPES, IMAGE_TYPES
 from capkit.apis.http import MASK, is_credential, replayable_headers
+from capkit.apis.models import model_facts
 from capkit.apis.prompt import Block, Request
 from capkit.apis.requests import model_of, output_limit
 from capkit.apis.values import Body, as_dict, as_text, dicts, parsed
@@ -29,7 +30,6 @@ _DEFAULTS: Body = {
     "ttl": "5m",
     "citations": {"enabled": False},
 }
-_THINKS_ONLY_IF_ASKED = re.compile(r"claude-(3|[a-z]+-4)")
 # The API's own wrapping, as against schemas and arguments, in which any name may be the user's.
 _ENVELOPES = frozenset(
     {"system", "messages", "input", "content", "tools", "function", "tool_choice", "cache_control", "image_url"}
@@ -124,7 +124,7 @@ def essentials(body: Body, api: str) -> Body:
     kept = {name: value for name, value in _set_fields(body).items() if name not in (*foreign, "anthropic_beta")}
     if kept.get("tool_choice") == {"type": "auto"}:
         del kept["tool_choice"]
-    if kept.get("thinking") == {"type": "disabled"} and _THINKS_ONLY_IF_ASKED.search(model_of(body) or ""):
+    if kept.get("thinking") == {"type": "disabled"} and model_facts(model_of(body)).thinks_only_if_asked:
         del kept["thinking"]
     return kept
 

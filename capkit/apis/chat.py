@@ -1,9 +1,9 @@
 """OpenAI's Chat Completions API, with the fields that gateways and compatible servers add."""
 
-import re
 from typing import Any
 
 from capkit.apis.api import Api, Assembled, Event, Said, Sending, texts_of, tool_call_of
+from capkit.apis.models import model_facts
 from capkit.apis.values import (
     Body,
     Pieces,
@@ -144,7 +144,7 @@ def _add_calls(calls: list[Any], updates: list[Any]) -> None:
 
 def _limit_key(model: str) -> str:
     """OpenAI's reasoning models reject max_tokens, which is the only spelling that some compatible servers know."""
-    return "max_completion_tokens" if re.search(r"(^|/)(o\d|gpt-[5-9])", model) else "max_tokens"
+    return "max_completion_tokens" if "max_tokens on Chat" in model_facts(model).refuses else "max_tokens"
 
 
 def _hand_back(answer: Body, results: dict[str, str], reasoning: bool) -> list[Body]:

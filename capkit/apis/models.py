@@ -41,6 +41,20 @@ _FAMILIES = {
 }
 _BY_WORD = {word: family for family, words in _FAMILIES.items() for word in words.split()}
 
+# What a request can ask that some model's own API answers with a 400.
+Setting = Literal[
+    "thinking budget",
+    "adaptive thinking",
+    "thinking disabled",
+    "effort",
+    "forced tool",
+    "later system message",
+    "open schema",  # an output schema that allows other properties, or bounds a number
+    "sampling",  # a temperature, top_p or top_k other than the default
+    "max_tokens on Chat",
+    "tools with reasoning on Chat",
+]
+
 
 class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """What a provider documents about a model. The defaults stand for one that models.toml does not list."""
@@ -55,6 +69,13 @@ class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     best_effort: bool = False  # neither a hit nor the lifetime is promised
     ttl_documented: bool = True  # False where the lifetime or the refresh is capkit's assumption
     binds_signatures: bool = False  # signed reasoning is void once anything before it changes
+    ignores_attribution: bool = False  # Claude Code's first system block is no part of the prompt
+    long_write_factor: float | None = None  # the long lifetime's write rate, as a multiple of the input rate
+    audio_as_text: bool = False  # audio input costs the text rate, unless another is listed
+    vendor: str | None = None  # whose own API serves it
+    thinks_only_if_asked: bool = False
+    refuses: frozenset[Setting] = frozenset()
+    min_output_tokens: int = 1  # a lower limit can be refused
     max_output_tokens: int | None = None
     source: str = ""
     checked: date | None = None

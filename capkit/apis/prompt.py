@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from capkit.apis import APIS
 from capkit.apis.api import BLOCK_MARKERS, DOCUMENT_TYPES, MODEL_ROLES, SYSTEM_ROLES, TTLS_S
+from capkit.apis.models import model_facts
 from capkit.apis.values import Body, as_dict
 
 SEGMENTS = ("tools", "system", "messages")  # in the order that providers cache them
@@ -147,7 +148,7 @@ class Request:
                 chain.tools += segment == "tools"
             elif block.role in SYSTEM_ROLES:
                 chain.later_system = hash((chain.later_system, block.digest))
-            if opens_segment and segment == "system" and "claude" in str(self.model) and is_attribution(block.text):
+            if opens_segment and segment == "system" and self._ignores(block):
                 chain.attribution = block.digest >> 1
             else:
                 digest = hash((digest, block.digest))
@@ -157,6 +158,9 @@ class Request:
             if block.ttl_s:
                 chain.marked.append(count)
         return chain
+
+    def _ignores(self, first_system: Block) -> bool:
+        return is_attribution(first_system.text) and model_facts(str(self.model)).ignores_attribution
 
     def turn_keys(self) -> tuple[int, int | None]:
         """A key for this turn of a conversation, and the key of the turn that it continues, if it has a history.

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import asdict, replace
 
-from capkit.apis.models import model_facts, model_name, same_model
+from capkit.apis.models import model_facts, same_model
 from capkit.config import Config
 from capkit.config.sections import EVERY_MODEL, RATE_NAMES, Prices, check_prices
 from capkit.errors import CapkitError
@@ -165,12 +165,12 @@ def _rates(provider_id: str, entry: Any, day: date) -> Rates | None:
     peak_factor = max(rate or 0 for rate in by_hour) / input_rate
     if len(set(by_hour)) > 1:
         notes.append("Rates vary with the hour; those that hold for most of the day are used.")
-    name = model_name(entry.id)
+    facts = model_facts(entry.id)
     write, long_write = _base(listed.get("cache_write_mtok")), _base(listed.get("cache_write_1h_mtok"))
     if write is None or write < input_rate:  # a smaller figure is a storage charge on top of the input rate
         write = input_rate + (write or 0)
-    if long_write is None and write > input_rate and name.startswith(("claude", "gpt")):
-        long_write = input_rate * (2.0 if name.startswith("claude") else 2.5)
+    if long_write is None and write > input_rate and facts.long_write_factor:
+        long_write = input_rate * facts.long_write_factor
         notes.append("The price list has no rate for long-lived writes; the maker's multiple of input is used.")
 
     factors = dict(_PREMIUM_FACTORS.get(provider_id, {}))
@@ -186,8 +186,7 @@ def _rates(provider_id: str, entry: Any, day: date) -> Rates | None:
         cache_read=input_rate if read is None else read,
         cache_write=write,
         cache_write_1h=write if long_write is None else long_write,
-        # Google charges the text rate for audio, unless it lists another.
-        audio_input=_base(listed.get("input_audio_mtok")) or (input_rate if name.startswith("gemini") else None),
+        audio_input=_base(listed.get("input_audio_mtok")) or (input_rate if facts.audio_as_text else None),
         audio_output=_base(listed.get("output_audio_mtok")),
         image_output=_base(listed.get("output_image_mtok")),
         tiers=_tiers(listed),
@@ -195,7 +194,7 @@ def _rates(provider_id: str, entry: Any, day: date) -> Rates | None:
         request_usd=(_base(listed.get("requests_kcount")) or 0) / 1000,
         premium_factors=factors,
         peak_factor=peak_factor,
-        max_output_tokens=model_facts(name).max_output_tokens,
+        max_output_tokens=facts.max_output_tokens,
         context_tokens=entry.context_window,
         priced_as=f"{provider_id}: {entry.id}",
         source="genai-prices",
