@@ -16,7 +16,7 @@ from capkit.checks import response_findings
 from capkit.config import Config
 from capkit.config.sections import EVERY_MODEL, Traffic, check_prices
 from capkit.cost.model import Lifetime, asking_for, monthly_costs, ttl_windows
-from capkit.cost.production import Production, check_names, production_of, read_production
+from capkit.cost.production import Production, check_names, checked_production, production_of, read_production
 from capkit.cost.replayed import ReplayModel, cost_model, doubts_that_matter
 from capkit.cost.study import Study, study
 from capkit.diff import diff_run
@@ -158,14 +158,11 @@ def investigate(sample: StrPath | None, config: Config, run_dir: StrPath | None 
 def replay_sample(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> Replayed:
     """Check everything, so that a mistake costs nothing, and then send the sample down each route."""
     folder = Path(str(run_dir)) if run_dir else None
-    rows, traffic = _choose_sample(sample, config, folder), config.traffic or Traffic()
-    if len(config.routes) == 1 and not all(row.responses for row in rows.rows):
-        raise CapkitError(f"{config.path}: a replay compares routes, and there is one. Add a second [routes.NAME].")
-    check_names(traffic, {row.workload for row in rows.rows}, list(config.routes))
-    production = read_production(traffic, rows.path, folder and folder / TRACE)
+    rows = _choose_sample(sample, config, folder)
+    production = checked_production(rows, config, folder and folder / TRACE)
     run = send(rows, config, run_dir, follow_ups=config.replay.follow_ups)
     # The run keeps the trace, so that its figures outlive the next `capkit sample`.
-    if run.path and production.trace is not None and not traffic.log and not (run.path / TRACE).exists():
+    if run.path and production.trace is not None and not production.traffic.log and not (run.path / TRACE).exists():
         write_trace(production.trace, run.path / TRACE)
     return Replayed(run, production, config)
 
@@ -251,5 +248,5 @@ def _choose_sample(sample: StrPath | None, config: Config, folder: Path | None) 
         sample = None
     # A finished run is read again without its config, and its rows must come out as they did then.
     stored = [route.api for route in plan.routes.values() if not route.simulated] if plan and not plan.recorded else []
-    apis = [route.api for route in config.routes.values()] or stored
+    apis = [config.baseline_api] if config.routes else stored
     return read_sample(str(sample or example("s.jsonl")), apis[0] if apis else None)

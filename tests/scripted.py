@@ -65,7 +65,10 @@ def serve(answer=fine, ssl_context=None):
 
     async def handle(request):
         raw = await request.read()
-        seen = SimpleNamespace(route=request.path.split("/")[1], raw=raw, body=json.loads(raw), headers=request.headers)
+        seen = SimpleNamespace(
+            route=request.path.split("/")[1], raw=raw, target=request.raw_path, headers=request.headers
+        )
+        seen.body = json.loads(raw) if raw.startswith(b"{") else {}
         seen.url, seen.began, seen.ended = str(request.url), time.monotonic(), None
         server.seen.append(seen)
         try:

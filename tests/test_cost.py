@@ -203,11 +203,12 @@ def test_the_findings_and_the_fee_add_up_to_the_gap():
     assert gap(summary) == about(LOSS_USD + 180 + summary["routes"]["gateway"]["monthly_usd"] / 11)
 
 
-def test_each_row_is_priced_by_its_own_model_and_an_unpriced_one_voids_the_total():
+def test_each_row_is_priced_by_its_own_model_and_an_unpriced_one_is_left_out_and_counted():
     sample = recorded_loss(5) + recorded_loss(5, workload="other", model="claude-mine")
     doubled = {"claude-mine": {kind: 2 * rate for kind, rate in PRICES[CLAUDE].items()}}
     assert gap_per_1000_calls(investigate(sample, traffic=None, prices=PRICES | doubled)) == about(1.5 * 81)
-    assert gap_per_1000_calls(investigate(sample, traffic=None)) is None
+    part = investigate(sample, traffic=None)
+    assert (gap_per_1000_calls(part), part["routes"]["gateway"]["priced_share"]) == (about(81), 0.5)
 
 
 def write_arrivals(path, count, pause_s, prefix=lambda number: 0):

@@ -155,7 +155,7 @@ ROUTE = '[routes.direct]\napi = "chat"\nbase_url = "http://127.0.0.1:1/v1"\n'
         (ROUTE + ROUTE.replace("direct", "b") + 'keyenv = "K"', r"line 7 .*Did you mean `key_env`"),
         (ROUTE + 'key_env = "sk-ant-123"', r"never the key itself"),
         (ROUTE + "simulated = true", r"unknown key `simulated`"),
-        (ROUTE.replace('"chat"', '"openai"'), r"line 2 .*use one of chat, messages, responses"),
+        (ROUTE.replace('"chat"', '"openai"'), r"line 2 .*use one of chat, converse, gemini, messages, responses"),
         (ROUTE.replace("chat", "messages"), r"take `/v1` off"),
         (ROUTE.replace("http://", ""), r"must look like"),
     ],

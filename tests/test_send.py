@@ -19,7 +19,7 @@ from capkit import CapkitError, load_run, send
 from capkit.apis.edits import without_tag
 from capkit.calls import Row
 from capkit.config import Config, Route
-from capkit.config.sections import FromEnv
+from capkit.config.routes import FromEnv
 
 
 async def slow(request, seen):

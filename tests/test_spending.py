@@ -62,7 +62,7 @@ def test_server_tool_fees_are_reserved():
 
 def test_a_stored_thread_is_reserved_at_a_full_context_and_a_tool_that_the_caller_runs_is_not():
     with serve() as server:
-        config = config_for(server, max_usd=0.5)
+        config = config_for(server, max_usd=0.5, same_account=True)
         with pytest.raises(CapkitError, match="worst case is above the cap"):
             send(rows(1, thread={"type": "continue", "previous_message_id": "msg_1"}), config)
         tools = [{"type": "browser_toolset_20260801"}, {"type": "wait_20261101", "name": "wait"}]

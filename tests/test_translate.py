@@ -14,7 +14,11 @@ from capkit.sample import parse_row
 
 DIRECTIONS = [("messages", "chat"), ("chat", "messages"), ("chat", "responses"), ("messages", "responses")]
 HOUR = {"type": "ephemeral", "ttl": "1h"}
-SCHEMA = {"type": "object", "properties": {"z": {"type": "string"}, "a": {"type": "integer"}}}
+SCHEMA = {
+    "type": "object",
+    "properties": {"z": {"type": "string"}, "a": {"type": "integer"}},
+    "additionalProperties": False,
+}
 THOUGHT = {"type": "thinking", "thinking": "hm", "signature": "sig"}
 ASK = [{"role": "user", "content": "Hi"}]
 
@@ -36,7 +40,10 @@ FULL = {
     "tools": [{"name": "find", "description": "Finds.", "input_schema": SCHEMA, "strict": True, "cache_control": HOUR}],
     "tool_choice": {"type": "tool", "name": "find", "disable_parallel_tool_use": True},
     "thinking": {"type": "enabled", "budget_tokens": 2000},
-    "output_config": {"effort": "high", "format": {"type": "json_schema", "schema": SCHEMA}},
+    "output_config": {
+        "effort": "high",
+        "format": {"type": "json_schema", "schema": SCHEMA},
+    },
     "stop_sequences": ["END"],
     "metadata": {"user_id": "u1"},
     "service_tier": "standard_only",
@@ -316,7 +323,6 @@ def test_translation_spells_requests_as_the_real_gateway_was_sent_them(shared_da
     messages, chat = bodies("direct.messages"), bodies("litellm.chat")
     features = [
         "thinking_budget",
-        "effort",
         "strict_tool",
         "metadata",
         "service_tier",

@@ -7,7 +7,7 @@ from capkit.apis import chat, converse, gemini, messages, responses
 
 # A body with the signs of two APIs is taken for the first: gateways leave a provider's own fields in their answers.
 APIS = {api.name: api for api in (chat.API, gemini.API, responses.API, converse.API, messages.API)}
-LIVE_APIS = {name: api.sending for name, api in APIS.items() if api.sending}
+LIVE_APIS = {name: api.sending for name, api in APIS.items()}
 
 
 def response_api(body: Any) -> str | None:

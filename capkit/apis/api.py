@@ -44,13 +44,20 @@ class Said(NamedTuple):
 class Sending(Struct, frozen=True, kw_only=True):
     """What it takes to call an API, and to edit a request for it."""
 
-    endpoint: str  # follows the base URL, as the official SDK takes that
+    endpoint: str  # follows the base URL, as the official SDK takes that; see `config.Route.url_for`
+    stream_endpoint: str | None = None  # where streams have their own
+    dated_endpoint: str | None = None  # where the route names a version
+    version: str = ""  # in the endpoint, unless the route names another
+    in_url: tuple[str, ...] = ()  # the fields that the endpoint says, and that the body must then leave out
+    plain_in_url: str = ""  # the characters of a model's name that are not escaped there
     headers: dict[str, str] = {}  # unless the row recorded its own
-    key_header: str = "authorization"
+    key_headers: tuple[str, ...] = ("authorization",)
+    body_version: str | None = None  # the oldest `anthropic_version`, where the body holds that
+    betas_in_body: bool = False
+    streams_frames: bool = False  # AWS's binary frames, in place of server-sent events
     usual_model: str  # for a probe that names none
-    system_key: str = "system"
-    text_type: str = "text"  # of a block of the user's text
-    limit_key: Callable[[str], str]  # the field for an output limit, by model
+    text_type: str | None = "text"  # of a block of the user's text; None where blocks have no type
+    limit_key: Callable[[str], str]  # the dotted path of an output limit, by model
     needs_limit: bool = False
     counts_cache_apart: bool = False  # whether its count of input leaves out cache reads and writes
     usage_option: str | None = None  # the stream option without which a stream has no usage
@@ -65,13 +72,16 @@ class Api(Struct, frozen=True, kw_only=True):
     name: str
     url_pattern: str  # matches the end of a URL's path, in lower case
     turns_key: str  # the request's field for the conversation
+    model_key: str = "model"  # where a row has its model, even if the URL carries that
+    system_keys: tuple[str, ...] = ("system",)
+    content_key: str = "content"  # of a turn
     is_answer: Callable[[Body], bool]
     read_answer: Callable[[Body], Said]
     names_tool_calls: bool  # whether it has a stop reason for a tool call
     is_event: Callable[[Body], bool]
     assemble: Callable[[list[Event]], Assembled]
     ends_with_done: bool = False  # whether `data: [DONE]` alone says that a stream is whole
-    sending: Sending | None = None  # None: read from logs and recordings only
+    sending: Sending
 
 
 def tool_call_of(call_id: Any, name: Any, arguments: Any) -> ToolCall:

@@ -3,7 +3,9 @@
 from base64 import b64decode
 from typing import Any
 
-from capkit.apis.api import Api, Assembled, Event, Said, texts_of, tool_call_of
+import orjson
+
+from capkit.apis.api import Api, Assembled, Event, Said, Sending, texts_of, tool_call_of
 from capkit.apis.values import Body, append_text, as_dict, dicts, index_of, joined, list_at, overwrite, parsed, words
 
 _EVENTS = words("messageStart contentBlockStart contentBlockDelta messageStop")
@@ -35,6 +37,17 @@ def unframed(event: dict[str, Any]) -> dict[str, Any]:
         except ValueError:
             return {}
     return event
+
+
+def as_event(headers: dict[str, Any], payload: bytes) -> bytes:
+    """One of AWS's frames as a server-sent event, which is how a run stores every stream."""
+    fields = as_dict(parsed(payload.decode(errors="replace")))
+    if headers.get(":message-type", "event") == "event":
+        event = unframed({"type": str(headers.get(":event-type")), "payload": fields})
+    else:
+        event = {"error": fields | {"type": headers.get(":exception-type") or headers.get(":error-code")}}
+    name = f"event: {event['type']}\n" if str(event.get("type")).isidentifier() and "type" in event else ""
+    return name.encode() + b"data: " + orjson.dumps(event) + b"\n\n"
 
 
 def _assemble(events: list[Event]) -> Assembled:
@@ -85,13 +98,31 @@ def _whole(block: dict[str, Any]) -> dict[str, Any]:
     return block
 
 
+def _hand_back(answer: Body, results: dict[str, str], reasoning: bool) -> list[Body]:
+    blocks = [block for block in _read(answer).region if reasoning or "reasoningContent" not in block]
+    replies = [{"toolResult": {"toolUseId": call, "content": [{"text": result}]}} for call, result in results.items()]
+    return [{"role": "assistant", "content": blocks}, *([{"role": "user", "content": replies}] if replies else [])]
+
+
 API = Api(
     name="converse",
     url_pattern=r"/converse(-stream)?$",
     turns_key="messages",
+    model_key="modelId",
     is_answer=lambda body: "stopReason" in body or "message" in as_dict(body.get("output")),
     names_tool_calls=True,
     is_event=lambda event: not _EVENTS.isdisjoint(event),
+    sending=Sending(
+        endpoint="/model/{model}/converse",
+        stream_endpoint="/model/{model}/converse-stream",
+        in_url=("model", "stream"),
+        streams_frames=True,
+        usual_model="us.anthropic.claude-sonnet-4-6",
+        text_type=None,
+        limit_key=lambda model: "inferenceConfig.maxTokens",
+        counts_cache_apart=True,
+        hand_back=_hand_back,
+    ),
     read_answer=_read,
     assemble=_assemble,
 )

@@ -1,9 +1,23 @@
 """Google's Gemini API: generateContent, streamed or not."""
 
+import re
 from typing import Any
 
-from capkit.apis.api import Api, Assembled, Event, Said, tool_call_of
+from capkit.apis.api import Api, Assembled, Event, Said, Sending, tool_call_of
 from capkit.apis.values import Body, append_text, as_dict, dicts, first_dict, index_of, overwrite
+
+
+def camel(value: Any) -> Body:
+    """An object with its own keys in camel case, since Google takes snake case too."""
+    return {
+        re.sub(r"_(\w)", lambda at: at[1].upper(), key) if "_" in key else key: item
+        for key, item in as_dict(value).items()
+    }
+
+
+def listed(value: Any) -> list[Any]:
+    """A list, for which Google also takes its only item."""
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def _read(body: Body) -> Said:
@@ -62,13 +76,44 @@ def _is_answer(body: Body) -> bool:
     return "candidates" in body or "usageMetadata" in body or "promptFeedback" in body
 
 
+def _hand_back(answer: Body, results: dict[str, str], reasoning: bool) -> list[Body]:
+    parts = dicts(as_dict(first_dict(answer.get("candidates")).get("content")).get("parts"))
+    if not reasoning:
+        parts = [
+            {k: v for k, v in part.items() if k != "thoughtSignature"} for part in parts if not part.get("thought")
+        ]
+    calls = dicts([part.get("functionCall") for part in parts])
+    replies = [
+        {
+            "functionResponse": {key: call[key] for key in ("id", "name") if key in call}
+            | {"response": {"output": result}}
+        }
+        for call, result in zip(calls, results.values(), strict=False)
+    ]
+    return [{"role": "model", "parts": parts}, *([{"role": "user", "parts": replies}] if replies else [])]
+
+
 API = Api(
     name="gemini",
     url_pattern=r":(stream)?generatecontent$",
     turns_key="contents",
+    system_keys=("systemInstruction", "system_instruction"),
+    content_key="parts",
     is_answer=_is_answer,
     names_tool_calls=False,
     is_event=_is_answer,
+    sending=Sending(
+        endpoint="/{version}/models/{model}:generateContent",
+        stream_endpoint="/{version}/models/{model}:streamGenerateContent?alt=sse",
+        version="v1",
+        in_url=("model", "stream"),
+        plain_in_url="@",
+        key_headers=("x-goog-api-key",),
+        usual_model="gemini-2.5-flash",
+        text_type=None,
+        limit_key=lambda model: "generationConfig.maxOutputTokens",
+        hand_back=_hand_back,
+    ),
     read_answer=_read,
     assemble=_assemble,
 )

@@ -1,7 +1,7 @@
 """The headers that matter on the way to a route and back, and what gateways say of a call in theirs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +12,7 @@ MASK = "***"  # in place of a value that may be secret
 _CREDENTIAL = re.compile(r"auth|key$|token$|secret|cookie|passw|signature|credential|x-portkey-config")
 _RECORDED = re.compile(r"(anthropic|openai)-(version|beta)")
 _USEFUL = re.compile(
-    r"content-type|age|via|server|retry-after.*|x-should-retry|.*request-?id|.*generation-id|.*cache.*"
+    r"content-type|age|via|server|retry-after.*|x-should-retry|x-amzn-errortype|.*request-?id|.*generation-id|.*cache.*"
     r"|.*(model|provider|fallback|retr(y|ies)|cost|option-index).*|x-(litellm|portkey|openrouter|sandbox)-.*|cf-aig-.*"
 )
 
@@ -59,10 +59,9 @@ def default_headers(api: str) -> dict[str, str]:
     return {"content-type": "application/json"} | LIVE_APIS[api].headers
 
 
-def key_header(api: str, key: str, name: str | None = None) -> dict[str, str]:
-    """The header that carries a key."""
-    name = (name or LIVE_APIS[api].key_header).lower()
-    return {name: f"Bearer {key}" if name == "authorization" else key}
+def key_headers(names: Iterable[str], key: str) -> dict[str, str]:
+    """The headers that carry a key."""
+    return {name.lower(): f"Bearer {key}" if name.lower() == "authorization" else key for name in names}
 
 
 def served_model(headers: Mapping[str, str]) -> str | None:

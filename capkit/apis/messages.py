@@ -79,7 +79,7 @@ API = Api(
         endpoint="/v1/messages",
         # Later versions reject `temperature`, so a body recorded without its version goes under the oldest.
         headers={"anthropic-version": "2023-06-01"},
-        key_header="x-api-key",
+        key_headers=("x-api-key",),
         usual_model="claude-sonnet-4-6",
         limit_key=lambda model: "max_tokens",
         needs_limit=True,

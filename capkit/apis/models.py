@@ -72,7 +72,7 @@ class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ignores_attribution: bool = False  # Claude Code's first system block is no part of the prompt
     long_write_factor: float | None = None  # the long lifetime's write rate, as a multiple of the input rate
     audio_as_text: bool = False  # audio input costs the text rate, unless another is listed
-    vendor: str | None = None  # whose own API serves it
+    regional_factor: float = 1.0  # what a host that keeps calls within a region multiplies its prices by
     thinks_only_if_asked: bool = False
     refuses: frozenset[Setting] = frozenset()
     min_output_tokens: int = 1  # a lower limit can be refused

@@ -5,9 +5,10 @@ from typing import Any
 
 import orjson
 
-from capkit.apis import LIVE_APIS
-from capkit.apis.api import BLOCK_MARKERS, DOCUMENT_TYPES, IMAGE_TYPES, MARKERS, SEALED_TYPES, SIGNED_ID, SYSTEM_ROLES
-from capkit.apis.values import Body, as_dict, dicts
+from capkit.apis import APIS, LIVE_APIS
+from capkit.apis.api import DOCUMENT_TYPES, IMAGE_TYPES, MARKERS, SEALED_TYPES, SIGNED_ID, SYSTEM_ROLES
+from capkit.apis.gemini import camel, listed
+from capkit.apis.values import Body, as_dict, dicts, words
 
 _ONLY_MESSAGES = frozenset(
     {"system", "stop_sequences", "anthropic_version", "mcp_servers", "output_config", "container"}
@@ -21,7 +22,16 @@ _BLOCK_APIS = {
     **dict.fromkeys(("tool_use", "tool_result", "image", "document", "redacted_thinking"), "messages"),
     **dict.fromkeys(("image_url", "input_audio", "file"), "chat"),
 }
-_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens")
+# Where Gemini and Converse keep their settings. A model's own fields go past Converse unread.
+_SETTING_TABLES = ("generationConfig", "generation_config", "inferenceConfig", "additionalModelRequestFields")
+# Keys of blocks without a type, whose size says nothing of their tokens.
+_UNSIZED_KEYS = words("inlineData inline_data fileData file_data image document video audio")
+_GEMINI_CLIENT_TOOLS = words("functionDeclarations computerUse")
+# What refers to something that one account has stored with the provider.
+_STORED_FIELDS = words("previous_response_id prompt cachedContent cached_content promptVariables guardrailConfig")
+_STORED_IN_PARTS = words("file_id s3Location vector_store_ids fileSearch file_search")
+_STORED_FILE = re.compile(r"gs://|https://generativelanguage\.googleapis\.com/|files/")
 _FEATURES = {
     **dict.fromkeys(MARKERS, "markers"),
     **dict.fromkeys(IMAGE_TYPES, "images"),
@@ -31,8 +41,9 @@ _FEATURES = {
 _CLIENT_TOOLS = re.compile(
     r"function|custom|namespace|bash|text_editor|computer|browser_toolset|wait_|memory|local_shell|apply_patch"
 )
+_NESTING = words("content toolResult functionResponse function_response")  # blocks that hold blocks
 _USES_WITHOUT_LIMIT = 20
-_LIFETIME_HOLDERS = (*BLOCK_MARKERS, "prompt_cache_options")
+_LIFETIME_HOLDERS = (*MARKERS, "prompt_cache_options")
 _UNSIZED = DOCUMENT_TYPES | {"item_reference", "input_audio", "video_url", "container_upload"}
 _IMAGE_TOKENS = 50_000  # the most expensive is gpt-4o-mini, at 48,169 for eight tiles
 
@@ -101,20 +112,27 @@ def stream_reports_usage(api: str, body: Body) -> bool:
     return not option or bool(as_dict(body.get("stream_options")).get(option))
 
 
+def _settings(body: Body) -> Body:
+    """A request's settings at one level, whichever table its API keeps them in."""
+    tables = [body[key] for key in _SETTING_TABLES if key in body]
+    return body | {k: v for table in tables for k, v in (camel(table) | as_dict(table)).items()} if tables else body
+
+
 def output_limit(body: Body) -> int | None:
     """The most output tokens that a request allows for one answer."""
-    limits = [int(body[key]) for key in _OUTPUT_LIMITS if isinstance(body.get(key), int | float) and body[key] >= 0]
-    return max(limits, default=None)
+    limits = map(_settings(body).get, _OUTPUT_LIMITS)
+    return max((int(limit) for limit in limits if isinstance(limit, int | float) and limit >= 0), default=None)
 
 
 def must_think(body: Body) -> bool:
     """Whether a request gives the model a thinking budget, with which every new turn begins by thinking."""
-    return as_dict(body.get("thinking")).get("type") == "enabled"
+    return as_dict(_settings(body).get("thinking")).get("type") == "enabled"
 
 
 def answers_asked(body: Body) -> int:
     """How many answers one call generates and bills."""
-    return max(body["n"], 1) if isinstance(body.get("n"), int) else 1
+    count = body.get("n") or _settings(body).get("candidateCount")
+    return max(count, 1) if isinstance(count, int) else 1
 
 
 def turns_of(body: Body) -> list[Any]:
@@ -133,8 +151,15 @@ def _parts(body: Body) -> list[Body]:
         for value in message.values():
             if type(value) is list:
                 for block in dicts(value):
-                    parts += [block, *dicts(block["content"])] if "content" in block else [block]
+                    parts += [block, *_inner(block)] if not _NESTING.isdisjoint(block) else [block]
     return parts
+
+
+def _inner(block: Body) -> list[Body]:
+    result = (
+        as_dict(block.get("toolResult") or block.get("functionResponse") or block.get("function_response")) or block
+    )
+    return dicts(result.get("content") or result.get("parts"))
 
 
 def has_signed_reasoning(body: Body) -> bool:
@@ -142,6 +167,7 @@ def has_signed_reasoning(body: Body) -> bool:
     return any(
         part.get("signature")
         or part.get("thoughtSignature")
+        or part.get("thought_signature")
         or "reasoningContent" in part
         or "extra_content" in part
         or part.get("type") in SEALED_TYPES
@@ -153,7 +179,7 @@ def has_signed_reasoning(body: Body) -> bool:
 
 def features(body: Body) -> frozenset[str]:
     """Which of tools, thinking, markers, images, documents and streaming a request uses."""
-    tools, system, thinking = body.get("tools"), body.get("system"), body.get("thinking")
+    tools, system, settings = body.get("tools"), body.get("system"), _settings(body)
     used = {"markers"} if "cache_control" in body else set()
     for part in _parts(body) + dicts(tools) + dicts(system) if tools or system else _parts(body):
         if len(part) == 2 and "role" in part:  # most parts of a log: a plain message
@@ -163,7 +189,8 @@ def features(body: Body) -> frozenset[str]:
                 used.add(_FEATURES[sign])
     if tools or body.get("toolConfig") or body.get("functions"):
         used.add("tools")
-    if body.get("reasoning") or body.get("reasoning_effort") or as_dict(thinking).get("type") not in (None, "disabled"):
+    thinks = as_dict(settings.get("thinking")).get("type") not in (None, "disabled")
+    if thinks or any(map(settings.get, ("reasoning", "reasoning_effort", "reasoning_config", "thinkingConfig"))):
         used.add("thinking")
     if is_streamed(body):
         used.add("streaming")
@@ -173,7 +200,9 @@ def features(body: Body) -> frozenset[str]:
 def side_effect(body: Body) -> str | None:
     """Why sending this request again could act in the real world or spend past the cap, if it could."""
     tools = dicts(body.get("tools"))
-    if body.get("mcp_servers") or any(str(tool.get("type")).startswith("mcp") for tool in tools):
+    if body.get("mcp_servers") or any(
+        str(tool.get("type")).startswith("mcp") or "mcpServers" in camel(tool) for tool in tools
+    ):
         return "lets the provider call a remote MCP server"
     if body.get("conversation"):
         return "writes to a stored conversation"
@@ -188,17 +217,53 @@ def side_effect(body: Body) -> str | None:
     return None
 
 
+def stored_state(body: Body) -> str | None:
+    """The field by which a request leans on something that one account has stored with the provider, if it does."""
+    if found := next((key for key in _STORED_FIELDS if body.get(key)), None):
+        return found
+    if as_dict(body.get("thread")).get("previous_message_id"):
+        return "previous_message_id"
+    for part in _parts(body) + dicts(body.get("tools")):
+        if part.get("type") == "item_reference" or (
+            part.get("type") == "reasoning" and part.get("id") and not part.get("encrypted_content")
+        ):
+            return "an item's id"
+        inner = [value for key, value in part.items() if type(value) is dict and key not in ("input", "input_schema")]
+        for fields in (part, *inner, *(as_dict(value.get("source")) for value in inner)):
+            if found := next((key for key in _STORED_IN_PARTS.intersection(fields) if fields[key]), None):
+                return found
+            if _STORED_FILE.match(str(fields.get("fileUri") or fields.get("file_uri") or "")):
+                return "fileUri"
+    return None
+
+
 def media_asked(body: Body) -> set[str]:
     """The kinds of token, other than text, that a request sends or asks for."""
-    modalities = body.get("modalities") if isinstance(body.get("modalities"), list) else []
-    asked = {f"{kind}_output" for kind in ("audio", "image") if kind in (modalities or ())}
-    has_audio = any(part.get("type") in ("input_audio", "audio_url") or part.get("audio") for part in _parts(body))
-    return asked | {"audio_input"} if has_audio else asked
+    modalities = listed(body.get("modalities") or _settings(body).get("responseModalities"))
+    asked = {f"{kind}_output" for kind in ("audio", "image") if kind in (str(one).lower() for one in modalities)}
+    return asked | {"audio_input"} if any(map(_has_sound, _parts(body))) else asked
+
+
+def _has_sound(part: Body) -> bool:
+    fields = camel(part)
+    kind = str(camel(fields.get("inlineData") or fields.get("fileData")).get("mimeType"))
+    return (
+        part.get("type") in ("input_audio", "audio_url")
+        or bool(part.get("audio"))
+        or kind.startswith(("audio/", "video/"))
+    )
+
+
+def _runs_at_provider(tool: Body) -> bool:
+    if "type" in tool or "name" in tool or "function" in tool:
+        return not _CLIENT_TOOLS.match(str(tool.get("type") or "custom"))
+    return bool(camel(tool).keys() - _GEMINI_CLIENT_TOOLS - {"toolSpec", "cachePoint"})
 
 
 def server_tool_uses(body: Body) -> int:
     """The most calls of provider-run tools that a request allows."""
-    tools = [tool for tool in dicts(body.get("tools")) if not _CLIENT_TOOLS.match(str(tool.get("type") or "custom"))]
+    declared = listed(body.get("tools") or as_dict(body.get("toolConfig")).get("tools"))
+    tools = list(filter(_runs_at_provider, dicts(declared)))
     limits = [tool.get("max_uses") or body.get("max_tool_calls") for tool in tools]
     if "web_search_options" in body or body.get("plugins") or body.get("mcp_servers"):
         limits.append(None)
@@ -207,7 +272,7 @@ def server_tool_uses(body: Body) -> int:
 
 def most_input_tokens(body: Body, text_tokens: int) -> int | None:
     """A bound on the input, given one on the body's JSON. None where files, stored state or server tools add to it."""
-    stored = any(map(body.get, ("previous_response_id", "conversation", "prompt")))
+    stored = any(map(body.get, ("conversation", *_STORED_FIELDS)))
     if stored or as_dict(body.get("thread")).get("previous_message_id") or server_tool_uses(body):
         return None
     images = []
@@ -215,14 +280,17 @@ def most_input_tokens(body: Body, text_tokens: int) -> int | None:
         kind = str(part.get("type"))
         if kind in IMAGE_TYPES:
             images.append(part)
-        elif kind in _UNSIZED and as_dict(part.get("source")).get("type") != "text":
+        elif (kind in _UNSIZED and as_dict(part.get("source")).get("type") != "text") or (
+            "type" not in part and not _UNSIZED_KEYS.isdisjoint(part)
+        ):
             return None
     return text_tokens + sum(_IMAGE_TOKENS - len(orjson.dumps(image)) for image in images)
 
 
 def asks_for_long_cache(body: Body) -> bool:
     """Whether any marker names a lifetime beyond the usual one."""
-    parts = [body, *dicts(body.get("tools")), *dicts(body.get("system")), *_parts(body)]
+    tools = body.get("tools") or as_dict(body.get("toolConfig")).get("tools")
+    parts = [body, *dicts(tools), *dicts(body.get("system")), *_parts(body)]
     markers = (part[key] for part in parts for key in _LIFETIME_HOLDERS if key in part)
     return any(as_dict(marker).get("ttl") not in (None, "5m", "30m") for marker in markers)
 
@@ -263,12 +331,14 @@ def tool_names(tools: list[Any]) -> list[str]:
 def standalone(api: str, body: Body, url: str) -> tuple[Body, dict[str, str]]:
     """Move into the body what Bedrock, Vertex and Azure put in the URL. Returns it with the headers that it implies."""
     path = url.partition("?")[0]
-    if "model" not in body and (named := _MODEL_IN_URL.search(path)):
-        body = {"modelId" if api == "converse" else "model": named[1], **body}
-    if api != "messages":
-        return body, {}
+    if not model_of(body) and (named := _MODEL_IN_URL.search(path)):
+        body = {APIS[api].model_key: named[1], **body}
     if _STREAMING_URL.search(path):
         body = body | {"stream": True}
-    betas = body.get("anthropic_beta")
-    body = {key: value for key, value in body.items() if key not in ("anthropic_version", "anthropic_beta")}
-    return body, {"anthropic-beta": ",".join(map(str, betas))} if isinstance(betas, list) else {}
+    if api != "messages":
+        return body, {}
+    betas, version = body.get("anthropic_beta"), body.get("anthropic_version")
+    headers = {"anthropic-beta": ",".join(map(str, betas))} if isinstance(betas, list) else {}
+    if isinstance(version, str) and version[:1].isdecimal():  # any other is a cloud's name for the oldest version
+        headers["anthropic-version"] = version
+    return {key: value for key, value in body.items() if key not in ("anthropic_version", "anthropic_beta")}, headers

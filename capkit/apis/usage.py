@@ -11,8 +11,19 @@ from capkit.apis.values import as_dict, dicts
 MAX_TOKENS = 10**12  # a count above this is junk, not a count
 TEMPLATE_TOKENS = 64  # a server reads up to about this much of its own chat template even when cold
 # Service tiers at the list price. Any other needs a price of its own.
-_USUAL_TIERS = ("auto", "default", "standard", "standard_only", "on_demand", "provisioned", "scale")
-_TIER_KEYS = frozenset({"speed", "service_tier", "inference_geo"})
+_USUAL_TIERS = (
+    "auto",
+    "default",
+    "standard",
+    "standard_only",
+    "on_demand",
+    "provisioned",
+    "scale",
+    "reserved",
+    "provisioned_throughput",
+)
+_TIER_FIELDS = ("speed", "service_tier", "serviceTier", "trafficType", "performanceConfig")
+_TIER_KEYS = frozenset({*_TIER_FIELDS, "inference_geo"})
 _TIER_NAME = re.compile(r"[a-z_-]{1,20}")
 
 # What Usage.problem can hold.
@@ -86,7 +97,7 @@ def read_usage(body: Any) -> Usage:
     if not isinstance(body, dict):
         return Usage()
     if gemini := _member(body, "usageMetadata"):
-        return _read_gemini(gemini)
+        return _read_gemini(gemini, _searches(body))
     usage = _member(body, "usage") or _member(_member(body, "x_groq"), "usage") or body
     details = _member(usage, "prompt_tokens_details") or _member(usage, "input_tokens_details")
     junk: list[str] = []
@@ -153,7 +164,12 @@ def premiums(fields: Mapping[str, Any]) -> tuple[str, ...]:
     """The specially priced service levels and regions that a request, a response or its usage names."""
     if fields.keys().isdisjoint(_TIER_KEYS):
         return ()
-    named = [name.lower() for name in (fields.get("speed"), fields.get("service_tier")) if name and type(name) is str]
+    given = (
+        next(iter(value.values()), None) if isinstance(value, dict) else value
+        for value in map(fields.get, _TIER_FIELDS)
+    )
+    named = [name.lower().removeprefix("on_demand_") for name in given if name and type(name) is str]
+    named = [name for name in named if not name.endswith("unspecified")]
     tiers = [name if _TIER_NAME.fullmatch(name) else "other" for name in named if name not in _USUAL_TIERS]
     return (*dict.fromkeys(tiers), "us") if fields.get("inference_geo") == "us" else tuple(dict.fromkeys(tiers))
 
@@ -163,9 +179,8 @@ def at_tier_asked(usage: Usage, request: Mapping[str, Any], response: Any) -> Us
     if usage.premiums or not (asked := premiums(request)):
         return usage
     response = as_dict(response)
-    named = any(
-        fields.get(key) for fields in (response, _member(response, "usage")) for key in _TIER_KEYS & request.keys()
-    )
+    places = (response, _member(response, "usage"), _member(response, "usageMetadata"))
+    named = any(fields.get(key) for fields in places for key in _TIER_KEYS & request.keys())
     return usage if named else msgspec.structs.replace(usage, premiums=asked)
 
 
@@ -233,7 +248,7 @@ def _with_extra_passes(found: Usage, iterations: list[Any]) -> Usage:
     return msgspec.structs.replace(found, server_work=True, **sums)
 
 
-def _read_gemini(usage: dict[str, Any]) -> Usage:
+def _read_gemini(usage: dict[str, Any], searches: int) -> Usage:
     """Gemini omits a count that is zero, and lists tool and thinking tokens beside their parents."""
     junk: list[str] = []
     prompt = _first(usage, ("promptTokenCount",), junk)
@@ -252,9 +267,17 @@ def _read_gemini(usage: dict[str, Any]) -> Usage:
         audio_input_tokens=_of_modality(usage, "prompt", "AUDIO"),
         audio_output_tokens=_of_modality(usage, "candidates", "AUDIO"),
         image_output_tokens=_of_modality(usage, "candidates", "IMAGE"),
+        server_tool_uses=searches,
         server_work=tools > 0,
+        premiums=premiums(usage),
         problem=NOT_A_COUNT if junk else CACHE_EXCEEDS_INPUT if impossible else None,
     )
+
+
+def _searches(body: dict[str, Any]) -> int:
+    """The web searches that Gemini ran to ground its answer."""
+    queries = (_member(one, "groundingMetadata").get("webSearchQueries") for one in dicts(body.get("candidates")))
+    return sum(len(found) for found in queries if isinstance(found, list))
 
 
 def _of_modality(usage: dict[str, Any], part: str, modality: str) -> int:

@@ -32,6 +32,16 @@ def parsed(value: Any) -> Any:
         return value
 
 
+def merged(body: Body, extra: Body) -> Body:
+    """A copy with more fields, in which objects are merged and anything else is replaced."""
+    if not extra:
+        return body
+    return body | {
+        key: merged(body[key], value) if isinstance(value, dict) and isinstance(body.get(key), dict) else value
+        for key, value in extra.items()
+    }
+
+
 def words(text: str) -> frozenset[str]:
     """Return the names in a space-separated list."""
     return frozenset(text.split())

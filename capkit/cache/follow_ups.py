@@ -7,7 +7,7 @@ from itertools import cycle, islice
 
 from msgspec.structs import replace
 
-from capkit.apis import LIVE_APIS, compose
+from capkit.apis import compose
 from capkit.apis.compose import MARKED, MARKED_1H, request, text, turn
 from capkit.apis.prompt import PLACES
 from capkit.apis.values import Body
@@ -93,9 +93,7 @@ def send_follow_ups(fitted: Fitted, config: Config, doubts: Iterable[tuple[str, 
         return run
     doubted = set(doubts)
     groups = [one for judged in fitted.judged.values() for one in judged.each_group()]
-    groups = [
-        one for one in groups if one.group.api in LIVE_APIS and one.group.workload != FOLLOW_UP and len(one.calls)
-    ]
+    groups = [one for one in groups if one.group.workload != FOLLOW_UP and len(one.calls)]
 
     def in_doubt(about: str) -> list[JudgedGroup]:
         return [one for one in groups if (one.judged.route, one.group.workload, about) in doubted]

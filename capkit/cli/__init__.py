@@ -90,6 +90,19 @@ def sample(
     click.echo(f'\nNext: papermill replay.ipynb out.ipynb -p sample "{output}"')
 
 
+@main.command("plan")
+@click.argument("sample", type=_PATH)
+@click.option("--config", metavar="FILE", type=_PATH, help="By default capkit.toml, if there is one.")
+def show_plan(sample: Path, config: Path | None) -> None:
+    """Check the config, its keys and SAMPLE, and show what a replay would send where. Sends nothing."""
+    from capkit.cli.plan import describe_plan
+    from capkit.config import load_config
+    from capkit.sample import read_sample
+
+    settings = load_config(config)
+    click.echo("\n".join(describe_plan(read_sample(sample, settings.baseline_api), settings)))
+
+
 @main.command()
 @click.argument("notebook")
 @click.option("-o", "--output", metavar="FILE", help="Where to write it; by default beside the notebook.")

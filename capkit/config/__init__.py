@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -14,7 +14,8 @@ from msgspec import field
 from msgspec.inspect import StructType, type_info
 
 from capkit.apis import LIVE_APIS
-from capkit.config.sections import Eval, Probe, Replay, Route, Rule, Sandbox, Section, Traffic, check_prices
+from capkit.config.routes import Route
+from capkit.config.sections import Eval, Price, Probe, Replay, Rule, Sandbox, Section, Traffic, check_prices
 from capkit.errors import CapkitError, suggest
 from capkit.files import StrPath, open_bytes
 
@@ -40,10 +41,20 @@ class Config(Section, frozen=True):
     @property
     def baseline_api(self) -> str | None:
         """The first route's API, if there are routes."""
-        return next((route.api for route in self.routes.values()), None)
+        return next((route.first.api for route in self.routes.values()), None)
 
 
 _SET_BY_CAPKIT = {Config: "path", Route: "simulated"}
+_TABLES: dict[str, type[Section]] = {
+    "[routes.NAME]": Route,
+    "[replay]": Replay,
+    "[traffic]": Traffic,
+    "[prices]": Price,
+    "[probe]": Probe,
+    "[sandbox]": Sandbox,
+    "[rule]": Rule,
+    "[eval]": Eval,
+}
 
 
 def load_config(path: StrPath | None = None) -> Config:
@@ -61,9 +72,11 @@ def load_config(path: StrPath | None = None) -> Config:
         except RecursionError:
             raise CapkitError(f"{path}: nested too deeply. Flatten its arrays and tables.") from None
         except tomllib.TOMLDecodeError as error:
-            raise CapkitError(f"{path}: not valid TOML: {error}. Fix that line; text needs quotes.") from None
+            raise CapkitError(
+                f"{path}: not valid TOML: {error}. Fix that line; text and patterns need quotes."
+            ) from None
 
-    def convert(value: Any, kind: Any, section: str) -> Any:
+    def convert(value: Any, kind: Any, *section: str) -> Any:
         try:
             if kind in _SET_BY_CAPKIT and isinstance(value, dict) and _SET_BY_CAPKIT[kind] in value:
                 raise msgspec.ValidationError(f"unknown field `{_SET_BY_CAPKIT[kind]}`")
@@ -73,32 +86,51 @@ def load_config(path: StrPath | None = None) -> Config:
 
     # Routes are checked one by one because msgspec's errors do not name a dictionary's key.
     routes = convert(table.pop("routes", {}), dict[str, Any], "routes")
-    routes = {name: convert(route, Route, f"routes.{name}") for name, route in routes.items()}
-    config = msgspec.structs.replace(convert(table, Config, ""), routes=routes, path=Path(str(path)))
+    routes = {name: convert(route, Route, "routes", name) for name, route in routes.items()}
+    for name, route in routes.items():
+        for pattern, keys in route.overrides.items():
+            try:
+                if banned := keys.keys() & {"for", _SET_BY_CAPKIT[Route]}:
+                    raise msgspec.ValidationError(f"unknown field `{min(banned)}`")
+                route.overridden(keys)
+            except ValueError as error:
+                raise CapkitError(_explain(str(error), Route, ["routes", name, "for", pattern], path, text)) from None
+    config = msgspec.structs.replace(convert(table, Config), routes=routes, path=Path(str(path)))
     try:
         check_prices(config.prices)
     except ValueError as error:
-        raise CapkitError(_explain(str(error), None, "prices", path, text)) from None
+        raise CapkitError(_explain(str(error), None, ["prices"], path, text)) from None
     if config.traffic and config.traffic.log:
         log = str(Path(path).parent / Path(config.traffic.log).expanduser())
         config = msgspec.structs.replace(config, traffic=msgspec.structs.replace(config.traffic, log=log))
     return config
 
 
-def _explain(problem: str, kind: Any, section: str, path: StrPath, text: str) -> str:
+def _explain(problem: str, kind: Any, section: Sequence[str], path: StrPath, text: str) -> str:
     """Turn a validation error into one that names the line and the remedy."""
     problem, _, at = problem.partition(" - at `$")
     inner = re.findall(r"\.(\w+)", at)
-    keys = [*filter(None, section.split(".")), *inner]
+    keys = [*section, *inner]
     if unknown := re.search(r"unknown field `(.*)`", problem):
         keys.append(unknown[1])
         known = _known_keys(kind, inner)
-        problem = f"unknown key `{unknown[1]}`. " + (suggest(unknown[1], known) if known else "Remove it.")
+        advice = _home_of(unknown[1]) or (suggest(unknown[1], known) if known else "Remove it.")
+        problem = f"unknown key `{unknown[1]}`. {advice}"
     elif problem.startswith("Invalid enum value") and keys[-1] == "api":
         problem = f"use one of {', '.join(sorted(LIVE_APIS))}."
     else:
         problem = f"{problem.rstrip('.')}."
     return f"{path}, line {_line_of(keys, text)} ({'.'.join(keys)}): {problem}"
+
+
+def _home_of(key: str) -> str | None:
+    """A sentence that says which tables take a key, if any does. TOML puts a key in whichever table is above it."""
+    homes = [name for name, section in _TABLES.items() if key in section.__struct_fields__]
+    if key in Config.__struct_fields__ and key not in ("path", "prices"):
+        return f"It is a table of its own: write [{key}{'.NAME' * (key == 'routes')}] above its keys."
+    if not homes or key in _SET_BY_CAPKIT.values():
+        return None
+    return f"It belongs under {' or '.join(homes)}: move it there."
 
 
 def _known_keys(kind: Any, inner: list[str]) -> list[str]:

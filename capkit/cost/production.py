@@ -7,8 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capkit.cache.expected import daily_writes
+from capkit.config import Config
 from capkit.config.sections import Traffic
 from capkit.errors import CapkitError, suggest
+from capkit.sample import Sample
 from capkit.text import counted, duration
 
 if TYPE_CHECKING:
@@ -89,6 +91,15 @@ def read_production(traffic: Traffic, sample: Path | None = None, kept_trace: Pa
             return production_of(traffic, read_trace(path), None)
     beside = Path(sample or "").with_suffix(".arrivals.csv")
     return production_of(traffic, None, read_arrivals(beside) if beside.is_file() else None)
+
+
+def checked_production(sample: Sample, config: Config, kept_trace: Path | None = None) -> Production:
+    """The traffic that a sample stands for, once the config has been found fit for a replay of it."""
+    if len(config.routes) == 1 and not all(row.responses for row in sample.rows):
+        raise CapkitError(f"{config.path}: a replay compares routes, and there is one. Add a second [routes.NAME].")
+    traffic = config.traffic or Traffic()
+    check_names(traffic, {row.workload for row in sample.rows}, list(config.routes))
+    return read_production(traffic, sample.path, kept_trace)
 
 
 def production_of(traffic: Traffic, trace: "Trace | None", arrivals: "Arrivals | None") -> Production:

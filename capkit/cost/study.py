@@ -16,7 +16,7 @@ from capkit.cost.replayed import ReplayModel
 from capkit.findings import CODES, PARTS, Finding, rank
 from capkit.logs.names import shown_model
 from capkit.runs import Run
-from capkit.trace import MOSTLY, Array
+from capkit.trace import Array
 
 Pricer = Callable[..., Array]  # from a route's model to USD by workload and model
 
@@ -55,7 +55,7 @@ def study(model: ReplayModel, costs: pd.DataFrame) -> Study:
     usd, baseline = _pricer(model, costs), model.routes[run.baseline]
     estimates = {name: _estimates(model, name, usd) for name in model.routes}
     calls, names = demand.by_line(1.0), demand.lines.get_level_values("workload")
-    routes = {name: _figures(model, own, calls, np.ones(len(calls), bool)) for name, own in estimates.items()}
+    routes = {name: _figures(model, own, calls) for name, own in estimates.items()}
     pairs = Counter(
         (route, call.row.workload) for route in run.routes for _, call in run.pairs(route) if not call.repeat
     )
@@ -142,13 +142,13 @@ def _estimates(model: ReplayModel, name: str, usd: Pricer) -> _Estimates:
     return _Estimates(costs, gaps, np.nan_to_num(unreported), gaps[-1], by_rule)
 
 
-def _figures(model: ReplayModel, route: _Estimates, calls: Array, chosen: Array) -> dict[str, Any]:
-    """A route's money over some workloads, for summary.json. What cannot be known is None."""
+def _figures(model: ReplayModel, route: _Estimates, calls: Array, chosen: Array | None = None) -> dict[str, Any]:
+    """A route's money over some workloads or all traffic, as far as it has prices. What cannot be known is None."""
     production = model.demand.production
-    priced = chosen & ~np.isnan(route.gaps[0])
-    covered = float(calls[priced].sum() / (calls[chosen].sum() or 1))
+    priced = ~np.isnan(route.gaps[0]) & (True if chosen is None else chosen)
+    covered = float(calls[priced].sum() / (production.period_calls if chosen is None else calls[chosen].sum() or 1))
     cost, gap = route.costs[0, priced].sum(), route.gaps[0, priced].sum()
-    known = bool(covered >= MOSTLY and route.unreported[priced].sum() <= MATERIAL * (cost - gap))
+    known = bool(covered and route.unreported[priced].sum() <= MATERIAL * (cost - gap))
     # Whether the route saves or loses can turn on reuse that the sample does not show.
     gap_known = known and not gap < 0 < route.gap_if_reused[priced].sum() - MATERIAL * (cost - gap)
     month = 1.0 if production.calls_per_day else None
@@ -159,7 +159,7 @@ def _figures(model: ReplayModel, route: _Estimates, calls: Array, chosen: Array)
 
     def span(times: float | None, cases: Array, least: float = 1.0) -> list[float | None] | None:
         ends = np.outer([cases[:, priced].min(axis=0).sum(), cases[:, priced].max(axis=0).sum()], [least, 1])
-        return [amount(times, end, True) for end in (ends.min(), ends.max())] if times and covered >= MOSTLY else None
+        return [amount(times, end, True) for end in (ends.min(), ends.max())] if times and covered else None
 
     by_rule = {rule: amount(month, gaps[priced].sum(), gap_known) for rule, gaps in route.gaps_by_rule.items()}
     return {

@@ -16,6 +16,7 @@ from capkit.findings import CODES, Code, Finding
 from capkit.intervals import ROUNDING, shared_level, tasks_to_settle
 from capkit.runs import Plan, RouteInfo, load_plan
 from capkit.runs.folder import SUMMARY
+from capkit.trace import MOSTLY
 
 Verdict = Literal["migrate", "migrate_subset", "decline", "inconclusive"]
 Cause = Literal["answers", "missing_answers", "no_tasks", "no_passes", "cache", "reasoning", "cost", "cost_range"]
@@ -63,6 +64,13 @@ class _Figures(Struct):
     monthly_gap_usd: float | None = None
     monthly_gap_usd_range: tuple[float, float] | None = None
     pairs: int | None = None
+    priced_share: float = 1.0
+
+    def replayed(self, losses: dict[Loss, bool]) -> WorkloadReplay:
+        """The figures as a decision may use them. The cost of a part says too little of the whole."""
+        is_priced = self.priced_share >= MOSTLY
+        gap, span = (self.monthly_gap_usd, self.monthly_gap_usd_range) if is_priced else (None, None)
+        return WorkloadReplay(self.workload, gap, losses, span)
 
 
 class _Summary(Struct):
@@ -320,17 +328,11 @@ def _route_replay(summary: _Summary, route: str) -> RouteReplay:
     findings = [finding for finding in summary.findings if finding.route == route]
     rows = [row for row in summary.workloads if row.route == route]
     workloads = [
-        WorkloadReplay(
-            row.workload,
-            row.monthly_gap_usd,
-            _losses([f for f in findings if row.workload in f.workloads or not f.workloads], bool(row.pairs)),
-            row.monthly_gap_usd_range,
-        )
+        row.replayed(_losses([f for f in findings if row.workload in f.workloads or not f.workloads], bool(row.pairs)))
         for row in rows
     ]
     measured = bool(rows) and all(row.pairs for row in rows)
-    total = summary.routes.get(route, _Figures())
-    whole = WorkloadReplay("", total.monthly_gap_usd, _losses(findings, measured), total.monthly_gap_usd_range)
+    whole = summary.routes.get(route, _Figures()).replayed(_losses(findings, measured))
     return RouteReplay(workloads, whole, findings)
 
 

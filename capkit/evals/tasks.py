@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 
 from capkit.apis.answers import Answer, read_answer
 from capkit.apis.compose import is_responses_body, prompt_request
+from capkit.apis.edits import with_output_limit
 from capkit.apis.requests import is_request, model_of
 from capkit.apis.values import as_dict, words
 from capkit.config import Config, load_function
@@ -53,7 +54,7 @@ class _Reply(str):
 def read_tasks(path: Path, config: Config) -> Tasks:
     """Read and check every task, so that no grader turns out to be unusable after the money is spent."""
     graders, key = [], []
-    has_models = bool(config.routes) and all(route.model or route.call for route in config.routes.values())
+    has_models = bool(config.routes) and all(route.first.model or route.first.call for route in config.routes.values())
 
     def rows() -> Iterator[tuple[int, Any]]:
         for line, row, checks in _task_rows(path):
@@ -101,6 +102,8 @@ def _row(value: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
     prompt = _first(fields, _PROMPT) if request is None else request
     if isinstance(prompt, str) and (request is not None or not is_responses_body(fields)):
         request = prompt_request(prompt, fields)
+        if "max_tokens" in request and "system" not in request:  # a Chat request, whose spelling depends on the model
+            request = with_output_limit("chat", request, request.pop("max_tokens"))
     elif request is None:
         own = {*_ID, *_GRADER, *_MAYBE_GRADER, *_EXPECTED, *_ROW, *_NOTES, *_TOOL}
         request = {key: item for key, item in value.items() if key.lower() not in own and not _names_grader(key)}

@@ -7,12 +7,12 @@ from functools import cache
 from importlib.metadata import version
 from statistics import mode
 from typing import Any
-from urllib.parse import urlsplit
 
 from msgspec.structs import asdict, replace
 
+from capkit.apis.clouds import is_regional
 from capkit.apis.models import model_facts, same_model
-from capkit.config import Config
+from capkit.config import Config, Route
 from capkit.config.sections import EVERY_MODEL, RATE_NAMES, Prices, check_prices
 from capkit.errors import CapkitError
 from capkit.prices.rates import MEDIA, Rates, Tier
@@ -29,28 +29,48 @@ _PREMIUM_FACTORS = {"anthropic": {"us": 1.1, "priority": 1.0}, "openai": {"ultra
 
 
 def freeze_prices(
-    config: Config, wanted: Mapping[str, Mapping[str, str]], hosts: Mapping[str, str | None] | None = None
+    config: Config,
+    wanted: Mapping[str, Mapping[str, str]],
+    hosts: Mapping[str, str | None] | None = None,
+    named: Mapping[tuple[str, str], str] | None = None,
 ) -> dict[str, dict[str, Rates | None]]:
     """Rates for every route and model, or None where nothing says what a model costs.
 
     `wanted` maps each route, baseline first, to its models as sent and the baseline's model for the same rows.
-    `hosts` names the host of routes that the config does not define.
+    `hosts` names the host of routes that the config does not define. `named` gives, by route and model as sent, the
+    model that the rows themselves name.
     """
     models = {model for by_model in wanted.values() for model in by_model.values()}
-    own = {name: check_prices(config.routes[name].prices) if name in config.routes else {} for name in wanted}
-    common = check_prices(config.prices)
-    for prices in (common, *own.values()):
-        _refuse_flat_rates(prices, models)
-    host_of = {name: urlsplit(route.base_url or "").hostname for name, route in config.routes.items()}
-    host_of.update(hosts or {})
-    baseline_host = host_of.get(next(iter(wanted), ""))
-    return {
-        name: {
-            model: _settle(model, original, host_of.get(name), baseline_host, common, own[name])
-            for model, original in by_model.items()
-        }
-        for name, by_model in wanted.items()
-    }
+    common, baseline = check_prices(config.prices), next(iter(wanted), "")
+    _refuse_flat_rates(common, models)
+
+    def at(name: str, row_model: str) -> tuple[str | None, Prices]:
+        route = config.routes[name].serving(row_model) if name in config.routes else None
+        return (hosts or {}).get(name, route.billing_host if route else None), check_prices(
+            route.prices if route else {}
+        )
+
+    def rates(name: str, model: str, original: str) -> Rates | None:
+        row_model = (named or {}).get((name, model), original)
+        (host, own), (baseline_host, _) = at(name, row_model), at(baseline, row_model)
+        _refuse_flat_rates(
+            own, {other for sent, other in wanted[name].items() if is_beside(name, sent, other, row_model)}
+        )
+        settled = _settle(model, original, host, baseline_host, common, own)
+        if settled is None and baseline in config.routes and _is_deployment(config.routes[baseline].serving(row_model)):
+            return _settle(model, row_model, host, baseline_host, common, own)
+        return settled
+
+    def is_beside(name: str, sent: str, original: str, row_model: str) -> bool:
+        route, other = config.routes.get(name), (named or {}).get((name, sent), original)
+        return route is not None and route.table_for(other) == route.table_for(row_model)
+
+    return {name: {sent: rates(name, sent, one) for sent, one in by_model.items()} for name, by_model in wanted.items()}
+
+
+def _is_deployment(route: Route | None) -> bool:
+    """Whether a route's names for models are the user's own, as those of Azure's deployments and Bedrock's profiles."""
+    return route is not None and route.platform is not None
 
 
 def _refuse_flat_rates(prices: Prices, models: set[str]) -> None:
@@ -134,8 +154,17 @@ def look_up(model: str, host: str | None = None, day: date | None = None) -> Rat
         except LookupError:
             continue
         if _is_named(name.lower(), entry):
-            return _rates(provider.id, entry, day or datetime.now(UTC).date())
+            rates = _rates(provider.id, entry, day or datetime.now(UTC).date())
+            return _regional(rates, model_facts(entry.id).regional_factor) if rates and is_regional(host) else rates
     return None
+
+
+def _regional(rates: Rates, factor: float) -> Rates:
+    """The rates at a host that keeps calls within a region. The price list knows those of Bedrock alone."""
+    if factor == 1:
+        return rates
+    scaled = {name: rate * factor for name in (*RATE_NAMES, *MEDIA) if (rate := getattr(rates, name))}
+    return replace(rates, notes=(*rates.notes, f"A regional host costs {factor - 1:.0%} more."), **scaled)
 
 
 def _is_named(name: str, entry: Any) -> bool:

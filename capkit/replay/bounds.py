@@ -49,21 +49,22 @@ class Outgoing(NamedTuple):
     data: bytes
     rates: Rates | None
     is_baseline: bool
+    headers: dict[str, str]  # those that the row recorded
 
 
 def unpriced(sent: Outgoing) -> str | None:
-    """The key under `[prices]` that the request needs and its model lacks, if there is one."""
-    body, data, rates, _ = sent
+    """What the request needs under `[prices]` and its model lacks, if anything."""
+    body, data, rates, *_ = sent
     if rates is None:
-        return None
+        return "`input` and `output`"
     tiers = [f"tier_factors.{name}" for name in premiums(body) if isnan(rates.factor(name))]
-    media = media_asked(body) if "modalities" in body or b"audio" in data else set()
-    return next(iter(tiers + sorted(kind for kind in media if getattr(rates, kind) is None)), None)
+    media = media_asked(body) if "modalities" in body or "contents" in body or b"audio" in data else set()
+    return next((f"`{key}`" for key in tiers + sorted(kind for kind in media if getattr(rates, kind) is None)), None)
 
 
 def worst_usd(sent: Outgoing, known_tokens: int = 0, output_tokens: int | None = None) -> float:
     """The most that one attempt can cost. `known_tokens` is an input count that it may reach despite its size."""
-    body, data, rates, _ = sent
+    body, data, rates, *_ = sent
     if rates is None:
         return 0.0
     context_tokens = rates.context_tokens or _LARGEST_CONTEXT_TOKENS

@@ -8,9 +8,10 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from capkit.apis.prompt import BYTES_PER_TOKEN
-from capkit.apis.requests import output_limit
+from capkit.apis.requests import model_of, output_limit
 from capkit.apis.usage import Usage
 from capkit.calls import Call
+from capkit.config import Config
 from capkit.errors import CapkitError
 from capkit.prices import Rates, cost_usd
 from capkit.replay.bounds import INFLATION, Outgoing, charge_usd, has_whole_input, is_free, worst_usd
@@ -100,23 +101,25 @@ class Meter:
 
 
 def require_prices(prices: PriceBook, paid_routes: list[str]) -> None:
-    """Refuse to spend blind."""
+    """Refuse a route on which no call could be sent. Beside models with a price, one without is only held back."""
     for route in paid_routes:
-        for model, rates in prices[route].items():
-            if rates is None:
-                table = f'[prices."{model}"]' if model else "[prices]"
-                raise CapkitError(
-                    f"No price is known for {f'`{model}`' if model else 'rows with no model'} on route `{route}`, so "
-                    f"the cap could not hold and nothing was sent. Add {table} with `input` and `output` in USD per "
-                    "million tokens to the config. Zero is fine for a local model."
-                )
+        if prices[route] and not any(prices[route].values()):
+            model = next(iter(prices[route]))
+            table = f'[prices."{model}"]' if model else "[prices]"
+            raise CapkitError(
+                f"No price is known for {f'`{model}`' if model else 'rows with no model'} on route `{route}`, so "
+                f"the cap could not hold and nothing was sent. Add {table} with `input` and `output` in USD per "
+                "million tokens to the config. Zero is fine for a local model."
+            )
 
 
-def expected_usd(jobs: list[Job], prompts: dict[str, Overlap], rates_of: Callable[[Job], Rates | None]) -> list[float]:
+def expected_usd(jobs: list[Job], prompts: dict[str, Overlap], prices: PriceBook, config: Config) -> list[float]:
     """A rough forecast: the spend if every shared prefix is read from the cache, and if none is."""
     groups: dict[int, tuple[Rates, list[Job]]] = {}
     for job in jobs:
-        if rates := rates_of(job):
+        route = config.routes[job.route].serving(named := model_of(job.row.request))
+        model = route and route.model_for(model_of(job.row.request_for(job.route)) or named)
+        if rates := prices[job.route].get(model or ""):
             groups.setdefault(id(rates), (rates, []))[1].append(job)
     totals = [0.0, 0.0]
     for rates, group in groups.values():

@@ -43,7 +43,7 @@ def plan_jobs(rows: list[Row], config: Config, runs: int, repeat: bool) -> list[
     jobs = []
     for run in range(runs):
         for index, row in enumerate(_in_order(rows)):
-            routes = routes_of(row, config)
+            routes = list(routes_of(row, config))
             # Routes take turns to go first, so that none always finds a shared cache warm.
             first = (index + run) % max(len(routes), 1)
             for again in (0, 1) if row.id in repeated else (0,):

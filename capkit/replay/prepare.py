@@ -1,26 +1,30 @@
 """Turn a row into the body that one route is sent."""
 
 from collections import Counter
-from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from capkit.apis import LIVE_APIS
+from capkit.apis import APIS, LIVE_APIS
+from capkit.apis.clouds import is_foreign
 from capkit.apis.edits import in_foreground, with_model, with_output_limit, with_streaming, with_tag
-from capkit.apis.models import model_facts
+from capkit.apis.models import Model, model_facts
 from capkit.apis.requests import (
     has_signed_reasoning,
     is_streamed,
     model_of,
     output_limit,
     side_effect,
+    stored_state,
     stream_reports_usage,
 )
 from capkit.apis.translate import Untranslatable, translate
-from capkit.apis.values import Body
+from capkit.apis.values import Body, merged
 from capkit.calls import Row
-from capkit.config import Config, Route
+from capkit.config import Config, Replay, Route
+from capkit.config.routes import OWN_KEYS, table_name
 from capkit.errors import CapkitError, suggest
+from capkit.groups import grouped
+from capkit.logs.names import shown_model
 
 
 class Survey(Struct):
@@ -28,36 +32,53 @@ class Survey(Struct):
 
     rows: list[Row]  # those that can be sent
     models: dict[str, dict[str, str]]  # by route: the model as sent, and the baseline's for the same row
-    skipped: Counter[str]
-    not_carried: dict[str, Counter[str]]
-    added: Counter[str]
+    named: dict[tuple[str, str], str] = {}  # by route and model as sent: the model that the rows name
+    tables: Counter[tuple[str, str]] = field(default_factory=Counter)  # rows, by route and `for` table
+    streamed: set[tuple[str, str]] = set()  # those of the tables that stream
+    skipped: Counter[str] = field(default_factory=Counter)
+    not_carried: dict[str, Counter[str]] = {}
+    added: Counter[str] = field(default_factory=Counter)
     without_usage: int = 0  # rows that are streamed and do not ask for token counts
 
 
-def routes_of(row: Row, config: Config) -> list[str]:
-    """The routes that a row goes down."""
-    return [name for name in config.routes if not row.only_routes or name in row.only_routes]
+def routes_of(row: Row, config: Config) -> dict[str, Route]:
+    """The routes that a row goes down, each with the address at which it reaches the row's model."""
+    model = model_of(row.request)
+    chosen = (name for name in config.routes if not row.only_routes or name in row.only_routes)
+    return {name: route for name in chosen if (route := config.routes[name].serving(model))}
 
 
 def body_for(row: Row, name: str, config: Config, tag: str | None = None) -> tuple[Body, list[str], bool]:
-    """The body to send, the fields that could not be carried, and whether it bears the tag."""
-    route, settings = config.routes[name], config.replay
-    body = row.requests.get(name)
+    """The body to send, with its model in it; the fields that could not be carried; and whether it bears the tag."""
+    settings, routes = config.replay, routes_of(row, config)
+    route, body = routes[name], row.requests.get(name)
     not_carried: list[str] = []
     if body is None:
         body = row.request
-        if _needs_output_limit(row, config):
+        if not model_of(body) and route.model:
+            body = body | {APIS[row.api].model_key: route.model}
+        if _needs_output_limit(row, routes):
             body = with_output_limit(row.api, body, settings.output_limit)
         if route.api != row.api:
-            body, not_carried = translate(body, row.api, route.api, settings.output_limit, route.takes_thinking_in)
+            model = _model_behind(route, model_of(body))
+            body, not_carried = translate(
+                body, row.api, route.api, settings.output_limit, route.takes_thinking_in, model
+            )
     if settings.stream is not None:
         body = with_streaming(route.api, body, settings.stream)
     body = in_foreground(body)
-    if (model := route.model_for(model_of(body))) != model_of(body):
-        body = with_model(body, model)
-    body = _merged(body, route.body)
+    if (sent_as := route.model_for(model_of(body) or model_of(row.request))) != model_of(body):
+        body = with_model(body, sent_as)
+    body = merged(body, route.body)
     tagged = with_tag(route.api, body, tag) if tag and takes_tag(row, config) else body
     return tagged, not_carried, tagged is not body
+
+
+def _model_behind(route: Route, named: str | None) -> Model:
+    """What is known of the model that answers. An alias is taken to stand for the one that the row names."""
+    facts = model_facts(route.model_for(named))
+    is_versioned = any(map(str.isdecimal, route.model_for(named) or "")) and facts != Model()
+    return facts if is_versioned else model_facts(named)
 
 
 def takes_tag(row: Row, config: Config) -> bool:
@@ -68,52 +89,75 @@ def takes_tag(row: Row, config: Config) -> bool:
     return not (binds and any(map(has_signed_reasoning, [row.request, *row.requests.values()])))
 
 
-def _needs_output_limit(row: Row, config: Config) -> bool:
+def _needs_output_limit(row: Row, routes: dict[str, Route]) -> bool:
     """Messages demands a limit. If only that route had one, it would be blamed for the shorter answers."""
-    if output_limit(row.request) is not None:
-        return False
-    apis = {config.routes[name].api for name in routes_of(row, config) if name not in row.requests}
-    return any(LIVE_APIS[api].needs_limit for api in apis) and not (
-        row.api in LIVE_APIS and LIVE_APIS[row.api].needs_limit
-    )
+    demands = (LIVE_APIS[route.api].needs_limit for name, route in routes.items() if name not in row.requests)
+    return not LIVE_APIS[row.api].needs_limit and any(demands) and output_limit(row.request) is None
 
 
-def _merged(body: Body, extra: dict[str, Any]) -> Body:
-    if not extra:
-        return body
-    return body | {
-        key: _merged(body[key], value) if isinstance(value, dict) and isinstance(body.get(key), dict) else value
-        for key, value in extra.items()
-    }
+def _unroutable(row: Row, routes: dict[str, Route], config: Config) -> str | None:
+    """Why a row may go nowhere, if the config gives it no baseline of its own vendor or nothing to compare with."""
+    name, baseline = next(iter(config.routes.items()))
+    model, own = model_of(row.request_for(name)), routes.get(name)
+    if row.only_routes:
+        return None
+    if own is None or (
+        is_foreign(model, own.api, own.hostname, own.cloud) and not (own.simulated or baseline.maps(model))
+    ):
+        lacks = "baseline"
+    elif len(routes) == 1 < len(config.routes):
+        lacks, name = "route to compare", list(config.routes)[1]
+    else:
+        return None
+    return f"has no {lacks} for its model; a table {table_name(name, f'{shown_model(model)}*')} gives it one"
+
+
+def _unsafe(row: Row, bodies: list[Body], routes: dict[str, Route], settings: Replay) -> str | None:
+    """Why sending a row could do harm, or put the blame on a route for what is not its doing."""
+    if not settings.allow_side_effects and (effect := next(filter(None, map(side_effect, bodies)), None)):
+        return f"{effect}; `allow_side_effects = true` under [replay] sends it"
+    is_compared = len(routes) > 1 and not all(route.simulated for route in routes.values())
+    asked = (row.request, *row.requests.values()) if is_compared and not settings.same_account else ()
+    if stored := next(filter(None, map(stored_state, asked)), None):
+        return (
+            f"leans on what one account has stored ({stored}); `same_account = true` under [replay] sends it, "
+            "if every route uses that account"
+        )
+    return None
 
 
 def survey(rows: list[Row], config: Config) -> Survey:
     """Prepare every row once, to learn what will be skipped, changed and priced."""
-    found = Survey([], {name: {} for name in config.routes}, Counter(), {}, Counter())
+    found = Survey([], {name: {} for name in config.routes})
     _check_names(rows, config)
     baseline_name, baseline = next(iter(config.routes.items()))
     for row in rows:
+        routes, named = routes_of(row, config), model_of(row.request)
         try:
-            prepared = {name: body_for(row, name, config) for name in routes_of(row, config)}
+            if not (reason := _unroutable(row, routes, config)):
+                prepared = {name: body_for(row, name, config) for name in routes}
+                reason = _unsafe(row, [body for body, _, _ in prepared.values()], routes, config.replay)
         except Untranslatable as error:
-            found.skipped[f"cannot be translated: {error}"] += 1
-            continue
-        effect = next(filter(None, (side_effect(body) for body, _, _ in prepared.values())), None)
-        if effect and not config.replay.allow_side_effects:
-            found.skipped[f"{effect}; `allow_side_effects = true` under [replay] sends it"] += 1
+            reason = f"cannot be translated: {error}"
+        if reason:
+            found.skipped[reason] += 1
             continue
         found.rows.append(row)
-        original = baseline.model_for(model_of(row.request_for(baseline_name)))
+        original = (routes.get(baseline_name) or baseline).model_for(model_of(row.request_for(baseline_name)) or named)
         for name, (body, not_carried, _) in prepared.items():
-            model = model_of(body) or ""
+            model, table = model_of(body) or "", (name, config.routes[name].table_for(named) or OWN_KEYS)
             found.models[name].setdefault(model, original or model)
+            found.named.setdefault((name, model), named or "")
+            found.tables[table] += 1
+            if is_streamed(body):
+                found.streamed.add(table)
             if not_carried:
                 found.not_carried.setdefault(name, Counter()).update(not_carried)
         found.without_usage += any(
-            is_streamed(body) and not stream_reports_usage(config.routes[name].api, body)
+            is_streamed(body) and not stream_reports_usage(routes[name].api, body)
             for name, (body, _, _) in prepared.items()
         )
-        if _needs_output_limit(row, config):
+        if _needs_output_limit(row, routes):
             found.added[f"an output limit of {config.replay.output_limit:,} tokens, on every route"] += 1
         if config.replay.stream not in (None, is_streamed(row.request)):
             found.added[f"streaming switched {'on' if config.replay.stream else 'off'}, on every route"] += 1
@@ -137,8 +181,9 @@ def _check_names(rows: list[Row], config: Config) -> None:
 
 
 def _check_single_model(name: str, route: Route, rows: list[Row]) -> None:
-    if route.model and len(models := {model_of(row.request) for row in rows} - {None}) > 1:
-        raise CapkitError(
-            f"[routes.{name}] sets one `model`, but the sample names {len(models)}. "
-            'Map each of them instead: models = { "from" = "to" }.'
-        )
+    for table, models in grouped({model_of(row.request) for row in rows} - {None}, route.table_for).items():
+        if table is not None and route.tables[table].model and len(models) > 1:
+            raise CapkitError(
+                f"{table_name(name, table)} sets one `model`, but the sample names {len(models)}. "
+                'Map each of them instead: models = { "from" = "to" }.'
+            )

@@ -57,7 +57,7 @@ def _show_progress(sender: Sender, total: int, ended: Future[None]) -> None:
             done, spent = len(sender.calls), f"USD {sender.budget.spent_usd:,.2f}"
             bar.set_postfix_str(spent, refresh=False)
             bar.update(done - bar.n)
-            for route in {name for name, pace in sender.paces.items() if pace.was_slowed} - slowed:
+            for route in {lane.route for lane in sender.lanes.values() if lane.pace.was_slowed} - slowed:
                 tell(f"Route `{route}` has reached its rate limit. Slowing down to what it allows.")
                 slowed.add(route)
             step = done * _LOG_LINES // total

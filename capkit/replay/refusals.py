@@ -6,6 +6,7 @@ import time
 from email.utils import parsedate_to_datetime
 from http.client import responses as STATUS_PHRASES
 
+from capkit.apis.values import as_dict, dicts
 from capkit.calls import Call
 
 TRIAL_CALLS = 10  # a route that fails this many before its first success is refusing
@@ -13,6 +14,9 @@ ROUTE_WIDE_CALLS = 3  # fewer are enough when the failure is plainly not the row
 _OUTAGE_CALLS = 25  # failures of that kind in a row, on a route that had been answering
 _LONGEST_WAIT_S = 120
 _ACCOUNT_STATUSES = (401, 402, 407, 429)  # about the key or the account, whatever the row
+# Google and AWS refuse a key or a token with a 400 or a 403, and say so by these names.
+_BAD_CREDENTIALS = re.compile(r"API_KEY_(INVALID|EXPIRED)|ExpiredToken|UnrecognizedClient|InvalidSignature")
+_BUSY = re.compile(r"Throttling|ModelNotReady|RESOURCE_EXHAUSTED")  # their rate limits, which need name no wait
 _WAITING_IS_USELESS = re.compile(r"insufficient_quota|[Rr]equest too large")
 
 _HINTS = {
@@ -56,19 +60,30 @@ def retry_after_s(call: Call, tries: int) -> float | None:
 
 def wait_after_s(call: Call, tries: int) -> float:
     """The wait that the route asks for, or else one that grows. A wait of zero would use up every retry at once."""
-    return _asked_wait_s(call.headers) or min(0.5 * 2 ** min(tries - 1, 4), 8) * random.uniform(0.75, 1)
+    return _asked_wait_s(call) or min(0.5 * 2 ** min(tries - 1, 4), 8) * random.uniform(0.75, 1)
 
 
 def is_rate_limited(call: Call, text: str, was_answering: bool) -> bool:
     """Whether a route only asks for calls to come more slowly. A spent quota has the same status."""
     if call.status != 429 or call.headers.get("x-should-retry") == "false" or _WAITING_IS_USELESS.search(text[:4000]):
         return False
-    return was_answering or _asked_wait_s(call.headers) is not None
+    return was_answering or _asked_wait_s(call) is not None or bool(_BUSY.search(_error_names(call)))
 
 
 def is_not_the_rows(call: Call) -> bool:
     """Whether a failure cannot be the row's doing: a limit, a key or no connection."""
-    return call.error == "connection_failed" or call.status in _ACCOUNT_STATUSES
+    return call.error == "connection_failed" or call.status in _ACCOUNT_STATUSES or refuses_credentials(call)
+
+
+def refuses_credentials(call: Call) -> bool:
+    """Whether a route says that the key or token is no good."""
+    return call.status == 401 or (call.status in (400, 403) and bool(_BAD_CREDENTIALS.search(_error_names(call))))
+
+
+def _error_names(call: Call) -> str:
+    error = as_dict(as_dict(call.body).get("error"))
+    reasons = [detail.get("reason") for detail in dicts(error.get("details"))]
+    return " ".join(map(str, [call.headers.get("x-amzn-errortype"), error.get("status"), *reasons]))
 
 
 def may_be_outage(call: Call) -> bool:
@@ -77,10 +92,12 @@ def may_be_outage(call: Call) -> bool:
     return is_cut or call.status == 403 or (call.status or 0) >= 500
 
 
-def _asked_wait_s(headers: dict[str, str]) -> float | None:
-    for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        value = headers.get(name, "").strip()
-        if re.fullmatch(r"\d+(\.\d*)?", value):
+def _asked_wait_s(call: Call) -> float | None:
+    headers, details = call.headers, dicts(as_dict(as_dict(call.body).get("error")).get("details"))
+    asked = [(headers.get("retry-after-ms", ""), 0.001), (headers.get("retry-after", ""), 1.0)]
+    asked += [(str(detail.get("retryDelay")).removesuffix("s"), 1.0) for detail in details]  # Google's
+    for value, unit_s in asked:
+        if re.fullmatch(r"\d+(\.\d*)?", value.strip()):
             return float(value) * unit_s
     try:
         return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
@@ -95,7 +112,12 @@ def has_answered(call: Call) -> bool:
 
 def is_route_wide(call: Call) -> bool:
     """Whether a failure says more about the route than about the row."""
-    return call.error == "connection_failed" or call.status in _HINTS or 300 <= (call.status or 0) < 400
+    return (
+        call.error == "connection_failed"
+        or call.status in _HINTS
+        or refuses_credentials(call)
+        or 300 <= (call.status or 0) < 400
+    )
 
 
 def is_refusing(failures: list[Call], was_answering: bool, is_down: bool) -> bool:
@@ -114,7 +136,11 @@ def reason(call: Call, text: str) -> str:
     if not (call.error or "").startswith("http_"):
         return f"{(call.error or '').replace('_', ' ')}{_stock_words(call, text)}. Check `base_url` and `api`."
     status = call.status or 0
-    hint = "capkit follows no redirect: set `base_url` to where it leads." if status < 400 else _HINTS.get(status, "")
+    hint = (
+        "capkit follows no redirect: set `base_url` to where it leads."
+        if status < 400
+        else _HINTS.get(401 if refuses_credentials(call) else status, "")
+    )
     return f"HTTP {status} {STATUS_PHRASES.get(status, '')}".strip() + f"{_stock_words(call, text)}. {hint}".rstrip()
 
 

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import mode
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from capkit.apis.edits import route_tag
-from capkit.apis.requests import model_of
 from capkit.calls import Row
 from capkit.config import Config, Route
 from capkit.config.sections import FOLLOW_UP_SHARE
@@ -19,10 +18,10 @@ from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY, StrPath
 from capkit.logs.coverage import redaction_note
 from capkit.notebook import hides_errors, rerun_advice, setting_advice, tell
-from capkit.prices import Rates, freeze_prices
+from capkit.prices import freeze_prices
 from capkit.replay.budget import Budget, expected_usd, require_prices
 from capkit.replay.order import Job, link_jobs, plan_jobs
-from capkit.replay.prepare import survey
+from capkit.replay.prepare import Survey, survey
 from capkit.replay.progress import drive
 from capkit.replay.refusals import is_not_the_rows
 from capkit.replay.sender import Sender
@@ -46,7 +45,15 @@ from capkit.runs.records import Entry
 from capkit.sample import Sample
 from capkit.text import counted, listed, usd
 
-_SHAPING_SETTINGS = ("stream", "output_limit", "repeat_share", "seed", "isolate_caches", "allow_side_effects")
+_SHAPING_SETTINGS = (
+    "stream",
+    "output_limit",
+    "repeat_share",
+    "seed",
+    "isolate_caches",
+    "allow_side_effects",
+    "same_account",
+)
 _NO_USAGE = (
     "the stream does not ask for token counts. If none come, caching and cost will be unknown, and the cap will count "
     "far more than is spent. `stream = true` under [replay] asks for them, in a new run."
@@ -93,7 +100,7 @@ def send(
     if rows and all(row.responses for row in rows):
         run = recorded_run(rows, config)
         plan = replace(run.plan, **source)
-        with _opened(plan, rows, config, run_dir, recorded_models(run.calls), run.calls) as (run, writer):
+        with _opened(plan, rows, config, run_dir, Survey(rows, recorded_models(run.calls)), run.calls) as (run, writer):
             mark_finished(writer.folder)
             return run
     if not config.routes and run_dir and (finished := _finished_real_run(Path(str(run_dir)), rows)):
@@ -116,18 +123,46 @@ def send(
             added=dict(found.added),
             **source,
         )
-        with _opened(plan, rows, config, run_dir, found.models) as (run, writer):
+        with _opened(plan, rows, config, run_dir, found) as (run, writer):
             resends = config.replay.retries or not expect_errors
             done = {call.key for call in run.calls if not (resends and is_not_the_rows(call))}
-            if jobs := [job for job in jobs if job.key not in done]:
+            # Another release may have skipped other rows. A run that it finished stays finished.
+            owed = {call.key for call in run.calls} if not run.stopped and run.plan.calls != plan.calls else None
+            if jobs := [job for job in jobs if job.key not in done and (owed is None or job.key in owed)]:
                 if found.without_usage:
                     tell(f"In {counted(found.without_usage, 'row')}, {_NO_USAGE}")
-                run = _send_jobs(run, jobs, config, writer, spent_usd, watch, expect_errors, quiet, follow_ups)
+                run = _send_jobs(run, jobs, found, config, writer, spent_usd, watch, expect_errors, quiet, follow_ups)
             elif not quiet:
                 tell(run.origin)
             if not (run.stopped or (writer.folder / FOLLOW_UPS_DUE).exists()):
                 mark_finished(writer.folder)
             return run
+
+
+class Forecast(NamedTuple):
+    """What a replay would send."""
+
+    found: Survey
+    routes: dict[str, Route]
+    calls: int
+    unpriced: list[str]  # the models whose calls would be held back
+    usd: list[float]  # if every shared prefix is read from the cache, and if none is
+
+
+def forecast(rows: list[Row], config: Config) -> Forecast:
+    """Check all that `send` checks, and work out its spend. Nothing is sent to a route, or written."""
+    with _with_routes(config, rows) as config:
+        found = survey(rows, config)
+        jobs = plan_jobs(found.rows, config, runs=1, repeat=True)
+        prices = freeze_prices(config, found.models, named=found.named)
+        paid = {name: route for name, route in config.routes.items() if not route.simulated}
+        endpoints_of(paid, found)
+        require_prices(prices, list(paid))
+        routes = {name: route_info(route, config) for name, route in config.routes.items()}
+        run = Run(None, Plan(kind="replay", rows_sha256="", routes=routes, calls=len(jobs)), rows, [])
+        unpriced = sorted({model for name in paid for model, rates in prices[name].items() if rates is None})
+        spend_usd = expected_usd(jobs, link_jobs(jobs, run, config), prices, config)
+        return Forecast(found, config.routes, len(jobs), unpriced, spend_usd)
 
 
 @contextmanager
@@ -142,12 +177,21 @@ def _with_routes(config: Config, rows: list[Row]) -> Iterator[Config]:
         yield replace(config, routes=routes)
 
 
+def expected_spend(cached_usd: float, uncached_usd: float) -> str:
+    """The forecast in words."""
+    return f"Expected spend: about USD {cached_usd:,.2f} if shared prefixes are cached, USD {uncached_usd:,.2f} if not"
+
+
 def route_info(route: Route, config: Config) -> RouteInfo:
     """What a plan keeps of a route: enough to show it, and to notice that it changed."""
-    # A stand-in's port changes when a run is resumed.
-    identity = replace(route.identity(), base_url="http://sandbox" if route.simulated else route.base_url)
+    identity, first = route.identity(), route.first
+    if route.simulated:  # a stand-in's port changes when a run is resumed
+        identity = replace(identity, base_url="http://sandbox", overrides={})
     digest = fingerprint([identity, config.sandbox if route.simulated else None])
-    return RouteInfo(route.api, route.host, route.public_url, route.simulated, digest)
+    tables = {pattern: RouteInfo(own.api, own.host, own.public_url) for pattern, own in route.tables.items()}
+    return RouteInfo(
+        first.api, first.host, first.public_url, route.simulated, digest, tables if route.overrides else {}
+    )
 
 
 def _finished_real_run(folder: Path, rows: list[Row]) -> Run | None:
@@ -168,20 +212,20 @@ def _opened(
     rows: list[Row],
     config: Config,
     run_dir: StrPath | None,
-    models: dict[str, dict[str, str]],
+    found: Survey,
     recorded: list[Call] | None = None,
 ) -> Iterator[tuple[Run, Writer]]:
     """Lock the folder, and write the plan there or check it against the one that is."""
     paid_routes = [name for name, route in plan.routes.items() if not (route.simulated or plan.recorded)]
 
     def priced() -> Plan:
-        prices = freeze_prices(config, models)
+        prices = freeze_prices(config, found.models, named=found.named)
         require_prices(prices, paid_routes)
         return replace(plan, prices=prices)
 
     if not holds_run(run_dir):
         # A missing key or price should leave no folder behind.
-        endpoints_of({name: config.routes[name] for name in paid_routes})
+        endpoints_of({name: config.routes[name] for name in paid_routes}, found)
         plan = priced()
     identity = (plan.rows_sha256, plan.routes, plan.settings)
     folder = run_folder(run_dir, plan.kind, identity)
@@ -214,6 +258,7 @@ def _refuse_changes(folder: Path, stored: Plan, plan: Plan) -> None:
 def _send_jobs(
     run: Run,
     jobs: list[Job],
+    found: Survey,
     config: Config,
     writer: Writer,
     spent_usd: float,
@@ -223,7 +268,7 @@ def _send_jobs(
     follow_ups: bool,
 ) -> Run:
     """Announce the spend, send the jobs, and return the run with their calls."""
-    endpoints = endpoints_of(config.routes)
+    endpoints = endpoints_of(config.routes, found)
     free = all(route.simulated for route in config.routes.values())
     cap_usd = config.replay.cap_usd(free)
     kept_usd = FOLLOW_UP_SHARE * cap_usd if follow_ups and cap_usd < math.inf else 0.0
@@ -232,20 +277,16 @@ def _send_jobs(
     spent_usd += run.spent_usd
     resume = rerun_advice(run.plan.kind, outermost(writer.folder))
 
-    def rates_of(job: Job) -> Rates | None:
-        model = model_of(job.row.request_for(job.route))
-        return run.prices[job.route].get(config.routes[job.route].model_for(model) or "")
-
     tagging = run.plan.settings["tag"] and config.replay.isolate_caches
-    low_usd, high_usd = expected_usd(jobs, link_jobs(jobs, run, config), rates_of)
+    spend_usd = expected_usd(jobs, link_jobs(jobs, run, config), run.prices, config)
     announce = (lambda _: None) if quiet else tell
     where = " to the sandbox (simulated: nothing is charged)" if free else ""
     cap = f"; the cap is USD {cap_usd:,.2f}, of which USD {spent_usd:,.2f} is used" if cap_usd < math.inf else ""
     cap += f" and USD {kept_usd:,.2f} is kept for follow-up calls, should a route's misses be unclear" * bool(kept_usd)
     announce(
         f"{replace(run, calls_before=len(run.calls)).origin}\n"
-        f"Sending {len(jobs):,} calls{where}. Expected spend: about USD {low_usd:,.2f} if shared prefixes are cached, "
-        f"USD {high_usd:,.2f} if not{cap}.\nTo resume it if it is interrupted, {resume}."
+        f"Sending {len(jobs):,} calls{where}. {expected_spend(*spend_usd)}{cap}.\n"
+        f"To resume it if it is interrupted, {resume}."
     )
     tags = {name: route_tag(run.plan.nonce, name) for name in config.routes if tagging}
     budget = Budget(cap_usd - kept_usd, spent_usd, lambda amount: writer.note(Entry(usd=amount)))
@@ -253,10 +294,10 @@ def _send_jobs(
     drive(sender, len(jobs), resume)
 
     run = run.with_calls(sender.calls)
-    if sender.refusal:
-        route, why = sender.refusal
+    if lane := sender.refusal:
         raise CapkitError(
-            f"Route `{route}` ({run.routes[route].url}) is refusing its calls, so the run stopped early: {why}\n"
+            f"Route `{lane.route}` ({lane.endpoint.route.public_url}) is refusing its calls, so the run stopped early: "
+            f"{lane.last_reason}\n"
             f"Its whole answers are in {writer.folder / CALLS}. Once it answers again, {resume}."
         )
     if run.stopped == "cap":

@@ -10,27 +10,34 @@ import time
 from base64 import b64encode
 from collections.abc import AsyncIterable, Callable, Iterable
 from concurrent.futures import Executor
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import orjson
 from msgspec import Struct
+from msgspec.json import encode as encode_json
 from msgspec.structs import replace
+from yarl import URL
 
+from capkit.apis.converse import as_event
 from capkit.apis.http import (
     MASK,
     default_headers,
     is_credential,
     is_sendable,
-    key_header,
+    key_headers,
     useful_headers,
 )
+from capkit.apis.values import as_dict
 from capkit.config import Replay, Route, load_function
-from capkit.config.sections import FromEnv
+from capkit.config.routes import FromEnv
 from capkit.errors import CapkitError
+from capkit.replay.prepare import Survey
+from capkit.replay.sign_in import SignIn, library
 from capkit.runs.records import Exchange
 
 MAX_RESPONSE_BYTES = 64 * 2**20
@@ -40,26 +47,36 @@ _NO_SECRET = re.compile(r".{0,5}|[a-z]{6,11}|\w{6,7}")
 
 
 class Endpoint(Struct, frozen=True):
-    """A route with its secrets filled in. It is never stored or shown."""
+    """One address of a route, with its secrets filled in. It is never stored or shown."""
 
-    url: str
+    route: Route
     defaults: dict[str, str]
     headers: dict[str, str]  # these win over a row's own
     secrets: tuple[str, ...]
     proxy: str | None
     function: Callable[..., Any] | None
+    sign_in: SignIn | None
 
     def __repr__(self) -> str:
         return "<Endpoint>"
 
 
-def endpoints_of(routes: dict[str, Route]) -> dict[str, Endpoint]:
-    """Resolve each route's variables, proxy and function, so that a missing one stops the run before it starts."""
-    endpoints = {name: _endpoint_of(name, route) for name, route in routes.items()}
+Endpoints = dict[tuple[str, str], Endpoint]  # by route and `for` table
+
+
+def endpoints_of(routes: dict[str, Route], found: Survey) -> Endpoints:
+    """Resolve the variables, proxy, function and sign-in of each address in use, so that a missing one fails early."""
+    endpoints = {
+        (name, table): _endpoint_of(name, routes[name].tables[table]) for name, table in found.tables if name in routes
+    }
+    if any(
+        one.route.sending.streams_frames and not one.function for key, one in endpoints.items() if key in found.streamed
+    ):
+        library("botocore.eventstream")
     # A gateway can echo the key that it uses upstream, which may be another route's. JSON may escape its slashes.
     known = {secret for endpoint in endpoints.values() for secret in endpoint.secrets}
     secrets = sorted(known | {secret.replace("/", "\\/") for secret in known}, key=len, reverse=True)
-    return {name: replace(endpoint, secrets=tuple(secrets)) for name, endpoint in endpoints.items()}
+    return {key: replace(endpoint, secrets=tuple(secrets)) for key, endpoint in endpoints.items()}
 
 
 def _endpoint_of(name: str, route: Route) -> Endpoint:
@@ -67,7 +84,7 @@ def _endpoint_of(name: str, route: Route) -> Endpoint:
     secrets = []
     if route.key_env:
         secrets.append(_variable(route.key_env, name))
-        headers |= key_header(route.api, secrets[0], route.key_header)
+        headers |= key_headers([route.key_header] if route.key_header else route.sending.key_headers, secrets[0])
     for header, value in route.headers.items():
         text = _variable(value.env, name) if isinstance(value, FromEnv) else str(value)
         if not is_sendable(text):
@@ -80,18 +97,25 @@ def _endpoint_of(name: str, route: Route) -> Endpoint:
         login = f"{unquote(url.username)}:{unquote(url.password or '')}"
         headers.setdefault("authorization", f"Basic {b64encode(login.encode()).decode()}")
         secrets += [b64encode(login.encode()).decode(), unquote(url.password or url.username)]
-    secrets += [value for key, value in parse_qsl(url.query) if "version" not in key]
+    secrets += [value for key, value in parse_qsl(url.query) if "version" not in key and key != "alt"]
     proxies = {} if route.simulated or route.call or proxy_bypass(route.host) else getproxies()
     proxy = proxies.get(url.scheme) or proxies.get("all")
     if proxy and proxy.startswith("socks"):
         raise CapkitError(f"Route `{name}` would use a SOCKS proxy. Set an HTTP one, or add its host to NO_PROXY.")
+    if sign_in := SignIn(route) if route.sign_in else None:
+        try:
+            sign_in.headers(route.url, {}, b"")
+        except CapkitError as error:
+            raise CapkitError(f"Route `{name}`: {str(error).rstrip('.')}. Nothing was sent.") from None
     return Endpoint(
-        url=url._replace(netloc=url.netloc.rpartition("@")[2]).geturl(),
-        defaults=default_headers(route.api),
+        route=route,
+        defaults={"content-type": "application/json"}
+        | (default_headers(route.api) if route.call else route.sending.headers),
         headers=headers,
         secrets=tuple(secret for secret in secrets if not _NO_SECRET.fullmatch(secret)),
         proxy=f"http://{proxy}" if proxy and "://" not in proxy else proxy,
         function=load_function(route.call) if route.call else None,
+        sign_in=sign_in,
     )
 
 
@@ -111,7 +135,7 @@ def _variable(variable: str, route: str) -> str:
 def open_session(endpoints: Iterable[Endpoint], settings: Replay) -> aiohttp.ClientSession:
     """A client that trusts the usual CA variables, keeps no cookies and reads no .netrc."""
     context: ssl.SSLContext | bool = True
-    if any(endpoint.url.startswith("https") for endpoint in endpoints):
+    if any(endpoint.route.url.startswith("https") for endpoint in endpoints):
         context = ssl.create_default_context()  # reads SSL_CERT_FILE and SSL_CERT_DIR itself
         for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
             try:
@@ -136,10 +160,10 @@ class _Reply:
         self.size_bytes = 0
         self.start = time.perf_counter()
 
-    def add(self, chunk: bytes) -> None:
+    def add(self, chunk: bytes, size_bytes: int = 0) -> None:
         self.times_s.append(time.perf_counter() - self.start)
         self.chunks.append(chunk)
-        self.size_bytes += len(chunk)
+        self.size_bytes += max(size_bytes, len(chunk))
         if self.size_bytes > MAX_RESPONSE_BYTES:
             raise OverflowError
 
@@ -156,13 +180,21 @@ async def attempt(
     """Send `data` once, and fill in `exchange`."""
     headers = endpoint.defaults | headers | endpoint.headers
     exchange.status, exchange.failure, exchange.headers, exchange.started_s = None, None, {}, time.time()
-    reply = _Reply()
+    url = URL() if endpoint.function else _address(endpoint.route.url_for(exchange.model, exchange.stream))
+    reply, secrets = _Reply(), endpoint.secrets
     try:
         async with asyncio.timeout(settings.timeout_s):
+            if endpoint.sign_in:
+                sign = partial(endpoint.sign_in.headers, str(url), headers, data)
+                signed = await asyncio.get_running_loop().run_in_executor(threads, sign)
+                secrets += tuple(value.rpartition(" ")[2] for name, value in signed.items() if is_credential(name))
+                headers, reply, exchange.started_s = headers | signed, _Reply(), time.time()
             if endpoint.function:
                 await _call(exchange, endpoint.function, headers, data, reply, threads)
             else:
-                await _post(exchange, endpoint, headers, data, reply, session, settings.stall_s)
+                await _post(exchange, url, endpoint.proxy, headers, data, reply, session, settings.stall_s)
+    except CapkitError as error:
+        exchange.failure, reply.chunks = "connection_failed", [str(error).rstrip(".").encode()]
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError) as error:
         exchange.failure = "connection_failed"
         reply.chunks = [_connection_problem(error).encode()]
@@ -174,12 +206,20 @@ async def attempt(
     except (aiohttp.ClientError, OSError):
         exchange.failure = "disconnected"
     exchange.total_s = round(time.perf_counter() - reply.start, 6)
-    _keep(exchange, reply, endpoint.secrets)
+    _keep(exchange, reply, secrets)
+
+
+@lru_cache(maxsize=256)
+def _address(url: str) -> URL:
+    """A URL without its login. What is escaped in it stays so, since AWS signs the path as it is sent."""
+    parts = urlsplit(url)
+    return URL(url).with_user(None).with_path(quote(parts.path, "/%:@;,=+$&!*'()"), encoded=True, keep_query=True)
 
 
 async def _post(
     exchange: Exchange,
-    endpoint: Endpoint,
+    url: URL,
+    proxy: str | None,
     headers: dict[str, str],
     data: bytes,
     reply: _Reply,
@@ -192,15 +232,26 @@ async def _post(
     )
     # Redirects are never followed: the key would go with them.
     async with session.post(
-        endpoint.url, data=data, headers=headers, proxy=endpoint.proxy, allow_redirects=False, timeout=timeout
+        url, data=data, headers=headers, proxy=proxy, allow_redirects=False, timeout=timeout
     ) as response:
         exchange.status = response.status
+        is_framed = response.headers.get("content-type", "").startswith("application/vnd.amazon.eventstream")
+        frames = library("botocore.eventstream").EventStreamBuffer() if is_framed else None
         try:
             while chunk := await response.content.readany():
-                reply.add(chunk)
+                reply.add(chunk if frames is None else _events_in(frames, chunk), len(chunk))
         finally:
             useful = useful_headers(response.headers).items()
             exchange.headers = {name: value.encode(errors="replace").decode() for name, value in useful}
+
+
+def _events_in(frames: Any, chunk: bytes) -> bytes:
+    """The AWS frames that a chunk completes, as server-sent events. A damaged one ends the call, as in the SDK."""
+    frames.add_data(chunk)
+    try:
+        return b"".join(as_event(frame.headers, frame.payload) for frame in frames)
+    except library("botocore.eventstream").ParserError:
+        raise ConnectionError from None
 
 
 def _connection_problem(error: Exception) -> str:
@@ -260,10 +311,12 @@ async def _call(
 def _as_bytes(value: Any) -> bytes:
     if hasattr(value, "model_dump"):  # an SDK's object: keep only what the server sent
         value = value.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    return value if isinstance(value, bytes) else value.encode() if isinstance(value, str) else orjson.dumps(value)
+    return value if isinstance(value, bytes) else value.encode() if isinstance(value, str) else encode_json(value)
 
 
 def _as_event(event: Any) -> bytes:
+    if isinstance(event, dict) and isinstance(wrapped := as_dict(event.get("chunk")).get("bytes"), bytes):
+        event = orjson.loads(wrapped)  # as boto3 gives the events of InvokeModel
     return _as_bytes(event) if isinstance(event, str | bytes) else b"data: " + _as_bytes(event) + b"\n\n"
 
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 # Why a run's calls are missing, and what to do before resuming it.
 STOPS = {
     "cap": ("the spending cap stopped the run", "raise `max_usd` under `[replay]`"),
-    "unpriced": ("a service tier or kind of token has no price", "add the price under `[prices]`"),
+    "unpriced": ("a model, service tier or kind of token has no price", "add the price under `[prices]`"),
     "unavailable": ("an outage, a key or a limit kept them out", "see that the route can take them"),
     "refused": ("a route refused its calls", "see that the route answers"),
     "interrupted": ("the run was interrupted", "change nothing"),
@@ -148,9 +148,11 @@ class Run(Struct, frozen=True, dict=True):
         """The run under the config's prices as they are now. Nothing is stored."""
         original = {call.row.id: call.model or "" for call in self.calls if call.route == self.baseline}
         wanted: dict[str, dict[str, str]] = {route: {} for route in self.routes}
+        named: dict[tuple[str, str], str] = {}
         for call in self.calls:
             wanted[call.route].setdefault(call.model or "", original.get(call.row.id, call.model or ""))
-        return replace(self, prices=freeze_prices(config, wanted))
+            named.setdefault((call.route, call.model or ""), model_of(call.row.request) or "")
+        return replace(self, prices=freeze_prices(config, wanted, named=named))
 
     @cached_property
     def _succeeded(self) -> dict[CallKey, Call]:
@@ -198,7 +200,7 @@ def load_run(path: StrPath, rows: list[Row] | None = None) -> Run:
     calls = recorded_calls(rows) if plan.recorded else []
     by_id = {row.id: row for row in rows}
     for offset, exchange in _records(folder / CALLS, Exchange):
-        calls.append(read_call(exchange, by_id[exchange.row], plan.routes[exchange.route].api, offset))
+        calls.append(read_call(exchange, by_id[exchange.row], exchange.api or plan.routes[exchange.route].api, offset))
     return assemble_run(folder, plan, rows, calls)
 
 

@@ -29,6 +29,7 @@ class RouteInfo(Struct, frozen=True):
     url: str
     simulated: bool = False
     fingerprint: str = ""  # of everything that decides what is sent where
+    tables: dict[str, "RouteInfo"] = {}  # the address for each pattern of models, where there are several
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -72,6 +73,7 @@ class Exchange(Struct, omit_defaults=True):
     stream: bool = False
     tagged: bool = False
     sent: Spans = []
+    api: str | None = None  # None: the route's
     attempts: list[int | str] = []  # each attempt's status, or how it failed
     status: int | None = None
     failure: str | None = None  # what went wrong below HTTP

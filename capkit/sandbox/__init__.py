@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
 
-from capkit.config.sections import Route, Sandbox, check_faults
+from capkit.config import Route
+from capkit.config.sections import Sandbox, check_faults
 from capkit.errors import CapkitError
 from capkit.sandbox.gateway import gateway
 from capkit.sandbox.provider import Exchange, Provider

@@ -195,8 +195,10 @@ def route_facts(routes: Mapping[str, "RouteInfo"]) -> dict[str, str]:
     """Each route's API and address, for `provenance`. The first is the baseline."""
     facts = {}
     for index, (name, route) in enumerate(routes.items()):
-        where = "simulated by the sandbox" if route.simulated else route.url
-        facts[f"Route {name}"] = f"{route.api} API, {where}{'' if index else ', the baseline'}"
+        for pattern, own in (route.tables or {"": route}).items():
+            where = "simulated by the sandbox" if route.simulated else own.url
+            models = f", for {pattern or 'other models'}" * bool(route.tables)
+            facts[f"Route {name}{models}"] = f"{own.api} API, {where}{'' if index else ', the baseline'}"
     return facts
 
 

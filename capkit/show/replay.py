@@ -42,7 +42,15 @@ def _verdict(found: Investigation, route: str) -> str:
         return f"{verdict} What it costs is unknown."
     saves = any(CODES[one.code].blocks == "cache" and (one.monthly_usd or 0) < 0 for one in own)
     why = ", as the baseline pays to write entries that are seldom read" * bool(saves and gap < 0)
-    return f"{verdict} It {_costs(found, gap, found.run.baseline)}{why}."
+    return f"{verdict} It {_costs(found, gap, found.run.baseline)}{why}.{_left_out(found, route)}"
+
+
+def _left_out(found: Investigation, route: str) -> str:
+    """A sentence on the traffic that a route's figures do not cover, if there is any."""
+    share = 1 - found.study.routes[route]["priced_share"]
+    return f" That leaves out {percent(share, 0 if share >= 0.01 else 2)} of the calls, which have no price." * (
+        share > 0
+    )
 
 
 def _costs(found: Investigation, gap: float, other: str) -> str:
@@ -59,7 +67,10 @@ def _figures(found: Investigation) -> dict[str, str]:
         is_ranged = pd.isna(gap) and pd.notna(low)
         figures[f"gap {period}, {route}"] = f"{usd(low)} to {usd(high).removeprefix('USD ')}" if is_ranged else usd(gap)
     detailed = list(run.routes) if len(run.routes) <= _MOST_ROUTES_WITH_DETAIL else [run.baseline]
-    figures |= {f"{period} on {route}": usd(gaps["cost_usd"][route]) for route in detailed}
+    for route in detailed:
+        share = found.study.routes[route]["priced_share"]
+        part = f", for {percent(share, 0)} of the calls" * (0 < round(share, 2) < 1)
+        figures[f"{period} on {route}{part}"] = usd(gaps["cost_usd"][route])
     if len(run.routes) == _MOST_ROUTES_WITH_DETAIL:
         shares = call_stats(found.calls, ["route"])["cached_share"].reindex(detailed)
         figures[f"of the replay's input cached, {' → '.join(detailed)}"] = " → ".join(
@@ -116,13 +127,11 @@ def _gap_sentence(found: Investigation, route: str) -> str:
     """What a route costs beyond the baseline, with its range, or why that is unknown."""
     model, (_, gap, low, high) = found.study.model, found.gaps.loc[route].to_numpy()
     if pd.isna(low):
-        share = found.study.routes[route]["priced_share"]
-        return (
-            f"The cost of `{route}` is unknown: only {share:.0%} of the traffic has prices and counts on both routes."
-        )
+        return f"The cost of `{route}` is unknown: none of the traffic has prices and counts on both routes."
     between = f"{usd(low)} to {usd(high)}" + ", where a minus is a saving" * ("-" in usd(low))
     if pd.notna(gap):
-        return f"`{route}` {_costs(found, gap, 'the baseline')}{f' (range {between})' * (usd(low) != usd(high))}."
+        ranged = f" (range {between})" * (usd(low) != usd(high))
+        return f"`{route}` {_costs(found, gap, 'the baseline')}{ranged}.{_left_out(found, route)}"
     if any(doubt.about == "counters" for name in (route, found.run.baseline) for doubt in model.doubts[name]):
         return (
             f"The cost of `{route}` is unknown, because nothing shows what was cached. From fully cached to uncached, "
@@ -166,9 +175,6 @@ def provenance(found: Investigation) -> None:
         notes.append(
             "Nothing gives the pauses within conversations, so each turn is taken to come within the lifetime."
         )
-    for name, figures in found.study.routes.items():
-        if 0 < (share := figures["priced_share"]) < 1:
-            notes.append(f"Only {share:.1%} of the traffic could be priced on `{name}`; the rest is left out.")
     page.say(
         " ".join(notes), "A range spans the behaviours that still fit, and what the log or the sample leaves open."
     )

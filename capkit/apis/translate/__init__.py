@@ -5,41 +5,87 @@ tool, is refused instead: the route would answer another question, and the diffe
 The result shares its strings, schemas and markers with the input, so neither may be mutated.
 """
 
+from collections.abc import Callable
+from itertools import pairwise
+
+from capkit.apis.models import Model, model_facts
+from capkit.apis.requests import model_of
 from capkit.apis.translate.chat_to_messages import chat_to_messages
 from capkit.apis.translate.chat_to_responses import chat_to_responses
-from capkit.apis.translate.fields import Json, Untranslatable, public_path
+from capkit.apis.translate.converse import converse_to_messages, messages_to_converse
+from capkit.apis.translate.fields import Json, Untranslatable, pick, public_path
+from capkit.apis.translate.gemini import chat_to_gemini, gemini_to_chat
 from capkit.apis.translate.messages_to_chat import messages_to_chat, thinking_as_reasoning
+from capkit.apis.translate.refused import accepted
 
 __all__ = ["Untranslatable", "translate"]
 
-# What the second leg of Messages -> Chat -> Responses can drop, by the name that the user's own request gives it.
+# Any other pair of APIs is bridged by way of Messages, which Converse resembles, and of Chat.
+_LEGS: dict[tuple[str, str], Callable[[Json, set[str]], Json]] = {
+    ("converse", "messages"): converse_to_messages,
+    ("messages", "converse"): messages_to_converse,
+    ("messages", "chat"): messages_to_chat,
+    ("chat", "messages"): chat_to_messages,
+    ("chat", "responses"): chat_to_responses,
+    ("chat", "gemini"): chat_to_gemini,
+    ("gemini", "chat"): gemini_to_chat,
+}
+_TO_CHAT = {"converse": ["converse", "messages", "chat"], "chat": ["chat"]}
+# What a later leg can drop, by the name that a Messages request gives it.
 _MESSAGES_NAME = {"stop": "stop_sequences", "reasoning.max_tokens": "thinking", "reasoning.enabled": "thinking"}
 
 
 def translate(
-    request: Json, source_api: str, target_api: str, output_limit: int, thinking_field: str = "thinking"
+    request: Json,
+    source_api: str,
+    target_api: str,
+    output_limit: int,
+    thinking_field: str = "thinking",
+    model: Model | None = None,
 ) -> tuple[Json, list[str]]:
-    """Return the body for `target_api` and the paths not carried; `output_limit` fills a limit that it requires."""
-    lost: set[str] = set()
+    """Return the body for `target_api` and the paths not carried; `output_limit` fills a limit that it requires.
+
+    The result is one that `model` accepts. That is the request's own unless another is given.
+    """
+    body, lost, model = request, set[str](), model or model_facts(model_of(request))
     try:
-        match source_api, target_api:
-            case _ if source_api == target_api:
-                body = request
-            case "messages", "chat" | "responses":
-                body = messages_to_chat(request, lost)
-                if thinking_field == "reasoning":
-                    thinking_as_reasoning(body, lost)
-                if target_api == "responses":
-                    second_leg: set[str] = set()
-                    body = chat_to_responses(body, second_leg)
-                    lost.update(_MESSAGES_NAME.get(path, path) for path in second_leg)
-            case "chat", "messages":
-                body = chat_to_messages(request, output_limit, lost)
-            case "chat", "responses":
-                body = chat_to_responses(request, lost)
-            case _:
+        for leg in pairwise(_way(source_api, target_api)):
+            if leg not in _LEGS:
                 raise Untranslatable(f"capkit does not translate {source_api} to {target_api}")
-    except (AttributeError, LookupError, TypeError):
+            body = _LEGS[leg](body, lost)
+            if leg[1] == "messages" and target_api in ("messages", "converse"):
+                body = accepted("messages", _with_limit(body, output_limit), model, lost)
+            elif leg[1] == target_api:
+                body = accepted(target_api, body, model, lost)
+            if leg[1] == "chat":
+                _respell_thinking(body, leg[0], model, "thinking" if target_api == "gemini" else thinking_field, lost)
+    except (AttributeError, LookupError, TypeError, ValueError):
         # The converters trust the shape of the request; this is the one place that answers for a wrong one.
         raise Untranslatable(f"the request is not a well-formed {source_api} request") from None
-    return body, sorted(map(public_path, lost))
+    names = _MESSAGES_NAME if source_api == "messages" else {}
+    return body, sorted({public_path(names.get(path, path)) for path in lost})
+
+
+def _way(source_api: str, target_api: str) -> list[str]:
+    """The APIs that a request passes through."""
+    up, down = (_TO_CHAT.get(api, [api, "chat"]) for api in (source_api, target_api))
+    meeting = next(api for api in up if api in down)
+    return up[: up.index(meeting)] + down[down.index(meeting) :: -1]
+
+
+def _with_limit(body: Json, output_limit: int) -> Json:
+    if "max_tokens" in body:
+        return body
+    if body.get("thinking", {}).get("budget_tokens", 0) >= output_limit:
+        raise Untranslatable("the request sets no output limit, and its thinking budget exceeds the configured one")
+    return pick(body, ("model",)) | {"max_tokens": output_limit} | body
+
+
+def _respell_thinking(body: Json, source_api: str, model: Model, thinking_field: str, lost: set[str]) -> None:
+    # Gateways take an effort as leave to think, which on Messages it is not.
+    is_thinking = body.get("thinking", {}).get("type") in ("enabled", "adaptive")
+    may_not_think = model.thinks_only_if_asked or "thinking" in body
+    if source_api == "messages" and may_not_think and not is_thinking and body.pop("reasoning_effort", None):
+        lost.add("output_config.effort")
+    if thinking_field == "reasoning":
+        thinking_as_reasoning(body, lost)

@@ -38,12 +38,11 @@ _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _NOT_IN_IDS = re.compile(r"[^a-zA-Z0-9_-]")
 
 
-def chat_to_messages(request: Json, output_limit: int, lost: set[str]) -> Json:
+def chat_to_messages(request: Json, lost: set[str]) -> Json:
     """The Messages body for a Chat request."""
     refuse_fields(request, REFUSED_FIELDS)
     note_others(request, (*REQUEST_FIELDS, *_SAME, *_RESPELT), "", lost)
-    limit = limit_of(request)
-    body: Json = pick(request, ("model",)) | {"max_tokens": output_limit if limit is None else limit}
+    body: Json = pick(request | {"max_tokens": limit_of(request)}, ("model", "max_tokens"))
     body |= _prompt(request["messages"], lost) | pick(request, _SAME)
     if body.get("temperature", 0) > 1:  # Chat's scale runs to 2 and Messages' to 1.
         del body["temperature"]
@@ -51,10 +50,7 @@ def chat_to_messages(request: Json, output_limit: int, lost: set[str]) -> Json:
     if request.get("tools"):
         body["tools"] = [_tool(tool, lost) for tool in request["tools"]]
         body |= _tool_choice(request, lost)
-    body |= _settings(request, lost)
-    if limit is None and body.get("thinking", {}).get("budget_tokens", 0) >= output_limit:
-        raise Untranslatable("the request sets no output limit, and its thinking budget exceeds the configured one")
-    return body
+    return body | _settings(request, lost)
 
 
 def _prompt(source: list[Json], lost: set[str]) -> Json:
@@ -198,6 +194,7 @@ def _reasoning(request: Json, lost: set[str]) -> tuple[Json | None, str | None]:
     thinking, reasoning = request.get("thinking"), request.get("reasoning") or {}
     note_others(reasoning, ("effort", "max_tokens", "enabled"), "reasoning", lost)
     effort = request.get("reasoning_effort") or reasoning.get("effort")
+    effort = "low" if effort == "minimal" else effort
     if effort not in (None, "none", *_EFFORTS):
         lost.add("reasoning_effort" if request.get("reasoning_effort") else "reasoning.effort")
     if thinking is None:
@@ -205,7 +202,7 @@ def _reasoning(request: Json, lost: set[str]) -> tuple[Json | None, str | None]:
             thinking = {"type": "disabled"}
         elif reasoning.get("max_tokens"):
             thinking = {"type": "enabled", "budget_tokens": reasoning["max_tokens"]}
-        elif reasoning.get("enabled") or reasoning.get("effort"):
+        elif reasoning.get("enabled") or effort:  # gateways take an effort as leave to think
             thinking = {"type": "adaptive"}
     elif thinking["type"] == "enabled" and "budget_tokens" not in thinking:
         note_others(thinking, ("type",), "thinking", lost)

@@ -1,7 +1,7 @@
 """What the converters share. They note a dropped field in `lost` as a dotted path, such as `messages[].name`."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from capkit.apis.api import SYSTEM_ROLES, THINKING_TYPES
@@ -54,6 +54,11 @@ def refuse_fields(request: Json, names: Collection[str]) -> None:
 def pick(source: Json, names: Collection[str]) -> Json:
     """The named fields that are set."""
     return {name: source[name] for name in names if source.get(name) is not None}
+
+
+def renamed(source: Json, names: Mapping[str, str]) -> Json:
+    """The named fields that are set, under their new names."""
+    return {new: source[old] for old, new in names.items() if source.get(old) is not None}
 
 
 def note_others(source: Json, handled: Collection[str], path: str, lost: set[str]) -> None:

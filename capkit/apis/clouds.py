@@ -1,0 +1,145 @@
+"""Where a call goes: the clouds' own addresses for each API, and which models a provider's host serves."""
+
+import re
+from functools import cache, lru_cache
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from capkit.apis import APIS, LIVE_APIS
+from capkit.apis.api import Sending
+from capkit.apis.models import family_of, known_model
+from capkit.apis.values import Body
+
+Cloud = Literal["bedrock", "vertex", "azure"]
+
+_BEARER = ("authorization",)
+_VERTEX_MODELS = "/{version}/projects/{project}/locations/{region}/publishers"
+_JSON = {"accept": "application/json"}
+# How each cloud departs from the API's own `Sending`.
+DEPARTURES: dict[tuple[Cloud, str], dict[str, Any]] = {
+    ("bedrock", "converse"): {},
+    ("bedrock", "messages"): {
+        "endpoint": "/model/{model}/invoke",
+        "stream_endpoint": "/model/{model}/invoke-with-response-stream",
+        "in_url": ("model", "stream"),
+        "plain_in_url": ":;",
+        "headers": _JSON,
+        "key_headers": _BEARER,
+        "body_version": "bedrock-2023-05-31",
+        "betas_in_body": True,
+        "streams_frames": True,
+    },
+    ("bedrock", "chat"): {"endpoint": "/openai/v1/chat/completions", "headers": _JSON},
+    ("bedrock", "responses"): {"endpoint": "/openai/v1/responses", "headers": _JSON},
+    ("vertex", "messages"): {
+        "endpoint": _VERTEX_MODELS + "/anthropic/models/{model}:rawPredict",
+        "stream_endpoint": _VERTEX_MODELS + "/anthropic/models/{model}:streamRawPredict",
+        "version": "v1",
+        "in_url": ("model",),
+        "plain_in_url": ":@",
+        "headers": _JSON,
+        "key_headers": _BEARER,
+        "body_version": "vertex-2023-10-16",
+    },
+    ("vertex", "gemini"): {
+        "endpoint": _VERTEX_MODELS + "/google/models/{model}:generateContent",
+        "stream_endpoint": _VERTEX_MODELS + "/google/models/{model}:streamGenerateContent?alt=sse",
+        "version": "v1beta1",
+    },
+    ("azure", "messages"): {
+        "endpoint": "/anthropic/v1/messages",
+        "headers": LIVE_APIS["messages"].headers | _JSON,
+        "key_headers": ("x-api-key", "api-key"),
+    },
+    ("azure", "chat"): {
+        "endpoint": "/openai/v1/chat/completions",
+        "dated_endpoint": "/openai/deployments/{model}/chat/completions?api-version={version}",
+        "headers": _JSON,
+        "key_headers": ("api-key",),
+    },
+    ("azure", "responses"): {
+        "endpoint": "/openai/v1/responses",
+        "dated_endpoint": "/openai/responses?api-version={version}",
+        "headers": _JSON,
+        "key_headers": ("api-key",),
+    },
+}
+
+BEDROCK = "Bedrock"  # stands for the family of any model under one of Bedrock's ids
+_BEDROCK_ID = re.compile(r"arn:aws|([a-z-]+\.)?[a-z][a-z\d]+\.[a-z][\w.]*-[\w.:-]+$")
+# The families that a provider's host serves under their own names.
+_FAMILIES_AT = {
+    r"api\.anthropic\.com": ("Claude",),
+    r"(\w+\.)?api\.openai\.com": ("GPT",),
+    r"generativelanguage\.googleapis\.com": ("Gemini", "Gemma"),
+    r"api\.deepseek\.com": ("DeepSeek",),
+    r"api\.x\.ai": ("Grok",),
+    r"(api|codestral)\.mistral\.ai": ("Mistral", "Pixtral"),
+    r"api\.moonshot\.(ai|cn)": ("Kimi",),
+    r"api\.z\.ai": ("GLM",),
+    r"bedrock-.*\.(amazonaws\.com|api\.aws)": (BEDROCK,),
+}
+# At any other host, an API that one provider defined is taken to be that provider's.
+_FAMILIES_OF_API = {"messages": ("Claude",), "gemini": ("Gemini", "Gemma"), "converse": (BEDROCK,)}
+_REGIONAL_HOST = re.compile(
+    r"[\w-]+-aiplatform\.googleapis\.com|aiplatform\.\w+\.rep\.googleapis\.com|\w+\.api\.openai\.com"
+)
+
+
+@cache
+def sending_at(cloud: Cloud | None, api: str) -> Sending:
+    """What it takes to call an API at a cloud, or at its maker and the gateways that imitate it."""
+    return replace(LIVE_APIS[api], **DEPARTURES[cloud, api]) if cloud else LIVE_APIS[api]
+
+
+def cloud_host(cloud: Cloud | None, region: str | None) -> str | None:
+    """A cloud's public host for a region. Azure has one for each resource."""
+    if cloud == "vertex":
+        if region in ("us", "eu"):
+            return f"aiplatform.{region}.rep.googleapis.com"
+        return "aiplatform.googleapis.com" if region in (None, "global") else f"{region}-aiplatform.googleapis.com"
+    if cloud == "bedrock" and region:
+        return f"bedrock-runtime.{region}.amazonaws.com"
+    return None
+
+
+def is_regional(host: str | None) -> bool:
+    """Whether a host keeps calls within a region, for which some models cost more."""
+    return bool(host and _REGIONAL_HOST.fullmatch(host))
+
+
+@lru_cache(maxsize=1024)
+def is_foreign(model: str | None, api: str, host: str | None, cloud: Cloud | None) -> bool:
+    """Whether a model is known to be another vendor's than that of the provider at this host. A function has none."""
+    if model and _BEDROCK_ID.match(model):
+        if not host:
+            return False
+        family = BEDROCK
+    elif model and known_model(model):
+        family = family_of(model)
+    else:
+        return False
+    host = host or ""
+    served = next((own for at, own in _FAMILIES_AT.items() if re.fullmatch(at, host)), _FAMILIES_OF_API.get(api))
+    if cloud == "bedrock":
+        served = (BEDROCK,)
+    elif cloud == "azure" or host.endswith(".azure.com"):
+        served = _FAMILIES_OF_API.get(api, ("GPT",))
+    return served is not None and family not in served
+
+
+def enveloped(api: str, sending: Sending, body: Body, recorded: dict[str, str]) -> tuple[Body, dict[str, str]]:
+    """A body and its recorded headers as this address takes them. `requests.standalone` is the inverse."""
+    if not sending.in_url:
+        return body, recorded
+    bare = {key: value for key, value in body.items() if key not in (*sending.in_url, APIS[api].model_key)}
+    if not sending.body_version:  # such an API has no use for Anthropic's or OpenAI's headers
+        return bare, {}
+    headers = dict(recorded)
+    version = headers.pop("anthropic-version", None)
+    is_oldest = version in (None, LIVE_APIS[api].headers["anthropic-version"])
+    bare.setdefault("anthropic_version", sending.body_version if is_oldest else version)
+    if sending.betas_in_body and (flags := headers.pop("anthropic-beta", None)):
+        bare.setdefault("anthropic_beta", [flag.strip() for flag in flags.split(",")])
+    return bare, headers
