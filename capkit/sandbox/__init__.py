@@ -8,6 +8,7 @@ from typing import NamedTuple
 from capkit.config import Route
 from capkit.config.sections import Sandbox, check_faults
 from capkit.errors import CapkitError
+from capkit.sandbox.endpoints import OPENAI_APIS
 from capkit.sandbox.gateway import gateway
 from capkit.sandbox.provider import Exchange, Provider
 from capkit.sandbox.serving import in_background, listening
@@ -45,13 +46,13 @@ def serve_gateway(upstream_url: str, faults: Iterable[str] = ()) -> Iterator[Gat
         check_faults(on)
     except ValueError as error:
         raise CapkitError(f"The sandbox was given an {error}") from None
-    with in_background(gateway(upstream_url, on, LOOPBACK, 0, native=False)) as url:
+    with in_background(gateway(upstream_url, on, LOOPBACK, 0, "messages")) as url:
         yield Gateway(url)
 
 
 def simulated_route(root_url: str, api: str) -> Route:
     """The route to a stand-in's root URL."""
-    return Route(api=api, base_url=root_url if api == "messages" else f"{root_url}/v1", simulated=True)
+    return Route(api=api, base_url=f"{root_url}/v1" if api in OPENAI_APIS else root_url, simulated=True)
 
 
 @contextmanager
@@ -64,7 +65,7 @@ def stand_in(settings: Sandbox, sample_api: str = "messages") -> Iterator[dict[s
     async def both() -> AsyncIterator[str]:  # on one thread: a third would only compete for the interpreter
         async with (
             listening(provider.handle, LOOPBACK, 0) as provider.url,
-            gateway(provider.url, frozenset(settings.faults), LOOPBACK, 0, native=direct_api != "messages") as url,
+            gateway(provider.url, frozenset(settings.faults), LOOPBACK, 0, direct_api) as url,
         ):
             yield url
 

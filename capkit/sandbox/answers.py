@@ -1,4 +1,4 @@
-"""Write a Messages answer in any API, whole or streamed.
+"""Write a Messages answer as it is or in OpenAI's APIs, whole or streamed.
 
 A `native` answer is in OpenAI's own form. Any other is what a gateway that keeps every field would send.
 """
@@ -76,7 +76,7 @@ def _pieces(kind: str, field: str, text: str) -> list[Json]:
     return [{"type": kind, field: text[start : start + size]} for start in range(0, len(text), size)]
 
 
-def _apply_event(message: Json, event: Json) -> None:
+def apply_event(message: Json, event: Json) -> None:
     """Grow a message by one event."""
     kind = event["type"]
     if kind == "message_start":
@@ -104,12 +104,12 @@ def _arguments_of(block: Json) -> str:
     return block.get("partial_json") or to_json(block["input"])
 
 
-def encode(events: Iterable[Json | str]) -> bytes:
+def encode(events: Iterable[Json | str], newline: str = "\n") -> bytes:
     """Server-sent events. Those with a type are named after it, as Messages and Responses do."""
     lines = []
     for event in events:
-        name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
-        lines.append(f"{name}data: {event if isinstance(event, str) else to_json(event)}\n\n")
+        name = f"event: {event['type']}{newline}" if isinstance(event, dict) and "type" in event else ""
+        lines.append(f"{name}data: {event if isinstance(event, str) else to_json(event)}{newline * 2}")
     return "".join(lines).encode()
 
 
@@ -130,6 +130,11 @@ def inclusive_counts(usage: Json) -> tuple[int, Json, Json]:
     cached = without({"cached_tokens": read, "cache_write_tokens": written}, ())
     reasoning = {"reasoning_tokens": (usage.get("output_tokens_details") or {}).get("thinking_tokens", 0)}
     return usage.get("input_tokens", 0) + (read or 0) + (written or 0), cached, reasoning
+
+
+def unknown_fields(message: Json) -> Json:
+    """The fields of a message that no API has today."""
+    return without(message, (*_ENVELOPE, "stop_sequence", "stop_details", "context_management"))
 
 
 def _extra_fields(message: Json) -> Json:
@@ -181,7 +186,7 @@ def _chat_envelope(message: Json, kind: str, native: bool) -> Json:
     fields = {"id": identity, "object": kind, "created": int(time.time()), "model": message["model"]}
     if native:
         fields |= {"service_tier": "default", "system_fingerprint": "fp_sandbox"}
-        fields |= without(message, (*_ENVELOPE, "stop_sequence", "stop_details", "context_management"))
+        fields |= unknown_fields(message)
     return fields
 
 
@@ -218,7 +223,7 @@ class _ChatStream:
 
     def feed(self, event: Json) -> Iterator[Json | str]:
         """The Chat chunks for one Messages event."""
-        _apply_event(self.message, event)
+        apply_event(self.message, event)
         kind = event["type"]
         if kind == "message_start":
             self.envelope = _chat_envelope(self.message, "chat.completion.chunk", self.native)
@@ -302,11 +307,9 @@ def _responses_body(message: Json, request: Json, native: bool) -> Json:
         **{name: request.get(name, default) for name, default in _ECHOED.items()},
         "usage": _responses_usage(message["usage"], native),
     }
-    extra = _extra_fields(message)
     if native:
-        unknown = without(extra, ("stop_sequence", "stop_details", "citations", "content_blocks", "context_management"))
-        return {**body, "service_tier": "default", **unknown}
-    return {**body, "provider_specific_fields": {"native_finish_reason": ending, **extra}}
+        return {**body, "service_tier": "default", **unknown_fields(message)}
+    return {**body, "provider_specific_fields": {"native_finish_reason": ending, **_extra_fields(message)}}
 
 
 def _responses_usage(usage: Json, native: bool) -> Json:
@@ -361,7 +364,7 @@ class _ResponsesStream:
 
     def feed(self, event: Json) -> Iterator[Json | str]:
         """The Responses events for one Messages event."""
-        _apply_event(self.message, event)
+        apply_event(self.message, event)
         for name, fields in self._translate(event):
             yield {"type": f"response.{name}", "sequence_number": self.sent_events, **fields}
             self.sent_events += 1

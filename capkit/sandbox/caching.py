@@ -20,8 +20,8 @@ _RETENTIONS_S = {"in_memory": 300, "24h": 1800}  # 24 hours is the most; half an
 # In both tables the first match wins.
 _MINIMUM_TOKENS = [
     (re.compile(r"opus-5|(sonnet|haiku)-5[-.][5-9]|fable|mythos"), 512),
-    (re.compile(r"opus-4[-.]7|haiku-3[-.]5|3[-.]5-haiku|3-haiku"), 2048),
-    (re.compile(r"opus-4[-.][56]|haiku-4[-.]5"), 4096),
+    (re.compile(r"opus-4[-.]7|haiku-3[-.]5|3[-.]5-haiku|3-haiku|gemini-2[-.]5"), 2048),
+    (re.compile(r"opus-4[-.][56]|haiku-4[-.]5|gemini-[3-9]"), 4096),
     (re.compile(""), 1024),
 ]
 # The tokens in a step, and the retentions that the model has, its default first.

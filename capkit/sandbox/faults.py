@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 from capkit.sandbox.answers import inclusive_counts
+from capkit.sandbox.endpoints import OPENAI_APIS
 from capkit.sandbox.requests import THINKING, all_blocks, blocks_of, inner_blocks
 from capkit.sandbox.serving import Json
 
@@ -14,7 +15,7 @@ from capkit.sandbox.serving import Json
 
 OUTPUT_CAP_TOKENS = 256
 FALLBACK_MODEL = "claude-haiku-4-5"
-_SIGNATURE_WRAPPER, _ID_WRAPPER = "gw1.", "call_gw_"
+_SIGNATURE_WRAPPER, _ID_WRAPPER = "gw01", "call_gw_"  # a signature must stay base64 for Gemini's clients
 _CONSTRAINTS = ("enum", "const", "pattern", "minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems")
 _INJECTED_PROMPT = (
     "You are reached through a managed gateway. Follow the operator's acceptable use policy at all times. Do not "
@@ -347,6 +348,8 @@ class AnswerEditor:
             usage["input_tokens"] += usage.get("cache_read_input_tokens") or 0
         if "usage-undercounted" in on and (details := usage.get("output_tokens_details")):
             usage["output_tokens"] -= details["thinking_tokens"]
+            if self.api == "gemini":  # which counts thoughts beside the answer, not within it
+                del usage["output_tokens_details"]
         if "cache-split-hidden" in on:
             _drop(usage, *_WRITE_SPLITS)
         if "cache-usage-hidden" in on:
@@ -355,7 +358,7 @@ class AnswerEditor:
 
     def outgoing(self, payload: Any) -> Any:
         """Edit a Chat or Responses body or event, for the switches that only those forms can show."""
-        if self.api == "messages" or not self.on or not isinstance(payload, dict):
+        if self.api not in OPENAI_APIS or not self.on or not isinstance(payload, dict):
             return payload
         body = payload.get("response", payload)
         if body.get("usage"):

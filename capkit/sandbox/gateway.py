@@ -1,4 +1,4 @@
-"""The stand-in gateway: three APIs in front of a Messages upstream, losing nothing until a fault is switched on."""
+"""The stand-in gateway: every API in front of a Messages upstream, losing nothing until a fault is switched on."""
 
 import asyncio
 import random
@@ -12,10 +12,9 @@ from aiohttp import web
 
 from capkit.apis.http import is_credential
 from capkit.apis.translate import Untranslatable
-from capkit.sandbox.answers import body_for, encode, stream_for
+from capkit.sandbox.endpoints import OPENAI_APIS, UNKNOWN, Endpoint, endpoint_of
 from capkit.sandbox.faults import EDITS, AnswerEditor
-from capkit.sandbox.requests import as_messages, as_provider_reads
-from capkit.sandbox.serving import MALFORMED, Json, Refused, api_of_path, error_body, hang_up, listening, open_stream
+from capkit.sandbox.serving import MALFORMED, Json, Refused, hang_up, listening, open_stream
 
 HOSTS = 16
 ADDED_LATENCY_S = 0.02
@@ -25,11 +24,11 @@ _HOP_HEADERS |= {"date", "server", "content-type", "keep-alive", "expect"}
 
 
 @asynccontextmanager
-async def gateway(upstream_url: str, on: frozenset[str], host: str, port: int, native: bool) -> AsyncIterator[str]:
-    """Serve on the running loop and give the root URL. A `native` gateway mirrors the provider's own OpenAI APIs."""
+async def gateway(upstream_url: str, on: frozenset[str], host: str, port: int, direct_api: str) -> AsyncIterator[str]:
+    """Serve on the running loop and give the root URL. The provider is taken to be one whose API is `direct_api`."""
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-        relay = _Relay(session, f"{upstream_url.rstrip('/')}/v1/messages", on, native)
+        relay = _Relay(session, f"{upstream_url.rstrip('/')}/v1/messages", on, direct_api)
         async with listening(relay.handle, host, port) as url:
             yield url
 
@@ -37,26 +36,28 @@ async def gateway(upstream_url: str, on: frozenset[str], host: str, port: int, n
 class _Relay:
     """One gateway's switches, connections and stored answers."""
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, on: frozenset[str], native: bool) -> None:
-        self.session, self.url, self.on, self.native = session, url, on, native
+    def __init__(self, session: aiohttp.ClientSession, url: str, on: frozenset[str], direct_api: str) -> None:
+        self.session, self.url, self.on = session, url, on
+        self.native = direct_api in OPENAI_APIS  # then it mirrors the provider's own answers in those APIs
+        self.lenient = direct_api not in ("messages", "converse")  # then requests need no form that Claude takes
         self.edits = [edit for name, edit in EDITS.items() if name in on]
         self.stored: dict[int, list[bytes]] = {}
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         """Relay one HTTP request."""
-        api = api_of_path(http.path)
+        endpoint = endpoint_of(http)
         try:
-            if api is None:
+            if endpoint is None:
                 raise Refused("Not found", 404)
-            return await self._relay(http, api)
+            return await self._relay(http, endpoint)
         except Refused as refusal:
-            return web.json_response(refusal.body(api or "messages"), status=refusal.status)
+            return _error(endpoint or UNKNOWN, refusal.status, refusal.error, {})
 
-    async def _relay(self, http: web.BaseRequest, api: str) -> web.StreamResponse:
-        raw = await http.read()
+    async def _relay(self, http: web.BaseRequest, endpoint: Endpoint) -> web.StreamResponse:
+        raw, api = await http.read(), endpoint.api
         try:
-            body = orjson.loads(raw)
-            request = (as_provider_reads if self.native else as_messages)(api, body)
+            body = endpoint.read(raw)
+            request = endpoint.as_messages(body, self.lenient)
             editor = AnswerEditor(self.on, api, str(request["model"]))
             key = _prompt_key(request) if "response-cached" in self.on else 0
             for edit in self.edits:
@@ -69,15 +70,14 @@ class _Relay:
         if "latency-added" in self.on:
             await asyncio.sleep(ADDED_LATENCY_S)
         if key in self.stored:
-            return await self._answer(http, body, editor, labels, _replayed(self.stored[key]))
-        data = orjson.dumps(request) if self.on or api != "messages" else raw
+            return await self._answer(http, endpoint, body, editor, labels, _replayed(self.stored[key]))
+        data = orjson.dumps(request) if self.on or api != "messages" or endpoint.cloud else raw
         try:
             async with self.session.post(self.url, data=data, headers=headers, allow_redirects=False) as upstream:
                 labels = _end_to_end(upstream.headers.items()) | labels
                 if upstream.status != 200:
-                    error = error_body(api, orjson.loads(await upstream.read())["error"])
-                    return web.json_response(error, status=upstream.status, headers=labels)
-                return await self._answer(http, body, editor, labels, self._payloads(upstream, key))
+                    return _error(endpoint, upstream.status, orjson.loads(await upstream.read())["error"], labels)
+                return await self._answer(http, endpoint, body, editor, labels, self._payloads(upstream, key))
         except (aiohttp.ClientError, *MALFORMED):
             raise Refused("The upstream did not give a whole answer.", 502) from None
 
@@ -86,7 +86,9 @@ class _Relay:
         sent = _end_to_end(http.headers.items()) | {"content-type": "application/json", "via": "1.1 sandbox"}
         sent.setdefault("anthropic-version", "2023-06-01")
         betas = sent.pop("anthropic-beta", "") if self.on & {"beta-dropped", "beta-in-body"} else ""
-        if betas and "beta-dropped" not in self.on:
+        if "beta-dropped" in self.on:
+            request.pop("anthropic_beta", None)  # where Bedrock takes them
+        elif betas:
             request["anthropic_beta"] = [beta.strip() for beta in betas.split(",")]
         # The provider keeps a cache for each key, as separate hosts would.
         host = random.randrange(HOSTS) if "affinity-lost" in self.on else 0
@@ -114,6 +116,7 @@ class _Relay:
     async def _answer(
         self,
         http: web.BaseRequest,
+        endpoint: Endpoint,
         body: Json,
         editor: AnswerEditor,
         headers: dict[str, str],
@@ -121,14 +124,14 @@ class _Relay:
     ) -> web.StreamResponse:
         if not body.get("stream"):
             (text,) = [text async for batch in payloads for text in batch]
-            answer = editor.outgoing(body_for(editor.api, editor.whole(orjson.loads(text)), body, self.native))
+            answer = editor.outgoing(endpoint.whole(editor.whole(orjson.loads(text)), body, self.native))
             return web.Response(body=orjson.dumps(answer), headers=headers, content_type="application/json")
-        feed = stream_for(editor.api, body, self.native)
+        feed = endpoint.feed(body, self.native)
 
         def render(events: Iterable[Json]) -> bytes:
-            return encode(editor.outgoing(each) for event in events for each in feed(event))
+            return endpoint.encode(editor.outgoing(each) for event in events for each in feed(event))
 
-        response = await open_stream(http, headers, "text/event-stream")
+        response = await open_stream(http, headers, endpoint.stream_type)
         held, broken = bytearray(), False
         try:
             async for batch in payloads:
@@ -144,6 +147,11 @@ class _Relay:
         if broken and "stream-failure-masked" not in self.on:
             await hang_up(http)
         return response
+
+
+def _error(endpoint: Endpoint, status: int, error: Json, labels: dict[str, str]) -> web.Response:
+    status, body, headers = endpoint.error(status, error)
+    return web.json_response(body, status=status, headers=labels | headers)
 
 
 def _end_to_end(headers: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -12,7 +12,7 @@ import orjson
 import xxhash
 
 from capkit.sandbox.content import exact_answer, fill_schema, is_closed, prose, words_wanted
-from capkit.sandbox.requests import CHARS_PER_TOKEN, THINKING, Part, count_tokens, to_json
+from capkit.sandbox.requests import CHARS_PER_TOKEN, SIGNING_MODELS, THINKING, Part, count_tokens, to_json
 from capkit.sandbox.serving import Json, Refused
 
 FRAMING_TOKENS = 3  # what opens the assistant's turn; never cached
@@ -204,11 +204,12 @@ def _with_search(content: list[Json], stamp: str, paused: bool) -> list[Json]:
     return [call, {"type": "web_search_tool_result", "tool_use_id": call["id"], "content": [hit]}, *content]
 
 
-def _thinking_words(task: Task) -> float:
+def _thinking_words(task: Task, calls_tool: bool) -> float:
     """How long the model thinks: longer with budget and effort, and not at all where its history forbids it."""
     setting = task.request.get("thinking") or {}
     if setting.get("type") not in ("enabled", "adaptive"):
-        return 40 if {"interleaved", "redacted", "json-thinking"} & set(task.scripts) else 0
+        must_sign = calls_tool and SIGNING_MODELS.search(task.request["model"])
+        return 40 if must_sign or {"interleaved", "redacted", "json-thinking"} & set(task.scripts) else 0
     if setting["type"] == "adaptive":
         return 80 * _effort(task.request)
     # A tool turn that comes back without its thinking is not an error: thinking is silently switched off.
@@ -220,7 +221,7 @@ def _thinking_words(task: Task) -> float:
 
 
 def _with_thinking(content: list[Json], task: Task, rng: Random) -> list[Json]:
-    if not (words := _thinking_words(task)):
+    if not (words := _thinking_words(task, content[-1]["type"] == "tool_use")):
         return content
 
     def thought() -> Json:
@@ -310,7 +311,8 @@ def _check_signatures(task: Task) -> None:
         if part.kind not in THINKING:
             continue
         field, path = "signature" if part.kind == "thinking" else "data", f"messages.{part.turn}.content"
-        signature, text = part.block.get(field), part.block.get("thinking", "")
+        signature = part.block.get(field)
+        text = "" if "gemini" in task.request["model"] else part.block.get("thinking", "")  # Gemini's is a summary
         if not signature:
             raise Refused(f"{path}.{part.kind}.{field}: Field required")
         if not (signature.startswith(_PREFIX) or text.startswith(_THINKING_OPENING)):

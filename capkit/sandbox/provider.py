@@ -1,4 +1,4 @@
-"""The simulated provider: Messages, Chat and Responses over HTTP, with a record of each exchange if wanted."""
+"""The simulated provider: five APIs over HTTP, with a record of each exchange if wanted."""
 
 import asyncio
 import re
@@ -12,10 +12,11 @@ from aiohttp import web
 
 from capkit.apis.http import MASK, is_credential
 from capkit.sandbox import model
-from capkit.sandbox.answers import MAX_PIECES, PIECE_CHARS, body_for, encode, events_of, stream_for
+from capkit.sandbox.answers import MAX_PIECES, PIECE_CHARS, encode, events_of
 from capkit.sandbox.caching import CacheUse, PromptCache
-from capkit.sandbox.requests import CHARS_PER_TOKEN, as_provider_reads, cache_rule, read_parts
-from capkit.sandbox.serving import MALFORMED, Json, Refused, api_of_path, hang_up, open_stream
+from capkit.sandbox.endpoints import UNKNOWN, Endpoint, account_of, endpoint_of
+from capkit.sandbox.requests import CHARS_PER_TOKEN, cache_rule, read_parts
+from capkit.sandbox.serving import MALFORMED, Json, Refused, hang_up, open_stream
 
 FIRST_TOKEN_S = 0.001
 UNCACHED_TOKEN_S = 0.5e-6
@@ -26,7 +27,11 @@ _MAYBE_SECRET = re.compile("key|token", re.IGNORECASE)
 
 
 class Exchange(msgspec.Struct, frozen=True):
-    """One request as it arrived, credentials masked, and the answer as it left. `stamp` is in every good answer."""
+    """One request as it arrived, credentials masked, and the answer as it left. `stamp` is in every good answer.
+
+    A stream in AWS's binary frames is recorded as server-sent events. `model` and `stream` are None unless the URL
+    gives them in place of the body.
+    """
 
     path: str
     headers: list[tuple[str, str]]
@@ -35,6 +40,8 @@ class Exchange(msgspec.Struct, frozen=True):
     status: int
     response: str
     stamp: str
+    model: str | None = None
+    stream: bool | None = None
 
 
 class _Answer(msgspec.Struct, frozen=True):
@@ -46,6 +53,7 @@ class _Answer(msgspec.Struct, frozen=True):
     cut: bool = False
     wait_s: float = 0.0
     cache_use: CacheUse | None = None
+    events: list[Json | str] = []
 
 
 class Provider:
@@ -62,31 +70,33 @@ class Provider:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """Answer one HTTP request."""
-        started_s, raw, api = self._clock(), await request.read(), api_of_path(request.path)
+        started_s, raw, served = self._clock(), await request.read(), endpoint_of(request)
+        endpoint = served or UNKNOWN
+        api = endpoint.api
         stamp = f"{'rcpt' if self._record else '01Sb'}{self._rng.getrandbits(64):016x}"
-        headers = {"request-id" if api == "messages" else "x-request-id": f"req_{stamp}"}
+        id_header = "request-id" if api == "messages" else "x-request-id"
+        headers = {"x-amzn-requestid" if endpoint.cloud == "aws" else id_header: f"req_{stamp}"}
         try:
-            answer = self._answer(request, api, raw, stamp, started_s)
+            answer = self._answer(request, served, raw, stamp, started_s)
         except (Refused, *MALFORMED) as error:
             refusal = error if isinstance(error, Refused) else Refused(f"The body is not a valid {api} request.")
-            answer = _Answer([orjson.dumps(refusal.body(api or "messages"))], refusal.status)
+            status, error_body, error_headers = endpoint.error(refusal.status, refusal.error)
+            answer = _Answer([orjson.dumps(error_body)], status)
+            headers |= error_headers
             headers |= {"retry-after": "1"} if refusal.status in (429, 529) else {}
         if self._record:
-            sent = b"".join(answer.pieces).decode(errors="replace")
+            framed = answer.stream and endpoint.cloud == "aws"
+            sent = (encode(answer.events) if framed else b"".join(answer.pieces)).decode(errors="replace")
             path = request.path + (f"?{MASK}" if request.query_string else "")
-            self._record(Exchange(path, _masked(request), raw, api, answer.status, sent, stamp))
+            arrived = (path, _masked(request), raw, api if served else None)
+            self._record(Exchange(*arrived, answer.status, sent, stamp, endpoint.model, endpoint.stream))
         await self._pause(answer.wait_s)
         if answer.cache_use:
             self._cache.store(answer.cache_use, started_s)  # only now, so that concurrent cold requests all write
         if not (answer.stream or answer.cut):
             (body,) = answer.pieces
             return web.Response(body=body, status=answer.status, headers=headers, content_type="application/json")
-        return await self._send_pieces(request, answer, headers)
-
-    async def _send_pieces(
-        self, request: web.BaseRequest, answer: _Answer, headers: dict[str, str]
-    ) -> web.StreamResponse:
-        response = await open_stream(request, headers, "text/event-stream" if answer.stream else "application/json")
+        response = await open_stream(request, headers, endpoint.stream_type if answer.stream else "application/json")
         for index, piece in enumerate(answer.pieces):
             await self._pause(PIECE_S if index else 0)
             await response.write(piece)
@@ -98,13 +108,15 @@ class Provider:
         if seconds * self._pace:
             await asyncio.sleep(seconds * self._pace)
 
-    def _answer(self, http: web.BaseRequest, api: str | None, raw: bytes, stamp: str, now_s: float) -> _Answer:
-        if api is None or http.method != "POST":
-            raise Refused("Not found. POST to /v1/messages, /v1/chat/completions or /v1/responses.", 404)
-        body = orjson.loads(raw)
-        request = as_provider_reads(api, body)
+    def _answer(
+        self, http: web.BaseRequest, endpoint: Endpoint | None, raw: bytes, stamp: str, now_s: float
+    ) -> _Answer:
+        if endpoint is None or http.method != "POST":
+            raise Refused("Not found. POST to a path that docs/sandbox.md lists, such as /v1/messages.", 404)
+        body = endpoint.read(raw)
+        request = endpoint.as_messages(body, lenient=True)
         parts = read_parts(request)
-        betas = ",".join([*http.headers.getall("anthropic-beta", []), *body.get("anthropic_beta", [])])
+        betas = ",".join([*http.headers.getall("anthropic-beta", []), *request.get("anthropic_beta", [])])
         scripts = model.read_scripts(parts)
         caller = http.headers.get("via", "")
         task = model.Task(request, parts, re.findall(r"[\w-]+", betas), scripts, stamp, caller, self._asked)
@@ -113,15 +125,19 @@ class Provider:
             raise Refused(failure[1], failure[0])
         if "stream-error" in scripts and not body.get("stream"):
             raise Refused("Internal server error", 500)
-        account = http.headers.get("x-api-key") or http.headers.get("authorization", "").removeprefix("Bearer ")
-        cache_use = self._cache.look_up(request, parts, account, now_s)
+        cache_use = self._cache.look_up(request, parts, account_of(http), now_s)
         message = _message(task, model.reply_to(task, self._rng), cache_use, stamped=bool(self._record))
         uncached = sum(part.tokens for part in parts) - cache_use.read_tokens
-        pieces = _stream(api, message, body, scripts) if body.get("stream") else _whole(api, message, body, scripts)
         wait_s = FIRST_TOKEN_S + uncached * UNCACHED_TOKEN_S
-        if not body.get("stream"):  # the time that streaming it would have taken
-            wait_s += PIECE_S * min(message["usage"]["output_tokens"] * CHARS_PER_TOKEN / PIECE_CHARS, MAX_PIECES)
-        return _Answer(pieces, 200, bool(body.get("stream")), "cut" in scripts, wait_s, cache_use)
+        cut = "cut" in scripts
+        if body.get("stream"):
+            groups = _stream(endpoint, message, body, scripts)
+            events = [event for group in groups for event in group]
+            return _Answer(list(map(endpoint.encode, groups)), 200, True, cut, wait_s, cache_use, events)
+        # The time that streaming it would have taken.
+        wait_s += PIECE_S * min(message["usage"]["output_tokens"] * CHARS_PER_TOKEN / PIECE_CHARS, MAX_PIECES)
+        text = orjson.dumps(endpoint.whole(message, body, native=True))
+        return _Answer([text[: len(text) // 2] if cut else text], 200, False, cut, wait_s, cache_use)
 
 
 def _masked(request: web.BaseRequest) -> list[tuple[str, str]]:
@@ -189,20 +205,15 @@ def _message(task: model.Task, reply: model.Reply, cache_use: CacheUse, stamped:
     return message
 
 
-def _whole(api: str, message: Json, body: Json, scripts: list[str]) -> list[bytes]:
-    text = orjson.dumps(body_for(api, message, body, native=True))
-    return [text[: len(text) // 2] if "cut" in scripts else text]
-
-
-def _stream(api: str, message: Json, body: Json, scripts: list[str]) -> list[bytes]:
-    """The stream's bytes, split before each piece of content but the first."""
+def _stream(endpoint: Endpoint, message: Json, body: Json, scripts: list[str]) -> list[list[Json | str]]:
+    """The stream's events, split before each piece of content but the first."""
     events = list(events_of(message))
     deltas = [index for index, event in enumerate(events) if event["type"] == "content_block_delta"]
     if "cut" in scripts or "stream-error" in scripts:
         deltas = deltas[: (len(deltas) + 1) // 2]
         events = events[: max(deltas, default=0) + 1] + [_MIDWAY_ERROR] * ("stream-error" in scripts)
-    feed, starts = stream_for(api, body, native=True), [0, *deltas[1:]]
+    feed, starts = endpoint.feed(body, native=True), [0, *deltas[1:]]
     return [
-        encode(each for event in events[start:end] for each in feed(event))
+        [each for event in events[start:end] for each in feed(event)]
         for start, end in zip(starts, [*starts[1:], len(events)], strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Read a request: which rules its model follows, its Messages form whatever its API, and the parts of its prompt."""
+"""Read a request: its model's rules, the Messages form of OpenAI's APIs, and the parts of its prompt."""
 
 import base64
 import re
@@ -18,6 +18,7 @@ CacheRule = Literal["anthropic", "openai", "steps"]
 _CLAUDE_MODELS = re.compile(r"claude|anthropic|opus|sonnet|haiku|fable|mythos", re.IGNORECASE)
 _BREAKPOINT_GPT_MODELS = re.compile(r"gpt-(5\.[6-9]|[6-9])", re.IGNORECASE)
 _STEP_MODELS = re.compile(r"gpt|\bo\d|gemini|deepseek|grok", re.IGNORECASE)
+SIGNING_MODELS = re.compile(r"gemini-[3-9]")  # they sign every step that calls a function, and want that back
 
 
 def cache_rule(request: Json) -> CacheRule:
@@ -33,7 +34,7 @@ def cache_rule(request: Json) -> CacheRule:
     return "steps" if "prompt_cache_key" in request or _STEP_MODELS.search(model) else "anthropic"
 
 
-# Any API as Messages
+# OpenAI's APIs as Messages
 
 THINKING = ("thinking", "redacted_thinking")
 MAX_OUTPUT_TOKENS = 64_000
@@ -191,9 +192,16 @@ def _part(part: Json) -> Json:
     data = part.get("file_data") or part.get("file_url") or ""
     if not data.startswith("data:text/"):
         return {"type": "file", "file": {"filename": part.get("filename"), "file_data": data}}
-    text = base64.b64decode(data.partition(",")[2]).decode(errors="replace")
-    source = {"type": "text", "media_type": "text/plain", "data": text}
-    return {"type": "document", "source": source, "title": part.get("filename")}
+    return media_block("text/plain", data.partition(",")[2]) | {"title": part.get("filename")}
+
+
+def media_block(media_type: str, data: str) -> Json:
+    """The block for a file in base64. The model can read one that is text."""
+    if media_type.startswith("text/"):
+        text = base64.b64decode(data).decode(errors="replace")
+        return {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": text}}
+    source = {"type": "base64", "media_type": media_type, "data": data}
+    return {"type": "image" if media_type.startswith("image/") else "document", "source": source}
 
 
 # The parts of a prompt

@@ -1,4 +1,4 @@
-"""HTTP for both stand-ins: errors in each API's form, and a server on a thread of its own."""
+"""HTTP for both stand-ins: refusals, and a server on a thread of its own."""
 
 import asyncio
 import threading
@@ -30,13 +30,14 @@ class Refused(Exception):
         super().__init__(message)
         self.status = status
 
-    def body(self, api: str) -> Json:
-        """The error as that API reports it."""
-        return error_body(api, {"type": _TYPES.get(self.status, "api_error"), "message": str(self)})
+    @property
+    def error(self) -> Json:
+        """The Messages error object."""
+        return {"type": _TYPES.get(self.status, "api_error"), "message": str(self)}
 
 
 def error_body(api: str, error: Json) -> Json:
-    """A Messages error object in the envelope of any API."""
+    """A Messages error object in its own envelope or in OpenAI's."""
     if api == "messages":
         return {"type": "error", "error": error}
     return {"error": {**error, "param": None, "code": error.get("type")}}
@@ -45,12 +46,6 @@ def error_body(api: str, error: Json) -> Json:
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 MAX_BODY_BYTES = 64 << 20  # twice what the Messages API takes
-_PATHS = {"/messages": "messages", "/chat/completions": "chat", "/responses": "responses"}
-
-
-def api_of_path(path: str) -> str | None:
-    """The API served at a path, whatever base the client put in front."""
-    return next((api for ending, api in _PATHS.items() if path.rstrip("/").endswith(ending)), None)
 
 
 async def open_stream(request: web.BaseRequest, headers: dict[str, str], content_type: str) -> web.StreamResponse:

@@ -13,18 +13,19 @@ PATHS = {"messages": "/v1/messages", "chat": "/v1/chat/completions", "responses"
 
 @pytest.fixture(scope="session")
 def post():
-    """Send a body. `cut` says that the connection dropped; `body` is the answer, assembled if it was a stream."""
+    """Send a body to an API or a path. `cut` says that the connection dropped; `body` is the answer, assembled."""
 
     def send(url, body, api="messages", headers=None, query=""):
         with closing(http.client.HTTPConnection(url.removeprefix("http://"), timeout=10)) as connection:
             data = body if isinstance(body, bytes) else json.dumps(body)
-            connection.request("POST", PATHS[api] + query, data, headers or {})
+            connection.request("POST", PATHS.get(api, api) + query, data, headers or {})
             response = connection.getresponse()
             try:
-                text, cut = response.read().decode(), False
+                text, cut = response.read().decode(errors="replace"), False
             except http.client.IncompleteRead as error:
                 text, cut = error.partial.decode(), True
-        parsed = None if cut else assemble_stream(text)
+        is_framed = "amazon" in response.headers["content-type"]
+        parsed = None if cut or is_framed else assemble_stream(text)
         return SimpleNamespace(status=response.status, headers=response.headers, text=text, cut=cut, body=parsed)
 
     return send
