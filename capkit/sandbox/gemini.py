@@ -12,7 +12,9 @@ from capkit.sandbox.serving import Json, Refused
 
 _CALLERS_OWN = ("args", "response", "parametersJsonSchema", "responseJsonSchema", "default", "example", "labels")
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength")  # 64-bit, so they may come as strings
-_TOOL_CHOICES = {"ANY": "any", "NONE": "none"}
+# Some of Google's clients send an enum as its number.
+_TYPES = dict(enumerate(("string", "number", "integer", "boolean", "array", "object", "null"), start=1))
+_TOOL_CHOICES = {"ANY": "any", "2": "any", "NONE": "none", "3": "none"}
 _STANDARD_BASE64 = str.maketrans("-_", "+/")  # Google takes either alphabet, and its SDK sends the other
 
 
@@ -92,7 +94,7 @@ def _json_schema(schema: Json) -> Json:
     converted = without(schema, ("propertyOrdering",))
     for name, value in converted.items():
         if name == "type":
-            converted[name] = value.lower()
+            converted[name] = _TYPES.get(value) or value.lower()
         elif name in _COUNTS:
             converted[name] = int(value)
         elif name == "items":
@@ -119,7 +121,7 @@ def _tools(group: Json) -> Iterator[Json]:
 
 
 def _tool_choice(config: Json) -> Json | None:
-    kind, names = _TOOL_CHOICES.get(config.get("mode", "").upper()), config.get("allowedFunctionNames", [])
+    kind, names = _TOOL_CHOICES.get(str(config.get("mode", "AUTO")).upper()), config.get("allowedFunctionNames", [])
     if kind == "any" and len(names) == 1:
         return {"type": "tool", "name": names[0]}
     return {"type": kind} if kind else None
