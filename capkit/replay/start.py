@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from capkit.apis.edits import route_tag
+from capkit.apis.requests import model_of
 from capkit.calls import Row
 from capkit.config import Config, Route
 from capkit.config.sections import FOLLOW_UP_SHARE
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY, StrPath
+from capkit.groups import grouped
 from capkit.logs.coverage import redaction_note
 from capkit.notebook import hides_errors, rerun_advice, setting_advice, tell
 from capkit.prices import freeze_prices
@@ -173,7 +175,11 @@ def _with_routes(config: Config, rows: list[Row]) -> Iterator[Config]:
     from capkit.sandbox import stand_in  # starts servers, which real routes do without
 
     sample_api = mode(row.api for row in rows) if rows else "messages"
-    with stand_in(config.sandbox, sample_api) as routes:
+    by_model = {
+        model: mode(row.api for row in own) for model, own in grouped(rows, lambda row: model_of(row.request)).items()
+    }
+    others = {model: api for model, api in by_model.items() if model and api != sample_api}
+    with stand_in(config.sandbox, sample_api, others) as routes:
         yield replace(config, routes=routes)
 
 

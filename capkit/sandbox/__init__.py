@@ -1,9 +1,12 @@
 """Stand-ins on loopback: a simulated provider, and a gateway with switchable faults in front of it."""
 
+import glob
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from capkit.config import Route
 from capkit.config.sections import Sandbox, check_faults
@@ -56,9 +59,14 @@ def simulated_route(root_url: str, api: str) -> Route:
 
 
 @contextmanager
-def stand_in(settings: Sandbox, sample_api: str = "messages") -> Iterator[dict[str, Route]]:
-    """The routes `direct` and `gateway`. Both reach one provider, and so share its cache as real routes do."""
-    direct_api, gateway_api = settings.apis_for(sample_api)
+def stand_in(
+    settings: Sandbox, sample_api: str = "messages", apis: Mapping[str, str] | None = None
+) -> Iterator[dict[str, Route]]:
+    """The routes `direct` and `gateway`. Both reach one provider, and so share its cache as real routes do.
+
+    `apis` names the models whose rows are in another API than most of the sample.
+    """
+    direct_api, _ = settings.apis_for(sample_api)
     provider = Provider(False, time.monotonic, settings.pace)
 
     @asynccontextmanager
@@ -69,8 +77,13 @@ def stand_in(settings: Sandbox, sample_api: str = "messages") -> Iterator[dict[s
         ):
             yield url
 
-    with in_background(both()) as url:
-        yield {
-            "direct": simulated_route(provider.url, direct_api),
-            "gateway": simulated_route(url, gateway_api),
+    def route(url: str, side: int) -> Route:
+        own = {
+            glob.escape(model): simulated_route(url, settings.apis_for(api)[side])
+            for model, api in (apis or {}).items()
         }
+        tables = {pattern: {"api": one.api, "base_url": one.base_url} for pattern, one in own.items()}
+        return replace(simulated_route(url, settings.apis_for(sample_api)[side]), overrides=tables)
+
+    with in_background(both()) as url:
+        yield {"direct": route(provider.url, 0), "gateway": route(url, 1)}

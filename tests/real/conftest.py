@@ -96,6 +96,8 @@ def litellm(llama_port, upstream_port, tmp_path_factory):
         "claude": ("anthropic/claude-sonnet-4-6", upstream_url),
         "claude-sonnet-4-6": ("anthropic/claude-sonnet-4-6", upstream_url),
         "gpt": ("openai/gpt-5.4", f"{upstream_url}/v1"),
+        "gemini": ("gemini/gemini-2.5-flash", f"{upstream_url}/v1beta"),
+        "bedrock": ("bedrock/converse/us.anthropic.claude-sonnet-4-6", upstream_url),
     }
     config = {
         "model_list": [
@@ -111,7 +113,8 @@ def litellm(llama_port, upstream_port, tmp_path_factory):
     log, url = folder / "payloads.jsonl", f"http://127.0.0.1:{port}"
     env = dict.fromkeys(LITELLM_OFFLINE, "True") | {"HF_HUB_OFFLINE": "1", "PAYLOAD_LOG": str(log)}
     env |= {"ANTHROPIC_API_BASE": upstream_url, "OPENAI_BASE_URL": f"{upstream_url}/v1"}
-    env |= {"ANTHROPIC_API_KEY": "sk-provider-dummy"}
+    env |= {"ANTHROPIC_API_KEY": "sk-provider-dummy", "AWS_EC2_METADATA_DISABLED": "true"}
+    env |= {"AWS_ACCESS_KEY_ID": "AKIDDUMMY", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_REGION_NAME": "us-east-1"}
     command = [install.LITELLM / "bin" / "litellm", "--config", "config.yaml", "--host", "127.0.0.1", "--port", port]
     with running(command, f"{url}/health/liveliness", folder, env), pytest.MonkeyPatch.context() as patch:
         patch.setenv("CAPKIT_TEST_LITELLM_KEY", key)

@@ -1,7 +1,6 @@
 """Gemini, Bedrock, Vertex and Azure, as their official clients see the sandbox. Every credential is a dummy."""
 
 import json
-from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
@@ -236,8 +235,7 @@ def test_faults_show_in_the_clouds_apis(provider, post):
 
 
 @pytest.mark.parametrize(("api", "path"), [("gemini", GEMINI), ("converse", CONVERSE)])
-def test_a_chat_gateway_shares_the_direct_routes_cache(post, monkeypatch, api, path):
-    monkeypatch.setattr("capkit.sandbox.Route", SimpleNamespace)  # only the addresses matter here
+def test_a_chat_gateway_shares_the_direct_routes_cache(post, api, path):
     text, model = "four" * 2048, "gemini-2.5-flash" if api == "gemini" else CLAUDE
     direct = gemini_request("Hi", text) if api == "gemini" else converse_request("Hi", system=cached_system(text))
     system = [{"type": "text", "text": text, "cache_control": {"type": "ephemeral"}}]
