@@ -1,22 +1,26 @@
 """Bedrock, Vertex, Azure and Gemini: what capkit sends beside what each official SDK sends, and the clouds' sign-in."""
 
 import json
+import re
 import socket
 import struct
 import sys
 import time
 import zlib
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from aiohttp import web
+from msgspec.structs import replace
 from scripted import message, serve
 
 from capkit.calls import Row
-from capkit.config import Config, Replay, Route
+from capkit.config import Config, Replay, Route, load_config
 from capkit.errors import CapkitError
 from capkit.prices import freeze_prices
 from capkit.replay import send
+from capkit.sandbox import serve_provider
 
 KEY, CLAUDE, GEMINI = "dummy-key-123", "claude-sonnet-4-5@20250929", "gemini-2.5-flash"
 PROFILE = "arn:aws:bedrock:us-east-1:123456789012:inference-profile/us.anthropic.claude-sonnet-4-6"
@@ -383,3 +387,37 @@ def test_prices_follow_the_region_and_a_gateway_passes_them_on(route, model, inp
 )
 def test_a_cloud_needs_no_base_url(route, host):
     assert urlsplit(Route("messages", **route).url_for("claude")).netloc == host
+
+
+def manual_blocks(page, language):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("toml", manual_blocks("providers.md", "toml"))
+def test_each_config_in_the_manual_reaches_the_sandbox_once_its_hosts_are_swapped(
+    toml, signed_in, monkeypatch, tmp_path
+):
+    (tmp_path / "capkit.toml").write_text(toml, encoding="utf-8")
+    for variable in re.findall(r'key_env = "(\w+)"', toml):
+        monkeypatch.setenv(variable, KEY)
+    with serve(issuing(3600, 99)[0]) as issuer, serve_provider(pace=0) as provider:
+        signed_in("vertex", issuer.url)
+        for route in load_config().routes["direct"].tables.values():
+            local = replace(route, base_url=provider.url + urlsplit(route.base_url or "").path)
+            model = {"chat": "gpt-5.4", "gemini": GEMINI}.get(route.api, CLAUDE)
+            body = BODIES[route.api] | ({} if route.api == "converse" else {"model": model})
+            rows = [Row(str(stream), route.api, body | {"stream": stream}) for stream in (False, True)]
+            run = send(rows, Config(routes={"direct": local}), repeat=False, quiet=True)
+            assert [call.error for call in run.calls] == [None, None]
+
+
+def test_the_manuals_function_works_with_boto3(monkeypatch, tmp_path):
+    (tmp_path / "bedrock_adapter.py").write_text(manual_blocks("configuration.md", "py")[0], encoding="utf-8")
+    rows = [Row(str(stream), "messages", {"model": PROFILE, **ASK, "stream": stream}) for stream in (False, True)]
+    monkeypatch.syspath_prepend(tmp_path)
+    with serve_provider(pace=0) as provider:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", provider.url)
+        monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        run = replay({"api": "messages", "call": "bedrock_adapter:call"}, *rows)
+    assert [(call.error, call.usage.output_tokens > 0) for call in run.calls] == [(None, True)] * 2

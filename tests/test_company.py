@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 from aiohttp import web
 from click.testing import CliRunner
+from company import BEDROCK, CLAUDE, GEMINI, GPT, company_log
 from json_lines import write_lines
 from scripted import fine, serve
 
@@ -13,12 +15,14 @@ import capkit
 from capkit.apis.clouds import is_foreign
 from capkit.apis.requests import stored_state
 from capkit.cli import main
+from capkit.config import Config
+from capkit.config.sections import Sandbox
 from capkit.errors import CapkitError
+from capkit.logs.sampling import sample_logs
 from capkit.replay import send
 from capkit.sample import read_sample
 
 ASK = [{"role": "user", "content": "Hi"}]
-CLAUDE, GPT, GEMINI, BEDROCK = "claude-sonnet-4-6", "gpt-5.4", "gemini-2.5-flash", "us.anthropic.claude-sonnet-4-6"
 REQUESTS = {
     CLAUDE: {"model": CLAUDE, "max_tokens": 300, "system": "Rules", "messages": ASK},
     GPT: {"model": GPT, "max_completion_tokens": 300, "messages": ASK},
@@ -236,3 +240,34 @@ def test_plan_counts_rows_by_host_and_sends_nothing(tmp_path, monkeypatch):
     assert "4  skipped because it has no baseline" in told.output
     assert (refused.exit_code, "`GOOGLE`" in refused.output) == (2, True)
     assert (server.seen, (tmp_path / "runs").exists()) == ([], False)
+
+
+@pytest.mark.parametrize(("faults", "losing"), [((), set()), (("marker-stripped",), {"support", "claims"})])
+def test_a_chat_gateway_in_front_of_four_providers_loses_only_what_needs_markers(faults, losing):
+    write_lines("log.jsonl", company_log(48))
+    sample_logs("log.jsonl", "s.jsonl", size=48)
+    found = capkit.investigate("s.jsonl", Config(sandbox=Sandbox(faults, api="chat", pace=0)))
+    assert set(found.calls.query("route == 'direct'")["api"]) == {"messages", "chat", "gemini", "converse"}
+    assert {name for one in found.findings if one.severity != "info" for name in one.workloads} == losing
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "fits"),
+    [
+        (GEMINI, {}, True),
+        (GEMINI, {"generationConfig": {}}, False),
+        (GEMINI, {"generationConfig": {}, "generation_config": {"max_output_tokens": 300}}, True),
+        (GEMINI, {"generationConfig": {"maxOutputTokens": 9000, "candidateCount": 8}}, False),
+        (GEMINI, {"tools": [{"googleSearch": {}}]}, False),
+        (GEMINI, {"tools": [{"functionDeclarations": [{"name": "find"}]}]}, True),
+        (GEMINI, {"contents": [{"parts": [{"fileData": {"fileUri": "https://example.com/a.pdf"}}]}]}, False),
+        (BEDROCK, {}, True),
+        (BEDROCK, {"inferenceConfig": {}}, False),
+        (BEDROCK, {"toolConfig": {"tools": [{"systemTool": {"name": "nova_grounding"}}]}}, False),
+        (BEDROCK, {"messages": [{"role": "user", "content": [{"document": {"source": {"bytes": "AA=="}}}]}]}, False),
+    ],
+)
+def test_the_cap_reads_gemini_and_converse(model, fields, fits, tmp_path):
+    with serve() as server, nullcontext() if fits else pytest.raises(CapkitError, match="worst case is above the cap"):
+        send(*study(tmp_path, TABLES + "[replay]\nmax_usd = 0.1", server.url, {model: REQUESTS[model] | fields}))
+    assert bool(server.seen) == fits

@@ -37,9 +37,9 @@ def test_a_log_of_four_providers_becomes_one_priced_report_and_one_decision(
     with ExitStack() as stack:
         behind = stack.enter_context(serve_provider(upstream_port, record=True, pace=0))
         providers = {model: stack.enter_context(serve_provider(record=True, pace=0)) for model in APIS}
+        urls = {model: providers[model].url + "/v1" * (api == "chat") for model, api in APIS.items()}
         tables = [
-            f'[routes.direct.for."{model}"]\napi = "{api}"\nbase_url = "{providers[model].url}{"/v1" * (api == "chat")}"'
-            for model, api in APIS.items()
+            f'[routes.direct.for."{model}"]\napi = "{api}"\nbase_url = "{urls[model]}"' for model, api in APIS.items()
         ]
         aliases = ", ".join(f'"{model}" = "{alias}"' for model, alias in ALIASES.items())
         gateway = f'[routes.gateway]\napi = "chat"\nbase_url = "{litellm.url}/v1"\nkey_env = "{litellm.key_env}"'

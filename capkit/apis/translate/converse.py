@@ -47,7 +47,9 @@ def converse_to_messages(request: Json, lost: set[str]) -> Json:
     )
     note_others(request, parts, "", lost)
     note_others(settings, _SETTINGS, "inferenceConfig", lost)
-    note_others(extra, (*_MODELS_OWN, "reasoning_config", "output_config"), _EXTRA, lost)
+    if isinstance(extra.get("reasoning_config"), dict):  # Claude takes this name too; other models mean an effort by it
+        extra = {"thinking" if key == "reasoning_config" else key: value for key, value in extra.items()}
+    note_others(extra, (*_MODELS_OWN, "output_config"), _EXTRA, lost)
     output = (extra.get("output_config") or {}) | _output_config(request.get("outputConfig") or {})
     fields = {
         "model": request.get("modelId") or request.get("model"),
@@ -55,7 +57,6 @@ def converse_to_messages(request: Json, lost: set[str]) -> Json:
         "messages": [{"role": turn["role"], "content": _blocks(turn["content"], lost)} for turn in request["messages"]],
         "tools": _blocks(tools.get("tools") or [], lost) or None,
         "tool_choice": next(({"type": kind} | named for kind, named in (tools.get("toolChoice") or {}).items()), None),
-        "thinking": extra.get("reasoning_config"),
         "output_config": output or None,
         "stream": request.get("stream"),
     }

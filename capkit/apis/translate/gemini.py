@@ -67,7 +67,7 @@ def _parts_of(content: Any) -> list[Json]:
 
 def _messages(turn: Json, unanswered: dict[str, deque[str]], number: int, lost: set[str]) -> list[Json]:
     """One turn, after a tool message for each result in it. Gemini may pair calls and results by name alone."""
-    results, content, calls = [], [], list[Json]()
+    results, content, thoughts, calls = [], [], [], list[Json]()
     for part in turn["parts"]:
         if call := part.get("functionCall"):
             unanswered[call["name"]].append(call_id := call.get("id") or f"call_{number}_{len(calls)}")
@@ -84,13 +84,14 @@ def _messages(turn: Json, unanswered: dict[str, deque[str]], number: int, lost: 
                 {"role": "tool", "tool_call_id": call_id, "content": orjson.dumps(result["response"]).decode()}
             )
         elif part.get("thought"):
-            lost.add(f"{_PART}.thought")
+            thoughts.append(part.get("text") or "")
         elif part.get("text") != "" and part.keys() - {"thoughtSignature"}:
             content.append(_content_part(part, lost))
     role = {"model": "assistant", "system": "system"}.get(turn["role"], "user")
     is_text = len(content) == 1 and content[0]["type"] == "text"
     message = {"role": role, "content": content[0]["text"] if is_text else content or None}
-    return [*results, message | {"tool_calls": calls} if calls else message] if content or calls else results
+    beside = {"reasoning_content": "".join(thoughts) or None, "tool_calls": calls or None}
+    return [*results, message | pick(beside, beside)] if content or calls else results
 
 
 def _tool_call(call_id: str, call: Json, signature: str | None) -> Json:
@@ -112,7 +113,7 @@ def _content_part(part: Json, lost: set[str]) -> Json:
         return {"type": "image_url", "image_url": {"url": url}}
     if kind == "application/pdf" and "data" in media:
         return {"type": "file", "file": {"filename": FILE_NAME, "file_data": url}}
-    raise no_spelling("a part", next(iter(part)))
+    raise no_spelling("a part", min(part.keys() - {"thoughtSignature"}))
 
 
 def _tools(entry: Json, lost: set[str]) -> list[Json]:
