@@ -21,7 +21,7 @@ from capkit.files import MAX_NESTING, StrPath, file_sha256, json_rows, parse_tim
 from capkit.notebook import hides_errors
 
 _SHARED_FROM_BYTES = 512
-_LONG_LIST_ITEMS = 16
+_RUN_ITEMS = 16
 _ROW_KEYS = (
     "request",
     "id",
@@ -150,12 +150,27 @@ def with_shared_parts(row: Row, pool: dict[int, Any]) -> Row:
 
 
 def _share_children(parent: Any, pool: dict[int, Any], levels: int = 4) -> None:
-    # A long conversation repeats all its earlier turns in every row, however short each one is.
-    is_long = isinstance(parent, list) and len(parent) >= _LONG_LIST_ITEMS
+    if isinstance(parent, list) and len(parent) >= _RUN_ITEMS:
+        return _share_runs(parent, pool, levels)
     for key, value in parent.items() if isinstance(parent, dict) else enumerate(parent):
-        if isinstance(value, dict | list) or (isinstance(value, str) and len(value) >= _SHARED_FROM_BYTES):
-            data = orjson.dumps(value)
-            if is_long or len(data) >= _SHARED_FROM_BYTES:
-                parent[key] = known = pool.setdefault(xxh3_128_intdigest(data), value)
-                if known is value and levels > 1 and not isinstance(value, str):
-                    _share_children(value, pool, levels - 1)
+        parent[key] = _shared(value, pool, levels, _SHARED_FROM_BYTES)
+
+
+def _share_runs(items: list[Any], pool: dict[int, Any], levels: int) -> None:
+    """A long conversation repeats all its earlier turns in every row, however short each one is."""
+    for start in range(0, len(items), _RUN_ITEMS):
+        run = items[start : start + _RUN_ITEMS]
+        if (digest := xxh3_128_intdigest(orjson.dumps(run))) not in pool:
+            pool[digest] = [_shared(item, pool, levels, 0) for item in run]
+        items[start : start + _RUN_ITEMS] = pool[digest]
+
+
+def _shared(value: Any, pool: dict[int, Any], levels: int, from_bytes: int) -> Any:
+    if not (isinstance(value, dict | list) or (isinstance(value, str) and len(value) >= _SHARED_FROM_BYTES)):
+        return value
+    if len(data := orjson.dumps(value)) < from_bytes:
+        return value
+    known = pool.setdefault(xxh3_128_intdigest(data), value)
+    if known is value and levels > 1 and not isinstance(value, str):
+        _share_children(value, pool, levels - 1)
+    return known
