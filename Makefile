@@ -15,17 +15,19 @@ $(READY): pyproject.toml constraints.txt
 	"$(BIN)/python" -m compileall -q capkit
 	touch $@
 
-demo: $(READY) ## Replay and evaluate the examples on the sandbox, and write their reports
+demo: $(READY) ## Go from a day's log to a decision on the sandbox, and write the reports
 	rm -rf runs/demo
 	mkdir -p runs/demo
+	"$(BIN)/python" data/demo_day.py runs/demo/log.jsonl
+	"$(BIN)/capkit" sample runs/demo/log.jsonl -o runs/demo/s.jsonl --size 120 > /dev/null
 	"$(BIN)/papermill" notebooks/replay.ipynb runs/demo/replay.ipynb --no-progress-bar --log-level WARNING \
-		-p sample data/s.jsonl -p config data/demo.toml -p run_dir runs/demo/replay
+		-p sample runs/demo/s.jsonl -p config data/demo.toml -p run_dir runs/demo/replay
 	"$(BIN)/papermill" notebooks/eval.ipynb runs/demo/eval.ipynb --no-progress-bar --log-level WARNING \
 		-p tasks data/tasks.jsonl -p config data/demo.toml -p run_dir runs/demo/eval \
 		-p replay_run runs/demo/replay
-	@echo "Open these reports:"
-	@"$(BIN)/capkit" report runs/demo/replay.ipynb
-	@"$(BIN)/capkit" report runs/demo/eval.ipynb
+	@"$(BIN)/capkit" report runs/demo/replay.ipynb > /dev/null
+	@"$(BIN)/capkit" report runs/demo/eval.ipynb > /dev/null
+	@echo "Open runs/demo/eval.html first. The evidence behind it is in runs/demo/replay.html."
 
 # Many tests wait on a server or a kernel, so four workers keep two cores busy.
 test: $(READY) ## Run the tests, offline
@@ -50,7 +52,7 @@ bench: $(READY) ## Measure speed side by side with the alternatives; ONLY=replay
 	"$(BIN)/python" tests/bench/run.py $(ONLY)
 
 screenshot: demo ## Remake the README's picture (needs Chromium)
-	"$(BIN)/python" tests/install/browser.py runs/demo/replay.html docs/report.png
+	"$(BIN)/python" tests/install/browser.py runs/demo/eval.html docs/report.png
 
 pins: ## Pin the newest versions that pyproject.toml allows
 	rm -rf .venv

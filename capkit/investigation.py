@@ -206,6 +206,7 @@ def conclude(
         logged_bill_error=model.logged_bill and round(model.logged_bill.error, 4),
         stopped=run.stopped,
         redaction=run.plan.redaction or None,
+        sent_to=run.sent_to,
         skipped=run.skipped,
         not_carried=run.not_carried,
         added_by_capkit=run.plan.added,

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from math import isnan
 from unicodedata import normalize
 
+_UNSEEN_SHARE = 0.001  # a range this narrow is only the rounding of token counts
+
 
 def usd(amount: float | None) -> str:
     """Money, to the precision that its size calls for."""
@@ -12,6 +14,20 @@ def usd(amount: float | None) -> str:
     size = abs(amount)
     number = f"{size:,.{0 if size >= 100 or size < 0.00005 else 2 if size >= 0.5 else 4}f}"
     return f"USD {'-' if amount < 0 and number != '0' else ''}{number}"
+
+
+def usd_range(amount: float | None, ends: Sequence[float] | None) -> str:
+    """Money with its range, where that shows; the range alone, where only that is known."""
+    shown = list(dict.fromkeys(usd(end).removeprefix("USD ") for end in ends or () if not isnan(end)))
+    if amount is None or isnan(amount):
+        return f"USD {' to '.join(shown)}" if shown else "not measured"
+    is_wide = ends is not None and len(shown) > 1 and max(ends) - min(ends) > _UNSEEN_SHARE * abs(amount)
+    return f"{usd(amount)} ({' to '.join(shown)})" if is_wide else usd(amount)
+
+
+def is_nothing(*amounts: float) -> bool:
+    """Whether each sum of money is shown as zero."""
+    return all(usd(amount) == usd(0) for amount in amounts)
 
 
 def counted(count: int, noun: str) -> str:

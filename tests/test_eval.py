@@ -376,7 +376,7 @@ def test_odd_results_still_make_a_page(run_cells, rows, words):
 def demo(tmp_path_factory, run_notebook):
     """The folder in which the example sample was replayed on the sandbox, with its config."""
     folder = tmp_path_factory.mktemp("demo")
-    text = example("demo.toml").read_text(encoding="utf-8")
+    text = "[traffic]\ncalls_per_day = 4000\n[rule]\nmargin_points = 5\nmax_monthly_usd = 500"
     (folder / "capkit.toml").write_text(f"{text}\n{SANDBOX}", encoding="utf-8")
     run_notebook("replay", folder, run_dir="replay")
     return folder

@@ -18,7 +18,7 @@ from capkit.evals.compare import (
     status_counts,
     trial_findings,
 )
-from capkit.evals.decision import NOT_REPLAYED, RouteReplay, WorkloadReplay, read_replay
+from capkit.evals.evidence import NOT_MEASURED, RouteEvidence, WorkloadEvidence, read_replay
 from capkit.evals.results import read_results
 from capkit.evals.trials import Trial, trial_table
 from capkit.findings import CODES, Finding
@@ -56,8 +56,8 @@ def replay(**workloads):
     """Each workload is its extra cost and its losses."""
     costs = [cost for cost, _ in workloads.values()]
     losses = {loss: proven for _, seen in workloads.values() for loss, proven in seen.items()}
-    whole = WorkloadReplay("", None if None in costs else sum(costs), losses)
-    return RouteReplay([WorkloadReplay(name, *facts) for name, facts in workloads.items()], whole, [])
+    whole = WorkloadEvidence("", None if None in costs else sum(costs), losses)
+    return RouteEvidence([WorkloadEvidence(name, *facts) for name, facts in workloads.items()], whole, [])
 
 
 def causes(decision):
@@ -167,13 +167,13 @@ def test_conditions_from_the_replay(good, rule, replayed, verdict, expected):
     ],
 )
 def test_the_cost_limit_is_held_against_the_whole_range(good, own, total, expected):
-    workloads = [WorkloadReplay("a", 0, {}, (0, 0)), WorkloadReplay("b", sum(own) / 2, {}, own)]
-    replayed = RouteReplay(workloads, WorkloadReplay("", sum(own) / 2, {}, total), [])
+    workloads = [WorkloadEvidence("a", 0, {}, (0, 0)), WorkloadEvidence("b", sum(own) / 2, {}, own)]
+    replayed = RouteEvidence(workloads, WorkloadEvidence("", sum(own) / 2, {}, total), [])
     assert causes(decide(good, LIMIT, replayed)) == expected
 
 
 def test_a_route_that_the_replay_lacks_is_not_approved(good):
-    assert decide(good, Rule(), NOT_REPLAYED).verdict == "inconclusive"
+    assert decide(good, Rule(), NOT_MEASURED).verdict == "inconclusive"
 
 
 def test_unlabelled_tasks_speak_for_every_workload_of_the_replay():
@@ -273,7 +273,7 @@ def replay_with(*found):
     rows = [{"route": "gateway", "workload": name, "pairs": 9} for name in "ab"]
     listed = [{"route": "gateway", "message": "", "workloads": ["b"]} | one for one in found]
     path.write_text(json.dumps({"format": 1, "routes": {}, "workloads": rows, "findings": listed}), encoding="utf-8")
-    return read_replay(path.parent)[1]["gateway"]
+    return read_replay(path.parent)[1].evidence("gateway")
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,6 @@ def test_an_earlier_releases_notebook_is_told_how_to_upgrade():
 def test_the_report_says_whether_the_sample_was_redacted(redact, said, capsys):
     write_lines("log.jsonl", [request_body("Write to ann@shop.example.")])
     sample_logs("log.jsonl", "s.jsonl", redact=redact)
-    replay.own_changes(capkit.investigate("s.jsonl", CONFIG, "run"))
+    replay.data_sent(capkit.investigate("s.jsonl", CONFIG, "run"))
     assert said in capsys.readouterr().out
     assert said in json.loads(Path("run/summary.json").read_bytes())["redaction"]

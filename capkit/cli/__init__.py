@@ -133,7 +133,16 @@ def register(config: Path | None) -> None:
 @click.argument("before")
 @click.argument("after")
 def compare(before: str, after: str) -> None:
-    """Show what changed between two probe runs (folders or summary.json files). Exits with 1 if any cell regressed."""
+    """Show what changed between two replays or two probe runs (folders or summary.json files).
+
+    Exits with 1 if a loss is new, or a probe's cell regressed.
+    """
+    from capkit.cli.compare import compare_replays, replay_folder
+
+    if any(folders := [replay_folder(before), replay_folder(after)]):
+        lines, is_worse = compare_replays(folders[0] or Path(before), folders[1] or Path(after))
+        click.echo("\n".join("".join(filter(str.isprintable, line)) for line in lines))
+        raise SystemExit(int(is_worse))
     from capkit.probes.matrix import KINDS, compare_runs
 
     changes = compare_runs(before, after)

@@ -14,7 +14,9 @@ _SHIPPED = [STARTER / "notebooks" / f"{name}.ipynb" for name in NOTEBOOKS]
 
 def copy_starter(folder: Path) -> Iterator[str]:
     """Add the notebooks and examples that the folder lacks."""
-    examples = sorted(path for path in (STARTER / "data").iterdir() if path.is_file())
+    examples = sorted(
+        path for path in (STARTER / "data").iterdir() if path.is_file() and not path.name.startswith("demo_")
+    )
     for source in [*_SHIPPED, *examples]:
         yield _add(source, folder / source.name)
     yield "\nNext, in that folder:\n  papermill replay.ipynb out.ipynb -p sample s.jsonl\n  capkit report out.ipynb"

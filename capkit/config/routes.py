@@ -1,6 +1,7 @@
 """`[routes.NAME]`: how to reach a model, and the `for` tables by which one route reaches several providers."""
 
 import re
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Literal
@@ -128,10 +129,7 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
 
     def table_for(self, model: str | None) -> str | None:
         """The first table that takes rows of this model, if any does."""
-        if not self.overrides:
-            return OWN_KEYS
-        name = (model or "").lower()
-        return next((one for one in self.tables if one == OWN_KEYS or fnmatchcase(name, one.lower())), None)
+        return first_match(self.tables, model) if self.overrides else OWN_KEYS
 
     def serving(self, model: str | None) -> "Route | None":
         """The address at which this route reaches a row's model, if it has one."""
@@ -230,6 +228,12 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
         parts = urlsplit(self.url)
         path = "/".join("***" if _TOKEN_IN_PATH.fullmatch(piece) else piece for piece in parts.path.split("/"))
         return f"{parts.scheme}://{self.host}{path}"
+
+
+def first_match(tables: Iterable[str], model: str | None) -> str | None:
+    """The first of a route's tables whose pattern a model matches."""
+    name = (model or "").lower()
+    return next((one for one in tables if one == OWN_KEYS or fnmatchcase(name, one.lower())), None)
 
 
 def table_name(route: str, table: str) -> str:

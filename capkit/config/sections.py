@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from math import inf, isfinite
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from capkit.apis import LIVE_APIS
 from capkit.errors import suggest
+from capkit.findings import CODES
 
 if TYPE_CHECKING:
     ApiName = str
@@ -166,13 +167,14 @@ class Price(Section, frozen=True):
     tier_factors: dict[str, Annotated[float, Meta(gt=0, le=1000)]] | None = None  # multiples, by service tier
     search_usd: float | None = None
     request_usd: float | None = None
-    fee_percent: float | None = None
+    fee_percent: Annotated[float, Meta(gt=-100, le=10_000)] | None = None  # below zero, a discount
+    fixed_monthly_usd: float | None = None
     max_output_tokens: int | None = None
     long_context: LongContext | None = None
 
     def __post_init__(self) -> None:
         _check_amounts(self, (*RATE_NAMES, "audio_input", "audio_output", "image_output"))
-        _check_amounts(self, ("search_usd", "request_usd", "fee_percent"))
+        _check_amounts(self, ("search_usd", "request_usd", "fixed_monthly_usd"))
         _check_amounts(self, ("max_output_tokens",), above_zero=True)
         # Prices per token would make every cost a millionth of the truth, and the spending cap useless.
         if any(0 < (rate or 0) < 0.001 for rate in (self.input, self.output)):
@@ -235,17 +237,17 @@ class Rule(Section, frozen=True):
     max_monthly_usd: float | None = None
     """How much more than the baseline the migrated traffic may cost a month."""
     decline_on: tuple[Loss, ...] | None = None
-    """Losses that keep a workload direct. Naming any demands a replay; unset means both, if there is a replay."""
+    """The only kinds of loss that keep a workload direct; naming any demands a replay. Unset: every loss."""
+    accept: tuple[str, ...] = ()
+    """Finding codes that keep no workload direct."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.margin_points < 100:
             raise ValueError("margin_points must be from 0 to under 100: 5 lets the route be five points worse")
         if self.max_monthly_usd is not None and not abs(self.max_monthly_usd) < float("inf"):
             raise ValueError("max_monthly_usd must be a finite number; leave it out for no limit")
-
-    def losses(self, replayed: bool) -> list[Loss]:
-        """The kinds of loss that have to be ruled out."""
-        return [loss for loss in get_args(Loss) if (replayed if self.decline_on is None else loss in self.decline_on)]
+        if unknown := next((code for code in self.accept if code not in CODES), None):
+            raise ValueError(f"`accept` takes finding codes, and `{unknown}` is none. {suggest(unknown, CODES)}")
 
 
 class Eval(Section, frozen=True):

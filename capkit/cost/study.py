@@ -10,6 +10,7 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
+from capkit.config.sections import Traffic
 from capkit.cost.logged import MATERIAL, changed_prompts
 from capkit.cost.model import RouteModel, line_costs
 from capkit.cost.replayed import ReplayModel
@@ -55,7 +56,16 @@ def study(model: ReplayModel, costs: pd.DataFrame) -> Study:
     usd, baseline = _pricer(model, costs), model.routes[run.baseline]
     estimates = {name: _estimates(model, name, usd) for name in model.routes}
     calls, names = demand.by_line(1.0), demand.lines.get_level_values("workload")
-    routes = {name: _figures(model, own, calls) for name, own in estimates.items()}
+    fixed_usd = {
+        name: max((one.fixed_monthly_usd for one in run.prices[name].values() if one), default=0.0)
+        for name in run.routes
+    }
+    routes = {
+        name: _with_fixed(
+            _figures(model, own, calls), fixed_usd[name], fixed_usd[run.baseline], demand.production.traffic
+        )
+        for name, own in estimates.items()
+    }
     pairs = Counter(
         (route, call.row.workload) for route in run.routes for _, call in run.pairs(route) if not call.repeat
     )
@@ -176,6 +186,15 @@ def _figures(model: ReplayModel, route: _Estimates, calls: Array, chosen: Array 
         "monthly_gap_usd_refreshed_lifetime": by_rule["refreshed"],
         "priced_share": round(covered, 4),
     }
+
+
+def _with_fixed(figures: dict[str, Any], fixed_usd: float, baseline_usd: float, traffic: Traffic) -> dict[str, Any]:
+    """A route's figures for a day or a month, with what it costs whatever it serves."""
+    for key, value in figures.items():
+        if value is not None and key.startswith(("monthly", "daily")):
+            added = (fixed_usd - baseline_usd * ("gap" in key)) / (traffic.days_per_month if key == "daily_usd" else 1)
+            figures[key] = np.round(np.add(value, added), 4).tolist()
+    return figures | {"fixed_monthly_usd": fixed_usd}
 
 
 def _priced(

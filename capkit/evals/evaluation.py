@@ -16,7 +16,8 @@ from capkit.config.sections import Rule
 from capkit.errors import CapkitError
 from capkit.evals import compare
 from capkit.evals.compare import Consistency, Gap
-from capkit.evals.decision import NOT_REPLAYED, Decision, RouteReplay, check_routes, decide, read_replay
+from capkit.evals.decision import Decision, Exclusion, decide
+from capkit.evals.evidence import NOT_MEASURED, RouteEvidence, check_routes, read_replay
 from capkit.evals.results import Files, Source, read_results
 from capkit.evals.rule import (
     Registration,
@@ -57,7 +58,8 @@ class Scores(Struct, frozen=True, kw_only=True):
     sources: list[Source] = []
     findings: list[Finding] = []
     replay: Plan | None = None
-    replayed: dict[str, RouteReplay] = {}  # by route, in lower case
+    replayed: dict[str, RouteEvidence] = {}  # by route, in lower case
+    replay_sent_to: list[dict[str, Any]] = []
     replay_came_first: bool = False  # the replay's results could be seen before the rule was fixed
 
     def __repr__(self) -> str:
@@ -82,7 +84,7 @@ class Comparison(Struct, frozen=True):
     gap: Gap
     workloads: dict[str, Gap]
     consistency: Consistency
-    replayed: RouteReplay | None
+    replayed: RouteEvidence | None
     decision: Decision | None  # None without a rule
     first_decision: Decision | None  # under the rule that was in force, if it has changed since
     gap_among_routes: Gap  # with an interval that holds for all routes at once
@@ -143,7 +145,7 @@ def score_routes(
         raise CapkitError("Give either `results` (scores that exist) or `tasks` (to run them), not both.")
     registered = read_register(register_path(config.path)) if config.path else []
     replay_folder = Path(str(replay_run))
-    plan, replayed = read_replay(replay_folder) if replay_run else (None, {})
+    plan, summary = read_replay(replay_folder) if replay_run else (None, None)
 
     def checked_routes(names: list[str], known: dict[str, RouteInfo], simulated: bool) -> list[str]:
         names = _baseline_first(names, str(baseline), next(iter(config.routes), None) if results else names[0])
@@ -166,7 +168,8 @@ def score_routes(
         trials=scores.trials.sort_values("route", key=lambda own: own.map(places), kind="stable", ignore_index=True),
         baseline=names[0],
         replay=plan,
-        replayed={name.casefold(): each for name, each in replayed.items()},
+        replayed={name.casefold(): summary.evidence(name) for name in plan.routes} if plan and summary else {},
+        replay_sent_to=summary.sent_to if summary else [],
         replay_came_first=plan is not None and _came_before_rule(plan, scores.rule_status, registered),
     )
 
@@ -290,7 +293,7 @@ def _comparison(
 ) -> Comparison:
     rule, status = scores.rule, scores.rule_status
     # A route that the replay lacks has none of the replay's conditions measured.
-    replayed = scores.replayed.get(route.casefold(), NOT_REPLAYED) if scores.replay else None
+    replayed = scores.replayed.get(route.casefold(), NOT_MEASURED) if scores.replay else None
     widened = compare.gap_over(pairs, shared_level(routes)) if routes > 1 else gap
     decision, holds = decide(pairs, gap, rule, replayed) if rule else None, None
     if rule and decision and decision.workloads:
@@ -337,6 +340,7 @@ def _write_shareable(found: Evaluation) -> None:
         found.findings,
         baseline=scores.baseline,
         workloads=workloads,
+        sent_to=scores.run.sent_to if scores.run else [],
         rule=None if status.timing == "none" else rule,
     )
 
@@ -361,6 +365,12 @@ def _gap_record(gap: Gap) -> dict[str, Any]:
     }
 
 
+def _exception_record(one: Exclusion) -> dict[str, Any]:
+    causes = dict.fromkeys((each.cause, each.proven) for each in one.objections)
+    objections = [{"cause": cause, "proven": proven} for cause, proven in causes]
+    return asdict(one) | _gap_record(one.gap or Gap()) | {"objections": objections, "codes": one.codes}
+
+
 def _comparison_record(comparison: Comparison) -> dict[str, Any]:
     decision, flips, widened = comparison.decision, comparison.consistency, comparison.gap_among_routes
     return _gap_record(comparison.gap) | {
@@ -375,7 +385,8 @@ def _comparison_record(comparison: Comparison) -> dict[str, Any]:
         "decision": decision and decision.verdict,
         "migrate_workloads": decision and decision.workloads,
         "migrate_monthly_gap_usd": decision and decision.monthly_gap_usd,
-        "exceptions": decision and [asdict(one) | _gap_record(one.gap or Gap()) for one in decision.exceptions],
+        "migrate_monthly_gap_usd_range": decision and decision.monthly_gap_usd_range,
+        "exceptions": decision and list(map(_exception_record, decision.exceptions)),
         "tasks_to_settle": decision and decision.tasks_to_settle,
         "decision_under_first_rule": comparison.first_decision and comparison.first_decision.verdict,
     }

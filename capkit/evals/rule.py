@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from capkit.config import Config
 from capkit.config.sections import Rule
@@ -34,7 +35,8 @@ def stamp(config: Config) -> Registration | None:
     """The config's rule, hashed and dated now. Layout, comments and the order of keys do not count."""
     if config.rule is None:
         return None
-    content = msgspec.json.encode([config.rule, config.eval.score, config.eval.filter], order="sorted")
+    rule = {key: value for key, value in asdict(config.rule).items() if key != "accept" or value}  # keeps older hashes
+    content = msgspec.json.encode([rule, config.eval.score, config.eval.filter], order="sorted")
     return Registration(config.rule, hashlib.sha256(content).hexdigest(), datetime.now(UTC).isoformat())
 
 

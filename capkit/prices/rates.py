@@ -39,7 +39,8 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
     tiers: tuple[Tier, ...] = ()
     search_usd: float = 0.0  # for each web search
     request_usd: float = 0.0  # for each call
-    fee_percent: float = 0.0  # the gateway's margin on all of the above
+    fee_percent: float = 0.0  # the gateway's margin on all of the above; below zero, a discount
+    fixed_monthly_usd: float = 0.0  # of the route as a whole, whatever it serves
     premium_factors: dict[str, float] = {}  # by service level or region
     peak_factor: float = 1.0  # where some hours of the day cost more
     max_output_tokens: int | None = None

@@ -1,5 +1,6 @@
 """Read a run from its folder, or from the responses that a sample already holds."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from capkit.apis.requests import is_streamed, model_of
 from capkit.apis.values import Body
 from capkit.calls import Call, CallKey, Row
 from capkit.config import Config
+from capkit.config.routes import first_match
 from capkit.errors import CapkitError
 from capkit.files import Stored, StrPath, read_record
 from capkit.notebook import hides_errors, setting_advice
@@ -52,6 +54,7 @@ class Run(Struct, frozen=True, dict=True):
     stopped: str | None = None  # why calls are missing: a key of STOPS
     follow_ups: list["Run"] = []  # their calls are not among `calls`, but their cost is in `spent_usd`
     calls_before: int | None = None  # those that were already stored when it was last asked for; None: all of them
+    set_aside: list[CallKey] = []  # calls that were made, and failed for a reason that was not the row's
 
     def __repr__(self) -> str:
         return f"<Run of {len(self.rows)} rows and {len(self.calls)} calls in {self.path}>"
@@ -124,6 +127,19 @@ class Run(Struct, frozen=True, dict=True):
             if routes
             else None
         )
+
+    @property
+    def sent_to(self) -> list[dict[str, Any]]:
+        """How many rows of each workload were sent to each host, whether or not it answered."""
+        rows = {row.id: row for row in self.rows}
+        keys = () if self.plan.recorded else (*(call.key for call in self.calls), *self.set_aside)
+        counts: Counter[tuple[str, str, str]] = Counter()
+        for row, route in {key[:2] for key in keys}:
+            info = self.routes[route]
+            host = info.tables.get(first_match(info.tables, model_of(rows[row].request)) or "", info).host
+            counts[route, info.host if info.simulated else host, rows[row].workload] += 1
+        in_order = sorted(counts, key=lambda key: (list(self.routes).index(key[0]), key))
+        return [dict(zip(("route", "host", "workload", "rows"), (*key, counts[key]), strict=True)) for key in in_order]
 
     @cached_property
     def trace(self) -> "Trace":
@@ -224,7 +240,19 @@ def assemble_run(folder: Path, plan: Plan, rows: list[Row], calls: list[Call]) -
     stopped = (stopped or "interrupted") if len(calls) < plan.calls else None
     follow_ups = [load_run(file.parent) for file in sorted(folder.glob(f"{FOLLOW_UPS}/*/{PLAN}"))]
     spent_usd = max(spent_usd, 0.0) + sum(run.spent_usd for run in follow_ups)
-    return Run(folder, plan, rows, calls, prices, prices_fingerprint, spent_usd, starts, stopped, follow_ups)
+    return Run(
+        folder,
+        plan,
+        rows,
+        calls,
+        prices,
+        prices_fingerprint,
+        spent_usd,
+        starts,
+        stopped,
+        follow_ups,
+        set_aside=[key for key, _ in void],
+    )
 
 
 def load_rows(folder: Path) -> list[Row]:

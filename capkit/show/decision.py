@@ -1,6 +1,7 @@
 """The eval notebook's verdict in words: the answer on top, and the rule and its exceptions at the end."""
 
 from collections import Counter
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from math import isnan
 
@@ -10,14 +11,16 @@ from capkit.config.sections import Rule
 from capkit.evals.compare import Gap
 from capkit.evals.decision import UNMEASURED, Cause, Decision, Exclusion, Objection
 from capkit.evals.evaluation import Comparison, Evaluation
+from capkit.evals.evidence import NOT_MEASURED, code_of
 from capkit.files import parse_time
 from capkit.notebook import rerun_advice, setting_advice
 from capkit.runs.load import STOPS
 from capkit.show import page
-from capkit.text import listed, percent, usd
+from capkit.show.overview import TOTAL, Status, Verdict, loss_text, overview, recipients
+from capkit.text import is_nothing, listed, percent, usd, usd_range
 
 _MOST_NAMES = 6
-_MOST_HEADLINES = 2  # with more routes, the headline only counts the verdicts
+_ROUTES_WITH_STEPS = 2
 
 # Each cause as proven, and as open.
 _CAUSES: dict[Cause, tuple[str, str]] = {
@@ -27,7 +30,8 @@ _CAUSES: dict[Cause, tuple[str, str]] = {
     "no_passes": ("", "no task passes on either route, so a loss could not show"),
     "cache": ("prompt caching is lost", "a loss of prompt caching is not ruled out"),
     "reasoning": ("reasoning is lost between turns", "a loss of reasoning is not ruled out"),
-    "cost": ("the extra cost is over the limit", "the monthly cost was not measured"),
+    "loss": ("it loses what these requests use", "a loss is not ruled out"),
+    "cost": ("the extra cost is over the limit", "the monthly cost is not known"),
     "cost_range": ("", "the monthly cost could lie on either side of the limit"),
 }
 _TIMINGS = {
@@ -59,9 +63,9 @@ def verdict(evaluation: Evaluation) -> None:
     """The first screen: whether to migrate, the figures behind that, and what to do next."""
     comparisons, scores = evaluation.comparisons, evaluation.scores
     headline = " ".join(_headline(route, each, evaluation.baseline) for route, each in comparisons.items())
-    if len(comparisons) > _MOST_HEADLINES:
-        verdicts = Counter(each.decision.verdict for each in comparisons.values() if each.decision)
-        tally = ", ".join(f"`{verdict}` for {count}" for verdict, count in verdicts.items())
+    if len(comparisons) > 1:
+        counts = Counter(each.decision.verdict for each in comparisons.values() if each.decision)
+        tally = ", ".join(f"`{verdict}` for {count}" for verdict, count in counts.items())
         outcome = f"The rule gives {tally}." if tally else "There is no rule, so there is no decision."
         headline = f"{len(comparisons)} routes are compared with {evaluation.baseline}. {outcome}"
     by_file_date = scores.rule_status.timing == "before" and not scores.dated
@@ -71,22 +75,41 @@ def verdict(evaluation: Evaluation) -> None:
     headline = " ".join(filter(None, [scores.run.shortfall if scores.run else None, headline]))
     losses = [finding for each in comparisons.values() if each.replayed for finding in each.replayed.losses]
     findings = evaluation.findings + losses
-    page.answer(headline, _figures(evaluation), findings, _next_steps(evaluation), scores.simulated, scores.origin)
+    verdicts = [one for route, each in comparisons.items() for one in _verdicts(route, each)]
+    caption = (
+        f"What each route costs a month beyond {evaluation.baseline}, with its range, and what holds a workload back."
+    )
+    table, steps = overview(verdicts, caption) if verdicts else None, _next_steps(evaluation)
+    page.answer(headline, _figures(evaluation), findings, steps, scores.simulated, scores.origin, table)
+
+
+def _verdicts(route: str, each: Comparison) -> Iterator[Verdict]:
+    decided, evidence = each.decision, each.replayed or NOT_MEASURED
+    known = {one.name.casefold(): one for one in evidence.workloads}
+    held = {one.workload: one for one in decided.exceptions} if decided else {}
+    names = [*decided.workloads, *held] if decided else list(each.workloads)
+    for name in names:
+        own = known.get(name.casefold(), evidence.whole if len(names) == 1 else NOT_MEASURED.whole)
+        status: Status = (
+            "unknown" if not decided else "move" if name not in held else "stay" if held[name].declined else "unknown"
+        )
+        reasons = _reason_list(held[name].objections) if name in held else [] if decided else ["there is no rule"]
+        yield Verdict(name, route, status, usd_range(own.monthly_gap_usd, own.range_usd), reasons, own.share or None)
+    if each.replayed:
+        notes = [f"covers {percent(evidence.priced_share, 0)} of calls"] * bool(evidence.priced_share)
+        notes += [f"with {usd(evidence.fixed_monthly_usd)} fixed"] * bool(evidence.fixed_monthly_usd)
+        yield Verdict(TOTAL, route, None, usd_range(*evidence.priced_part), notes)
 
 
 def _figures(evaluation: Evaluation) -> dict[str, str]:
-    rates = evaluation.rates["pass_rate"].head(_MOST_NAMES)
-    figures = {f"pass rate on {route}": percent(rate) for route, rate in rates.items()}
-    if len(evaluation.comparisons) != 1:
+    if len(evaluation.comparisons) > 1:
+        return {}
+    figures = {f"pass rate on {route}": percent(rate) for route, rate in evaluation.rates["pass_rate"].items()}
+    if not evaluation.comparisons:
         return figures
     (only,) = evaluation.comparisons.values()
     if not isnan(only.gap.mean):
         figures[f"gap (95%: {points(only.gap.low)} to {points(only.gap.high)})"] = f"{points(only.gap.mean)} points"
-    if only.replayed:
-        whole = only.replayed.whole
-        ends = list(dict.fromkeys(map(usd, whole.range_usd or ())))
-        span = f" ({' to '.join(ends)})" if len(ends) > 1 else ""
-        figures[f"extra a month if all moved{span}"] = usd(whole.monthly_gap_usd)
     return figures
 
 
@@ -105,8 +128,14 @@ def details(evaluation: Evaluation) -> None:
             page.say(f"These should stay on {evaluation.baseline}:")
             table = pd.DataFrame([_exception(one) for one in each.decision.exceptions]).dropna(axis=1, how="all")
             page.table(table, {"extra a month": usd}, missing="–")
-        if each.replayed and (others := [f"`{code}`" for code in each.replayed.unweighed_codes]):
-            page.say(f"The replay also found losses that a rule does not weigh: {', '.join(others)}. See its report.")
+
+
+def data_sent(evaluation: Evaluation) -> None:
+    """Which hosts received which workloads in each run, and what had been redacted."""
+    scores = evaluation.scores
+    recipients({"eval": scores.run.sent_to if scores.run else [], "replay": scores.replay_sent_to})
+    redaction = (scores.replay.redaction or "It does not record what was redacted.") if scores.replay else None
+    page.say("Tasks are sent as they are written." if scores.run else None, redaction and f"The replay: {redaction}")
 
 
 def _names(names: list[str]) -> str:
@@ -120,10 +149,16 @@ def _verdict(decided: Decision) -> str:
     return f"`{decided.verdict}`" + (f" ({_names(decided.workloads)})" if decided.verdict == "migrate_subset" else "")
 
 
-def _reasons(objections: list[Objection]) -> str:
+def _reason_list(objections: list[Objection]) -> list[str]:
     """Each distinct objection in words: the proven ones first, then in the order of the causes."""
-    ordered = sorted(set(objections), key=lambda each: (not each.proven, list(_CAUSES).index(each.cause)))
-    return "; ".join(_CAUSES[each.cause][not each.proven] for each in ordered)
+    ordered = sorted(objections, key=lambda each: (not each.proven, list(_CAUSES).index(each.cause)))
+    return list(
+        dict.fromkeys(loss_text(each) if each.code else _CAUSES[each.cause][not each.proven] for each in ordered)
+    )
+
+
+def _reasons(objections: list[Objection]) -> str:
+    return "; ".join(_reason_list([Objection(each.cause, each.proven) for each in objections]))
 
 
 def _headline(route: str, each: Comparison, baseline: str) -> str:
@@ -148,22 +183,26 @@ def _headline(route: str, each: Comparison, baseline: str) -> str:
 def _moved(decided: Decision) -> str:
     if not decided.workloads:
         return ""
-    return f"What moves has a gap of {gap_text(decided.gap)}.{_cost(decided.monthly_gap_usd)}"
+    return f"What moves has a gap of {gap_text(decided.gap)}.{_cost(decided)}"
 
 
-def _cost(monthly_gap_usd: float | None) -> str:
-    if monthly_gap_usd is None:
-        return ""
-    if round(monthly_gap_usd, 2) == 0:
+def _cost(decided: Decision) -> str:
+    gap, ends = decided.monthly_gap_usd, decided.monthly_gap_usd_range
+    if gap is None or ends is None:
+        return " Its cost was not measured."
+    if is_nothing(*ends):
         return " That costs the same."
-    return f" That {'adds' if monthly_gap_usd > 0 else 'saves'} {usd(abs(monthly_gap_usd))} a month."
+    if ends[1] < 0:
+        return f" That saves {usd_range(-gap, [-ends[1], -ends[0]])} a month."
+    return f" That adds {usd_range(gap, ends)} a month."
 
 
 def _exception(one: Exclusion) -> dict[str, object]:
     return {
         "workload": one.workload,
         "status": "declined" if one.declined else "open",
-        "why": _reasons(one.objections),
+        "why": "; ".join(_reason_list(one.objections)),
+        "codes": one.codes or None,
         "gap (interval)": gap_text(one.gap) if one.gap else None,
         "extra a month": one.monthly_gap_usd,
         "tasks to settle it": one.tasks_to_settle,
@@ -174,8 +213,11 @@ def _rule_text(rule: Rule, evaluation: Evaluation) -> str:
     conditions = [f"the whole 95% interval of the gap lies above -{rule.margin_points:g} points"]
     if rule.max_monthly_usd is not None:
         conditions.append(f"the whole range of its extra cost is at most {usd(rule.max_monthly_usd)} a month")
-    if losses := rule.losses(replayed=evaluation.scores.replay is not None):
-        conditions.append(f"the replay shows no {' or '.join(losses)} loss")
+    but = f", except {listed([f'`{code}`' for code in rule.accept])}" if rule.accept else ""
+    if rule.decline_on:
+        conditions.append(f"no {' or '.join(rule.decline_on)} loss is found{but}")
+    elif rule.decline_on is None and evaluation.scores.replayed:
+        conditions.append(f"its requests meet no loss{but}")
     return f"traffic moves only if {', and '.join(conditions)}."
 
 
@@ -214,13 +256,19 @@ def _next_steps(evaluation: Evaluation) -> list[str]:
         return [*steps, f"Say which file is which route: {setting_advice('results', 'direct=a.eval,gateway=b.eval')}."]
     if scores.rule is None:
         return [*steps, "Agree on a `[rule]` in the config, such as `margin_points = 5`, then run the eval afresh."]
-    for route, each in evaluation.comparisons.items():
+    # Among many routes, those that take the most traffic are the ones worth acting on.
+    ranked = sorted(evaluation.comparisons.items(), key=lambda item: _merit(item[1].decision))
+    for route, each in ranked[:_ROUTES_WITH_STEPS]:
         steps += _route_steps(route, each, each.decision, evaluation) if each.decision else []
     if not scores.replay and any(each.decision and each.decision.workloads for each in evaluation.comparisons.values()):
         steps.append(f"This weighs answers only. To weigh cost, caching and reasoning too, {_name_a_replay()}.")
     if scores.rule_status.timing != "before":
         steps.append("For a decision that was fixed in advance, run `capkit register` and then collect new results.")
     return list(dict.fromkeys(steps))
+
+
+def _merit(decided: Decision | None) -> tuple[int, float]:
+    return (-len(decided.workloads), decided.monthly_gap_usd or 0) if decided else (0, 0)
 
 
 def _name_a_replay() -> str:
@@ -235,20 +283,22 @@ def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Ev
         return [
             one.workload
             for one in decided.exceptions
-            if Objection(cause, proven) in one.objections and proven == one.declined
+            if any((each.cause, each.proven) == (cause, proven) for each in one.objections) and proven == one.declined
         ]
 
     steps = []
     if decided.workloads:
         moving = _names(decided.workloads) if decided.exceptions else "the traffic"
-        steps.append(f"You can move {moving} to {route}.{_cost(decided.monthly_gap_usd)}")
+        steps.append(f"You can move {moving} to {route}.{_cost(decided)}")
     if each.holds_among_routes is False:
         steps.append(
             f"If you would pick {route} for scoring best, confirm it on new tasks first: its approval does not hold "
             f"once the intervals allow for {len(evaluation.comparisons)} routes being tried."
         )
-    if lost := list(dict.fromkeys(held_by("cache", True) + held_by("reasoning", True) + held_by("cost", True))):
-        steps.append(f"For {_names(lost)}, apply the remedies in the replay's report to {route}, then replay again.")
+    if lost := list(dict.fromkeys(name for cause in UNMEASURED for name in held_by(cause, True))):
+        codes = sorted({one.code for held in decided.exceptions for one in held.objections if one.proven and one.code})
+        accept = f" To put up with a loss, name its code in the rule's `accept`: {', '.join(codes)}." * bool(codes)
+        steps.append(f"For {_names(lost)}, apply the findings' remedies to {route}, then measure again.{accept}")
     if decided.answers == "failed" or held_by("answers", True):
         steps.append(f"Read the tasks that scored lower on {route}, listed below, to see what it changes.")
     if decided.verdict == "decline":
@@ -261,19 +311,21 @@ def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Ev
         steps.append(f"Add tasks for {_names(untested)}, under the same workload names as in the replay.")
     if held_by("no_passes", False):
         steps.append("Check the graders and the expected answers.")
-    unmeasured = {cause: names for cause in UNMEASURED if (names := held_by(cause, False))}
-    return steps + (_measuring_steps(route, each, unmeasured) if unmeasured else [])
+    doubts = [(held.workload, one) for held in decided.exceptions if not held.declined for one in held.objections]
+    return steps + _measuring_steps(route, each, [doubt for doubt in doubts if doubt[1].cause in UNMEASURED])
 
 
-def _measuring_steps(route: str, each: Comparison, unmeasured: dict[Cause, list[str]]) -> list[str]:
-    """How a replay could measure what it has not. More requests do not help while something hides the loss."""
+def _measuring_steps(route: str, each: Comparison, doubts: list[tuple[str, Objection]]) -> list[str]:
+    """How another run could measure what none has. More requests do not help while something hides the loss."""
     if each.replayed is None:
-        return [f"Run replay.ipynb on the same routes, with `[traffic]` set. Then {_name_a_replay()}."]
+        return [f"Run replay.ipynb on the same routes, with `[traffic]` set. Then {_name_a_replay()}."] * bool(doubts)
+    remedies = {one.code: one.remedy for one in each.replayed.findings if one.remedy and code_of(one.code).hides}
     steps, rest = [], []
-    for cause, names in unmeasured.items():
-        hiding = [finding for finding in each.replayed.hiding(cause) if finding.remedy]
-        steps += [f"The replay could not rule out a {cause} loss on {route}. {finding.remedy}" for finding in hiding]
-        rest += [name for name in names if not any(name in (finding.workloads or names) for finding in hiding)]
+    for name, doubt in doubts:
+        if doubt.code in remedies:
+            steps.append(f"The replay could not rule out a {doubt.cause} loss on {route}. {remedies[doubt.code]}")
+        else:
+            rest.append(name)
     if rest:
         steps.append(
             f"Replay more requests of {_names(list(dict.fromkeys(rest)))} on {route}, with `[traffic]` and "

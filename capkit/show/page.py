@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 STYLE = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
 MAX_TABLE_ROWS = 80
+WAITING = "waiting"  # in the metadata of the place that is kept for the verdict, until it is filled
 _LONG_CELL_CHARS = 28
+_MOST_COLUMNS = 14  # that fit a laptop
 _SIMULATED = "Simulated: capkit's sandbox stood in for a route. These figures say nothing about any real gateway."
 
 Format = str | Callable[[Any], str]
@@ -38,7 +40,7 @@ def start(name: str) -> None:
     notebook.read_parameters(name)
     display({"text/html": f"<style>{STYLE}</style>"}, raw=True, metadata={"capkit": "style"})
     waiting = _bundle("<p>The verdict appears here once every cell has run.</p>")
-    _top[:] = filter(None, [display(waiting, raw=True, display_id=True)])
+    _top[:] = filter(None, [display(waiting, raw=True, display_id=True, metadata={"capkit": WAITING})])
 
 
 def _bundle(markup: str) -> dict[str, str]:
@@ -71,6 +73,7 @@ def answer(
     next_steps: Sequence[str],
     simulated: bool,
     origin: str | None = None,
+    overview: "Markup | None" = None,
 ) -> None:
     """The first screen: the verdict, its figures, the three findings that matter most, and what to do next.
 
@@ -79,7 +82,7 @@ def answer(
     parts = [f'<p class="simulated">{escape(_SIMULATED)}</p>'] if simulated else []
     parts.append(f'<p class="headline"><strong>{_text(headline)}</strong></p>')
     cards = "".join(f"<li><b>{escape(value)}</b> {escape(name)}</li>" for name, value in figures.items())
-    parts.append(f'<ul class="figures">{cards}</ul>')
+    parts += [overview or "", f'<ul class="figures">{cards}</ul>' * bool(cards)]
     if top := most_important(findings):
         items = "".join(f"<li>{_tag(f)} <b>{escape(f.route)}:</b> {_text(f.message)}{_cost(f)}</li>" for f in top)
         parts.append(f"<h3>What matters most</h3><ol>{items}</ol>")
@@ -141,8 +144,14 @@ class Markup(str):
 
 def table(frame: "pd.DataFrame", formats: Mapping[str, Format] | None = None, missing: str = "unknown") -> None:
     """Display a DataFrame, with its index if that is named. A format is a function or a spec such as ".1%"."""
-    if frame.empty:
-        return
+    if not frame.empty:
+        html(table_markup(frame, formats, missing))
+
+
+def table_markup(
+    frame: "pd.DataFrame", formats: Mapping[str, Format] | None = None, missing: str = "unknown", stacked: bool = False
+) -> str:
+    """A table. On a phone, or if `stacked`, each row becomes a card whose cells bear their column's name."""
     shown = frame.head(MAX_TABLE_ROWS).reset_index(drop=not any(frame.index.names))
     names = [" ".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name) for name in shown.columns]
     shown = shown.set_axis(range(len(names)), axis="columns")
@@ -152,20 +161,22 @@ def table(frame: "pd.DataFrame", formats: Mapping[str, Format] | None = None, mi
         is_text = not all(isinstance(value, Real) and not isinstance(value, bool) for value in shown[at].dropna())
         by_unit = next((form for unit, form in _FORMATS.items() if name.endswith(unit) and not is_text), None)
         form = (formats or {}).get(name, by_unit)
-        styler.format(partial(_cell, form=form, is_text=is_text), subset=[at], na_rep=_cell(missing, None, is_text))
-        heads.append(_cell(re.sub(r"_s$", " (s)", name.removesuffix("_usd")).replace("_", " "), None, is_text))
+        label = re.sub(r"_s$", " (s)", name.removesuffix("_usd")).replace("_", " ")
+        cell = partial(_cell, is_text=is_text, label=label)
+        styler.format(partial(cell, form=form), subset=[at], na_rep=cell(missing, None))
+        heads.append(_cell(label, None, is_text))
     markup = styler.format_index(lambda at: heads[cast(int, at)], axis="columns").to_html(exclude_styles=True)
     more = f'<p class="aside">The first {MAX_TABLE_ROWS} of {counted(len(frame), "row")}.</p>'
-    html(f'<div class="scroll">{markup}</div>{more * (len(frame) > MAX_TABLE_ROWS)}')
+    stacked = stacked or len(names) > _MOST_COLUMNS
+    return f'<div class="scroll{" stacked" * stacked}">{markup}</div>{more * (len(frame) > MAX_TABLE_ROWS)}'
 
 
-def _cell(value: Any, form: Format | None, is_text: bool) -> str:
+def _cell(value: Any, form: Format | None, is_text: bool, label: str = "") -> str:
     """Each cell aligns itself, since JupyterLab would put text on the right."""
     text = value if isinstance(value, Markup) else _text(_formatted(value, form))
     kind = "long" if len(re.sub(r"<[^>]*>", "", text)) > _LONG_CELL_CHARS else "text"
-    return (
-        f'<div class="{kind}" style="text-align:left">{text}</div>' if is_text else f'<div class="number">{text}</div>'
-    )
+    look = f'class="{kind}" style="text-align:left"' if is_text else 'class="number"'
+    return f'<div {look} title="{escape(label)}">{text}</div>' if label else f"<div {look}>{text}</div>"
 
 
 def _formatted(value: Any, form: Format | None) -> str:

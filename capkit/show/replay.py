@@ -1,14 +1,22 @@
 """The replay notebook's own sentences and tables."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import pandas as pd
 
+from capkit.config.sections import Rule
+from capkit.cost.logged import MATERIAL
+from capkit.evals.decision import loss_objections
+from capkit.evals.evidence import Figures, Summary, summary_of
 from capkit.findings import CODES
 from capkit.frames import call_stats
 from capkit.investigation import Investigation
 from capkit.notebook import rerun_advice
 from capkit.runs.load import STOPS
 from capkit.show import costs, page
-from capkit.text import counted, listed, percent, usd
+from capkit.show.overview import TOTAL, Status, Verdict, loss_text, overview, recipients
+from capkit.text import counted, is_nothing, listed, percent, usd, usd_range
 
 _NAMED_LOSSES = 3
 _MOST_ROUTES_WITH_DETAIL = 2
@@ -17,10 +25,36 @@ _MOST_ROUTES_WITH_DETAIL = 2
 def verdict(found: Investigation) -> None:
     """The first screen: what each route loses, what that costs, and what to do next."""
     run = found.run
-    sentences = [_verdict(found, route) for route in run.compared] or [f"Only {run.baseline} has responses to read."]
-    headline = " ".join(filter(None, [run.shortfall, *sentences]))
+    summary = summary_of(found.study.routes, found.study.workloads, found.findings)
+    verdicts = [one for route in run.compared for one in _verdicts(found, summary, route)]
+    if len(run.compared) > 1:
+        losing = {one.route for one in found.findings if one.severity == "loss"}.intersection(run.compared)
+        sentence = f"Of {len(run.compared)} routes compared with {run.baseline}, {len(losing)} showed a loss."
+    else:
+        sentence = _verdict(found, *run.compared) if run.compared else f"Only {run.baseline} has responses to read."
+    headline = " ".join(filter(None, [run.shortfall, sentence]))
     origin = " ".join(filter(None, [run.origin, run.slowed]))
-    page.answer(headline, _figures(found), found.findings, _next_steps(found), run.simulated, origin)
+    caption = f"What each route costs beyond {run.baseline}, {found.study.model.period}, with its range."
+    table = overview(verdicts, caption) if verdicts else None
+    page.answer(headline, _figures(found), found.findings, _next_steps(found, verdicts), run.simulated, origin, table)
+
+
+def _verdicts(found: Investigation, summary: Summary, route: str) -> Iterator[Verdict]:
+    def gap(figures: Figures) -> str:
+        if found.calls_per_day:
+            return usd_range(figures.monthly_gap_usd, figures.monthly_gap_usd_range)
+        return usd_range(figures.gap_usd_per_1000_calls, figures.gap_usd_per_1000_calls_range)
+
+    lines = [line for line in summary.workloads if line.route == route]
+    for line, evidence in zip(lines, summary.evidence(route).workloads, strict=True):
+        objections = sorted(loss_objections(evidence.losses, Rule()), key=lambda one: not one.proven)
+        status: Status = "no loss" if not objections else "stay" if objections[0].proven else "unknown"
+        reasons = [loss_text(one) if one.code else "no request succeeded on both routes" for one in objections]
+        yield Verdict(line.workload, route, status, gap(line), reasons, line.share or None)
+    total = summary.routes[route]
+    notes = [f"covers {percent(total.priced_share, 0)} of calls"]
+    notes += [f"with {usd(total.fixed_monthly_usd)} fixed"] * bool(total.fixed_monthly_usd and found.calls_per_day)
+    yield Verdict(TOTAL, route, None, gap(total), notes)
 
 
 def _verdict(found: Investigation, route: str) -> str:
@@ -42,7 +76,7 @@ def _verdict(found: Investigation, route: str) -> str:
         return f"{verdict} What it costs is unknown."
     saves = any(CODES[one.code].blocks == "cache" and (one.monthly_usd or 0) < 0 for one in own)
     why = ", as the baseline pays to write entries that are seldom read" * bool(saves and gap < 0)
-    return f"{verdict} It {_costs(found, gap, found.run.baseline)}{why}.{_left_out(found, route)}"
+    return f"{verdict} It {_costs(found, route, found.run.baseline)}{why}.{_left_out(found, route)}"
 
 
 def _left_out(found: Investigation, route: str) -> str:
@@ -53,19 +87,18 @@ def _left_out(found: Investigation, route: str) -> str:
     )
 
 
-def _costs(found: Investigation, gap: float, other: str) -> str:
-    if usd(abs(gap)) == usd(0):
+def _costs(found: Investigation, route: str, other: str) -> str:
+    _, gap, low, high = found.gaps.loc[route].to_numpy()
+    if is_nothing(low, high):
         return f"costs the same as {other}"
+    if is_nothing(gap):
+        return f"may cost {usd_range(None, [low, high])} {found.study.model.period} beyond {other}"
     return f"costs {usd(abs(gap))} {found.study.model.period} {'more' if gap > 0 else 'less'} than {other}"
 
 
 def _figures(found: Investigation) -> dict[str, str]:
     run, gaps, period = found.run, found.gaps, found.study.model.period
     figures = {}
-    for route in run.compared:
-        _, gap, low, high = gaps.loc[route].to_numpy()
-        is_ranged = pd.isna(gap) and pd.notna(low)
-        figures[f"gap {period}, {route}"] = f"{usd(low)} to {usd(high).removeprefix('USD ')}" if is_ranged else usd(gap)
     detailed = list(run.routes) if len(run.routes) <= _MOST_ROUTES_WITH_DETAIL else [run.baseline]
     for route in detailed:
         share = found.study.routes[route]["priced_share"]
@@ -79,23 +112,35 @@ def _figures(found: Investigation) -> dict[str, str]:
     return figures
 
 
-def _next_steps(found: Investigation) -> list[str]:
+def _next_steps(found: Investigation, verdicts: list[Verdict]) -> list[str]:
     run, steps = found.run, []
     again = rerun_advice("replay", run.path) if run.path else "run it again"
     if run.stopped:
         steps.append(f"To finish, {STOPS[run.stopped][1]}, then {again}.")
     remedies = dict.fromkeys(finding.remedy for finding in page.most_important(found.findings, 2) if finding.remedy)
     steps += [remedy for remedy in remedies if not any(remedy in other for other in remedies.keys() - {remedy})]
-    for route in run.compared:
-        losses = [finding for finding in found.findings if finding.route == route and finding.severity == "loss"]
-        harmed = {workload for finding in losses for workload in finding.workloads}
-        measured = [line["workload"] for line in found.study.workloads if line["route"] == route and line["pairs"]]
-        if (clear := [name for name in measured if name not in harmed]) and losses and all(f.workloads for f in losses):
+    for route in run.compared if len(run.compared) == 1 else ():
+        own = [one for one in verdicts if one.route == route]
+        # A workload whose cost may yet turn out higher is no safe start.
+        settled = {line["workload"] for line in found.study.workloads if line["route"] == route and _is_settled(line)}
+        clear = [one.workload for one in own if one.status == "no loss" and one.workload in settled]
+        if clear and any(one.status == "stay" for one in own):
             steps.append(f"Consider moving only what showed no loss on {route}: {', '.join(clear[:8])}.")
     if found.calls_per_day is None:
         steps.append(f"For monthly figures, put `calls_per_day` under `[traffic]`, then {again}. That sends nothing.")
     steps.append("Run `eval.ipynb` with this run as `replay_run`: it checks the answers, and ends in the decision.")
     return steps
+
+
+def _is_settled(figures: dict[str, Any]) -> bool:
+    gap, ends = figures["gap_usd_per_1000_calls"], figures["gap_usd_per_1000_calls_range"]
+    return gap is not None and ends[1] - gap <= MATERIAL * figures["usd_per_1000_calls"]
+
+
+def data_sent(found: Investigation) -> None:
+    """Which hosts received which workloads, and what had been redacted."""
+    recipients({"replay": found.run.sent_to})
+    page.say(found.run.plan.redaction or "This run does not record whether its sample was redacted.")
 
 
 def gaps(found: Investigation) -> None:
@@ -130,8 +175,8 @@ def _gap_sentence(found: Investigation, route: str) -> str:
         return f"The cost of `{route}` is unknown: none of the traffic has prices and counts on both routes."
     between = f"{usd(low)} to {usd(high)}" + ", where a minus is a saving" * ("-" in usd(low))
     if pd.notna(gap):
-        ranged = f" (range {between})" * (usd(low) != usd(high))
-        return f"`{route}` {_costs(found, gap, 'the baseline')}{ranged}.{_left_out(found, route)}"
+        ranged = f" (range {between})" * (usd(low) != usd(high) and not is_nothing(gap))
+        return f"`{route}` {_costs(found, route, 'the baseline')}{ranged}.{_left_out(found, route)}"
     if any(doubt.about == "counters" for name in (route, found.run.baseline) for doubt in model.doubts[name]):
         return (
             f"The cost of `{route}` is unknown, because nothing shows what was cached. From fully cached to uncached, "
@@ -155,7 +200,6 @@ def own_changes(found: Investigation) -> None:
     tags += " The rest went untagged, so one route may have warmed the cache for another." * (tagged < len(run.calls))
     page.say(
         run.origin if run.plan.recorded else tags,
-        run.plan.redaction or "This run does not record whether its sample was redacted.",
         None if lines else "No row was skipped, and no field was dropped or added.",
     )
     page.table(pd.DataFrame(lines, columns=["route", "what capkit did", "rows"]))
@@ -166,6 +210,8 @@ def provenance(found: Investigation) -> None:
     model = found.study.model
     page.provenance(page.run_facts(found.run))
     notes = [*model.demand.notes, "All routes are priced with the same output, so longer answers do not move the gap."]
+    if found.calls_per_day is None and any(own["fixed_monthly_usd"] for own in found.study.routes.values()):
+        notes.append("Costs for 1,000 calls leave out `fixed_monthly_usd`.")
     if not model.demand.is_played:
         notes.append(
             "Reuse is assumed: a prefix that several conversations share recurs in proportion, and one that a single "
