@@ -421,3 +421,22 @@ def test_the_manuals_function_works_with_boto3(monkeypatch, tmp_path):
         monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
         run = replay({"api": "messages", "call": "bedrock_adapter:call"}, *rows)
     assert [(call.error, call.usage.output_tokens > 0) for call in run.calls] == [(None, True)] * 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "regional",
+    [
+        Route("messages", **VERTEX),
+        Route("messages", cloud="bedrock", region="us-east-1", model="us.anthropic.claude-sonnet-4-6"),
+    ],
+)
+def test_a_provider_has_its_own_prices_whichever_is_the_baseline(regional, order):
+    routes = dict([("anthropic", Route("messages", "https://api.anthropic.com")), ("regional", regional)][::order])
+    sent = {name: route.model_for("claude-sonnet-4-6") for name, route in routes.items()}
+    prices = freeze_prices(
+        Config(routes=routes), {name: {model: next(iter(sent.values()))} for name, model in sent.items()}
+    )
+    assert {name: prices[name][model].input for name, model in sent.items()} == pytest.approx(
+        {"anthropic": 3, "regional": 3.3}
+    )

@@ -15,12 +15,13 @@ import capkit
 from capkit.apis.clouds import is_foreign
 from capkit.apis.requests import stored_state
 from capkit.cli import main
-from capkit.config import Config
+from capkit.config import Config, Route
 from capkit.config.sections import Sandbox
 from capkit.errors import CapkitError
 from capkit.logs.sampling import sample_logs
 from capkit.replay import send
-from capkit.sample import read_sample
+from capkit.replay.prepare import routes_of
+from capkit.sample import parse_row, read_sample
 
 ASK = [{"role": "user", "content": "Hi"}]
 REQUESTS = {
@@ -113,7 +114,7 @@ def test_the_config_can_map_a_model_to_another_vendor(mapping, tmp_path):
             "api.anthropic.com",
             None,
             [CLAUDE, "anthropic/claude-haiku-4-5", "our-alias"],
-            [GPT, "o3", BEDROCK, "llama-3.3-70b"],
+            [GPT, "o3", BEDROCK, "llama-3.3-70b", "gpt-4o-transcribe", "ft:gpt-4o:acme::a1", "mixtral-8x7b"],
         ),
         ("messages", "proxy.internal", None, [CLAUDE, "our-alias"], [GPT, "openai/gpt-4o", GEMINI]),
         (
@@ -131,7 +132,7 @@ def test_the_config_can_map_a_model_to_another_vendor(mapping, tmp_path):
     ],
 )
 def test_which_models_are_another_vendors(api, host, cloud, own, foreign):
-    assert [model for model in own + foreign if is_foreign(model, api, host, cloud)] == foreign
+    assert [model for model in own + foreign if is_foreign(model, "chat", api, host, cloud)] == foreign
 
 
 def test_a_table_inherits_a_key_only_at_the_same_host(tmp_path):
@@ -219,6 +220,8 @@ def test_a_row_that_leans_on_stored_state_is_sent_only_if_the_routes_share_an_ac
             "the `api` at azure is one of messages, chat, responses",
         ),
         ('[routes.a]\napi = "messages"\ncloud = "vertex"', "give `project`"),
+        ('[routes.a."claude-*"]\napi = "chat"', r'write \[routes.a.for."PATTERN"\]'),
+        ('[routes.a]\napi = "gemini"\nbase_url = "https://api.anthropic.com"', "has no `gemini` API"),
         ('[routes.a]\napi = "converse"', "give `region`"),
         ('[routes.a]\napi = "converse"\nregion = "a.example/"', "only letters"),
     ],
@@ -261,6 +264,9 @@ def test_a_chat_gateway_in_front_of_four_providers_loses_only_what_needs_markers
         (GEMINI, {"tools": [{"googleSearch": {}}]}, False),
         (GEMINI, {"tools": [{"functionDeclarations": [{"name": "find"}]}]}, True),
         (GEMINI, {"contents": [{"parts": [{"fileData": {"fileUri": "https://example.com/a.pdf"}}]}]}, False),
+        (GEMINI, {"contents": {"parts": {"fileData": {"fileUri": "https://example.com/a.pdf"}}}}, False),
+        (GEMINI, {"systemInstruction": {"parts": [{"fileData": {"fileUri": "https://example.com/a.pdf"}}]}}, False),
+        (GEMINI, {"generationConfig": {"maxOutputTokens": 9000, "candidateCount": "8"}}, False),
         (BEDROCK, {}, True),
         (BEDROCK, {"inferenceConfig": {}}, False),
         (BEDROCK, {"toolConfig": {"tools": [{"systemTool": {"name": "nova_grounding"}}]}}, False),
@@ -271,3 +277,44 @@ def test_the_cap_reads_gemini_and_converse(model, fields, fits, tmp_path):
     with serve() as server, nullcontext() if fits else pytest.raises(CapkitError, match="worst case is above the cap"):
         send(*study(tmp_path, TABLES + "[replay]\nmax_usd = 0.1", server.url, {model: REQUESTS[model] | fields}))
     assert bool(server.seen) == fits
+
+
+@pytest.mark.parametrize(
+    "own", [{"base_url": "https://a.example", "key_env": "K"}, {"cloud": "vertex", "project": "p", "sign_in": True}]
+)
+def test_a_route_without_an_api_keeps_its_credentials_to_its_own_host_too(own):
+    tables = {"claude-*": {"api": "messages"}, "gpt-*": {"api": "chat", "base_url": "https://b.example/v1"}}
+    here, elsewhere = Route(**own, model="claude-haiku-4-5", overrides=tables).tables.values()
+    assert (here.key_env or here.sign_in) and elsewhere == Route("chat", "https://b.example/v1")
+
+
+def test_no_route_at_a_vendors_host_gets_another_vendors_rows():
+    anthropic = Route("messages", "https://api.anthropic.com", overrides={"gpt-*": {"prices": {"fee_percent": 5}}})
+    config = Config(routes={"gateway": Route("chat", "http://127.0.0.1:1/v1"), "anthropic": anthropic})
+    reached = {model: list(routes_of(parse_row(body, "", "1"), config)) for model, body in REQUESTS.items()}
+    assert reached == {model: ["gateway"] for model in REQUESTS} | {CLAUDE: ["gateway", "anthropic"]}
+
+
+@pytest.mark.parametrize("cap_usd", [25, 0.012])
+def test_a_run_begun_before_its_rows_were_skipped_opens_and_finishes(cap_usd, tmp_path, monkeypatch):
+    requests = {model: REQUESTS[model] for model in (CLAUDE, GPT)}
+    with serve() as server:
+        with monkeypatch.context() as earlier:
+            earlier.setattr("capkit.replay.prepare.is_foreign", lambda *_: False)
+            capped = f"[replay]\nconcurrency = 1\nmax_usd = {cap_usd}"
+            begun = send(*study(tmp_path, ANTHROPIC + GATEWAY + capped, server.url, requests), "run")
+        server.seen.clear()
+        run = send(*study(tmp_path, ANTHROPIC + GATEWAY, server.url, requests), "run")
+    assert (begun.stopped, bool(server.seen)) == (("cap", True) if cap_usd < 1 else (None, False))
+    assert {seen.body["model"] for seen in server.seen} <= {CLAUDE}
+    assert (run.stopped, capkit.load_run("run").stopped) == (None, None)
+
+
+def test_other_prices_on_a_run_without_its_config_keep_its_fees(tmp_path):
+    with serve() as server:
+        _, config = study(
+            tmp_path, ANTHROPIC + GATEWAY + "prices = { fee_percent = 5 }", server.url, {CLAUDE: REQUESTS[CLAUDE]}
+        )
+        gap_usd = capkit.investigate("s.jsonl", config, "run").gaps["gap_usd"]["gateway"]
+    doubled = capkit.investigate(None, Config(), "run").what_if(prices={CLAUDE: {"input": 6.0, "output": 30.0}})
+    assert doubled.gaps["gap_usd"]["gateway"] == pytest.approx(2 * gap_usd, rel=0.01) != 0

@@ -286,10 +286,11 @@ def replay_with(*found):
         ("signature_lost", "loss", 2, [("reasoning", True)]),
         ("cache_unverified", "review", 9, [("cache", False)]),
         ("cache_unreported", "review", 9, [("cache", False)]),
-        ("errors_higher", "loss", 9, [("cache", False), ("reasoning", False)]),
+        ("errors_higher", "loss", 9, [("loss", True), ("cache", False), ("reasoning", False)]),
         ("errors_higher", "info", 9, None),
-        ("stream_buffered", "loss", 9, None),
-        ("from_another_release", "loss", 9, None),
+        ("stream_buffered", "loss", 9, [("loss", True)]),
+        ("stream_buffered", "review", 9, None),
+        ("from_another_release", "loss", 9, [("loss", True)]),
     ],
 )
 def test_what_a_replays_finding_does_to_its_workload(good, code, severity, count, expected):

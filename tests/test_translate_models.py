@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from json_lines import read_lines
@@ -142,6 +143,7 @@ def test_recorded_requests_reach_chat_with_every_text_limit_and_tool(translated,
         assert (model_of(body), output_limit(body)) == (model_of(request), output_limit(request))
         calls = [call["id"] for turn in body["messages"] for call in turn.get("tool_calls", ())]
         assert {turn["tool_call_id"] for turn in body["messages"] if turn["role"] == "tool"} <= set(calls)
+        assert not any(one.get("tool_calls") and after["role"] != "tool" for one, after in pairwise(body["messages"]))
         assert len(Request("chat", body).prefixes.marked) == len(Request(source, request).prefixes.marked)
 
 
@@ -177,3 +179,14 @@ def test_a_tag_changes_the_start_of_every_recorded_prompt_and_comes_off_again(re
             tagged = with_tag(api, request, tag)
             assert json.dumps(tagged).count(tag) == 1
             assert Request(api, without_tag(api, tagged)).prefixes.sizes[-1] <= Request(api, request).prefixes.sizes[-1]
+
+
+def test_thinking_leaves_no_temperature_and_gemini_3_no_unsigned_call():
+    body, lost = to_messages("claude-sonnet-4-6", reasoning_effort="low", temperature=0.2)
+    assert ("temperature" in body, lost) == (False, ["root['temperature']"])
+    assert to_messages("claude-sonnet-4-6", temperature=0.2)[0]["temperature"] == 0.2
+    call = {"id": "c", "function": {"name": "find", "arguments": "{}"}}
+    turns = [*ASK, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c", "content": "1"}]
+    for model, is_signed in (("gemini-3-flash", True), ("gemini-2.5-flash", False)):
+        contents = translate({"model": model, "messages": turns}, "chat", "gemini", 99)[0]["contents"]
+        assert ("thoughtSignature" in contents[1]["parts"][0]) == is_signed

@@ -2,13 +2,13 @@
 
 import re
 from functools import cache, lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from capkit.apis import APIS, LIVE_APIS
 from capkit.apis.api import Sending
-from capkit.apis.models import family_of, known_model
+from capkit.apis.models import family_of, known_model, listed_family
 from capkit.apis.values import Body
 
 Cloud = Literal["bedrock", "vertex", "azure"]
@@ -68,23 +68,39 @@ DEPARTURES: dict[tuple[Cloud, str], dict[str, Any]] = {
 
 BEDROCK = "Bedrock"  # stands for the family of any model under one of Bedrock's ids
 _BEDROCK_ID = re.compile(r"arn:aws|([a-z-]+\.)?[a-z][a-z\d]+\.[a-z][\w.]*-[\w.:-]+$")
-# The families that a provider's host serves under their own names.
-_FAMILIES_AT = {
-    r"api\.anthropic\.com": ("Claude",),
-    r"(\w+\.)?api\.openai\.com": ("GPT",),
-    r"generativelanguage\.googleapis\.com": ("Gemini", "Gemma"),
-    r"api\.deepseek\.com": ("DeepSeek",),
-    r"api\.x\.ai": ("Grok",),
-    r"(api|codestral)\.mistral\.ai": ("Mistral", "Pixtral"),
-    r"api\.moonshot\.(ai|cn)": ("Kimi",),
-    r"api\.z\.ai": ("GLM",),
-    r"bedrock-.*\.(amazonaws\.com|api\.aws)": (BEDROCK,),
-}
-# At any other host, an API that one provider defined is taken to be that provider's.
-_FAMILIES_OF_API = {"messages": ("Claude",), "gemini": ("Gemini", "Gemma"), "converse": (BEDROCK,)}
-_REGIONAL_HOST = re.compile(
-    r"[\w-]+-aiplatform\.googleapis\.com|aiplatform\.\w+\.rep\.googleapis\.com|\w+\.api\.openai\.com"
+_OPENAIS, _GOOGLES = ("chat", "responses"), ("Gemini", "Gemma")
+
+
+class Provider(NamedTuple):
+    """A host that runs models itself, at prices of its own."""
+
+    host: str  # a pattern
+    families: tuple[str, ...] | None  # that it serves under their own names; None: those of each API's maker
+    apis: tuple[str, ...]
+    is_regional: bool = False  # some models cost more there. Bedrock says so in the model's id
+
+
+_PROVIDERS = (
+    Provider(r"api\.anthropic\.com", ("Claude",), ("messages", "chat")),
+    Provider(r"api\.openai\.com", ("GPT",), _OPENAIS),
+    Provider(r"\w+\.api\.openai\.com", ("GPT",), _OPENAIS, is_regional=True),
+    Provider(r"generativelanguage\.googleapis\.com", _GOOGLES, ("gemini", "chat")),
+    Provider(r"aiplatform\.googleapis\.com", None, ("gemini", "messages", *_OPENAIS)),
+    Provider(
+        r"([\w-]+-aiplatform|aiplatform\.\w+\.rep)\.googleapis\.com",
+        None,
+        ("gemini", "messages", *_OPENAIS),
+        is_regional=True,
+    ),
+    Provider(r"bedrock-.*\.(amazonaws\.com|api\.aws)", (BEDROCK,), ("converse", "messages", *_OPENAIS)),
+    Provider(r".*\.(openai|services\.ai|cognitiveservices)\.azure\.com", None, ("messages", *_OPENAIS)),
+    Provider(r"api\.deepseek\.com", ("DeepSeek",), ("messages", *_OPENAIS)),
+    Provider(r"api\.x\.ai", ("Grok",), ("messages", *_OPENAIS)),
+    Provider(r"(api|codestral)\.mistral\.ai", ("Mistral", "Pixtral"), _OPENAIS),
+    Provider(r"api\.moonshot\.(ai|cn)", ("Kimi",), ("messages", *_OPENAIS)),
+    Provider(r"api\.z\.ai", ("GLM",), ("messages", *_OPENAIS)),
 )
+_MAKERS = {"messages": ("Claude",), "gemini": _GOOGLES, "converse": (BEDROCK,)}  # of the APIs that few others imitate
 
 
 @cache
@@ -104,29 +120,32 @@ def cloud_host(cloud: Cloud | None, region: str | None) -> str | None:
     return None
 
 
-def is_regional(host: str | None) -> bool:
-    """Whether a host keeps calls within a region, for which some models cost more."""
-    return bool(host and _REGIONAL_HOST.fullmatch(host))
+@lru_cache(maxsize=256)
+def provider_at(host: str | None) -> Provider | None:
+    """The provider whose host this is, if it is a known one."""
+    return next((one for one in _PROVIDERS if re.fullmatch(one.host, host or "")), None)
+
+
+def is_bedrock_id(model: str | None) -> bool:
+    """Whether a model is named as only Bedrock names them."""
+    return bool(model and _BEDROCK_ID.match(model))
 
 
 @lru_cache(maxsize=1024)
-def is_foreign(model: str | None, api: str, host: str | None, cloud: Cloud | None) -> bool:
-    """Whether a model is known to be another vendor's than that of the provider at this host. A function has none."""
-    if model and _BEDROCK_ID.match(model):
-        if not host:
-            return False
-        family = BEDROCK
-    elif model and known_model(model):
-        family = family_of(model)
-    else:
+def is_foreign(model: str | None, row_api: str, api: str, host: str | None, cloud: Cloud | None) -> bool:
+    """Whether a row is known to be another vendor's than that of the provider at an address. A function has no host."""
+    if is_bedrock_id(model) and not host:
         return False
-    host = host or ""
-    served = next((own for at, own in _FAMILIES_AT.items() if re.fullmatch(at, host)), _FAMILIES_OF_API.get(api))
-    if cloud == "bedrock":
-        served = (BEDROCK,)
-    elif cloud == "azure" or host.endswith(".azure.com"):
-        served = _FAMILIES_OF_API.get(api, ("GPT",))
-    return served is not None and family not in served
+    name = model or ""
+    family = (
+        BEDROCK if is_bedrock_id(model) else listed_family(name) or (family_of(name) if known_model(name) else None)
+    )
+    if family is None and row_api != api and row_api in ("gemini", "converse"):
+        family = _MAKERS[row_api][0]
+    provider = provider_at(host)
+    served = (BEDROCK,) if cloud == "bedrock" else provider and provider.families
+    served = served or _MAKERS.get(api, ("GPT",) if cloud == "azure" or (host or "").endswith(".azure.com") else None)
+    return bool(family and served and family not in served)
 
 
 def enveloped(api: str, sending: Sending, body: Body, recorded: dict[str, str]) -> tuple[Body, dict[str, str]]:

@@ -51,6 +51,7 @@ Setting = Literal[
     "later system message",
     "open schema",  # an output schema that allows other properties, or bounds a number
     "sampling",  # a temperature, top_p or top_k other than the default
+    "unsigned tool call",
     "max_tokens on Chat",
     "tools with reasoning on Chat",
 ]
@@ -73,6 +74,7 @@ class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     long_write_factor: float | None = None  # the long lifetime's write rate, as a multiple of the input rate
     audio_as_text: bool = False  # audio input costs the text rate, unless another is listed
     regional_factor: float = 1.0  # what a host that keeps calls within a region multiplies its prices by
+    one_search_fee: bool = False  # a call pays for one web search, however many it runs
     thinks_only_if_asked: bool = False
     refuses: frozenset[Setting] = frozenset()
     min_output_tokens: int = 1  # a lower limit can be refused

@@ -8,7 +8,7 @@ import orjson
 from capkit.apis import APIS, LIVE_APIS
 from capkit.apis.api import DOCUMENT_TYPES, IMAGE_TYPES, MARKERS, SEALED_TYPES, SIGNED_ID, SYSTEM_ROLES
 from capkit.apis.gemini import camel, listed
-from capkit.apis.values import Body, as_dict, dicts, words
+from capkit.apis.values import Body, as_dict, dicts, parsed, words
 
 _ONLY_MESSAGES = frozenset(
     {"system", "stop_sequences", "anthropic_version", "mcp_servers", "output_config", "container"}
@@ -132,25 +132,26 @@ def must_think(body: Body) -> bool:
 def answers_asked(body: Body) -> int:
     """How many answers one call generates and bills."""
     count = body.get("n") or _settings(body).get("candidateCount")
-    return max(count, 1) if isinstance(count, int) else 1
+    return max(int(count), 1) if isinstance(count := parsed(count), int | float) else 1  # Google takes it as text too
 
 
 def turns_of(body: Body) -> list[Any]:
     """A request's messages or input items."""
     turns = body.get("messages") or body.get("input") or body.get("contents")
-    return turns if isinstance(turns, list) else []
+    return turns if isinstance(turns, list) else [turns] if isinstance(turns, dict) else []
 
 
 def _parts(body: Body) -> list[Body]:
     """Every message or input item that is more than a role and a text, and the blocks and tool calls inside it."""
     parts = []
-    for message in turns_of(body):
+    system = body.get("systemInstruction") or body.get("system_instruction")
+    for message in [system, *turns_of(body)] if system else turns_of(body):
         if type(message) is not dict or (len(message) == 2 and type(message.get("content")) is str):
             continue
         parts.append(message)
-        for value in message.values():
-            if type(value) is list:
-                for block in dicts(value):
+        for key, value in message.items():
+            if type(value) is list or key == "parts":
+                for block in dicts(listed(value)):
                     parts += [block, *_inner(block)] if not _NESTING.isdisjoint(block) else [block]
     return parts
 

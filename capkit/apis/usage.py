@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from capkit.apis.models import model_facts
 from capkit.apis.values import as_dict, dicts
 
 MAX_TOKENS = 10**12  # a count above this is junk, not a count
@@ -275,9 +276,10 @@ def _read_gemini(usage: dict[str, Any], searches: int) -> Usage:
 
 
 def _searches(body: dict[str, Any]) -> int:
-    """The web searches that Gemini ran to ground its answer."""
+    """The web searches that Gemini charges for, having grounded its answer in them."""
     queries = (_member(one, "groundingMetadata").get("webSearchQueries") for one in dicts(body.get("candidates")))
-    return sum(len(found) for found in queries if isinstance(found, list))
+    count = sum(bool(query) for found in queries if isinstance(found, list) for query in found)
+    return min(count, 1) if count and model_facts(str(body.get("modelVersion"))).one_search_fee else count
 
 
 def _of_modality(usage: dict[str, Any], part: str, modality: str) -> int:

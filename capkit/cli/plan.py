@@ -9,7 +9,7 @@ from capkit.cost.production import checked_production
 from capkit.logs.names import shown_model
 from capkit.replay.start import expected_spend, forecast
 from capkit.sample import Sample
-from capkit.text import counted, listed
+from capkit.text import counted
 
 
 def describe_plan(sample: Sample, config: Config) -> Iterator[str]:
@@ -31,9 +31,8 @@ def describe_plan(sample: Sample, config: Config) -> Iterator[str]:
     if changes:
         yield "What capkit would do to each of so many rows:"
         yield from (f"  {rows:>7,}  {change}" for change, rows in changes.items())
-    if unpriced:
-        models = listed([shown_model(model) for model in unpriced])
-        yield f'Calls to {models} would be held back until [prices."MODEL"] gives `input` and `output`.'
+    for model in map(shown_model, unpriced):
+        yield f'Of those calls, the ones to {model} would wait until [prices."{model}"] gives `input` and `output`.'
     yield from production.notes
     cap_usd = config.replay.cap_usd(not config.routes)
     if not config.routes:

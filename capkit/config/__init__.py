@@ -7,13 +7,14 @@ import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import field
 from msgspec.inspect import StructType, type_info
 
 from capkit.apis import LIVE_APIS
+from capkit.apis.clouds import Cloud
 from capkit.config.routes import Route
 from capkit.config.sections import Eval, Price, Probe, Replay, Rule, Sandbox, Section, Traffic, check_prices
 from capkit.errors import CapkitError, suggest
@@ -114,13 +115,25 @@ def _explain(problem: str, kind: Any, section: Sequence[str], path: StrPath, tex
     if unknown := re.search(r"unknown field `(.*)`", problem):
         keys.append(unknown[1])
         known = _known_keys(kind, inner)
-        advice = _home_of(unknown[1]) or (suggest(unknown[1], known) if known else "Remove it.")
+        known = list(Price.__struct_fields__) if problem.endswith("in prices") else known
+        advice = (
+            _misplaced_pattern(keys) or _home_of(unknown[1]) or (suggest(unknown[1], known) if known else "Remove it.")
+        )
         problem = f"unknown key `{unknown[1]}`. {advice}"
     elif problem.startswith("Invalid enum value") and keys[-1] == "api":
         problem = f"use one of {', '.join(sorted(LIVE_APIS))}."
+    elif problem.startswith("Invalid enum value") and keys[-1] == "cloud":
+        problem = f"use one of {', '.join(get_args(Cloud))}."
     else:
         problem = f"{problem.rstrip('.')}."
     return f"{path}, line {_line_of(keys, text)} ({'.'.join(keys)}): {problem}"
+
+
+def _misplaced_pattern(keys: list[str]) -> str | None:
+    """Advice for a route's unknown key that is really a pattern of models, or the piece of one after a dot."""
+    if keys[0] == "routes" and re.search(r"^\d|\*|-\d", keys[-1]):
+        return f'For models of their own, write [routes.{keys[1]}.for."PATTERN"], with the pattern in quotes.'
+    return None
 
 
 def _home_of(key: str) -> str | None:

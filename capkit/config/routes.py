@@ -12,7 +12,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from capkit.apis.api import Sending
-from capkit.apis.clouds import DEPARTURES, Cloud, cloud_host, sending_at
+from capkit.apis.clouds import DEPARTURES, Cloud, cloud_host, provider_at, sending_at
 from capkit.apis.http import is_credential, usual_thinking_field
 from capkit.apis.values import merged
 from capkit.config.sections import ApiName, Section, check_prices
@@ -101,6 +101,8 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
             raise ValueError("give `project`")
         if self.base_url is not None:
             _check_url(self.base_url, self.sending.endpoint)
+        if (provider := provider_at(urlsplit(self._root).hostname)) and self.api not in provider.apis:
+            raise ValueError(f"{urlsplit(self._root).hostname} has no `{self.api}` API: give that API's own `base_url`")
 
     @cached_property
     def tables(self) -> dict[str, "Route"]:
@@ -115,8 +117,8 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
         own = msgspec.to_builtins(replace(self, overrides={"": {}}))
         del own["for"]
         dropped = {one for pair in _EITHER for one in pair if not keys.keys().isdisjoint(pair)} - keys.keys()
-        if self._has_address and self._is_elsewhere(keys):
-            dropped |= {*_ADDRESS, *_CREDENTIALS}
+        if (self.base_url or self.call or self.platform) and self._is_elsewhere(keys):
+            dropped |= {*_ADDRESS, *_CREDENTIALS, "model", "body"}
             headers = own.get("headers", {}).items()
             own["headers"] = {name: v for name, v in headers if not (is_credential(name) or isinstance(v, dict))}
         return msgspec.convert(merged({key: value for key, value in own.items() if key not in dropped}, keys), Route)
@@ -143,8 +145,9 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
 
     def maps(self, model: str | None) -> bool:
         """Whether the config sends this model here in so many words."""
-        own = self.serving(model)
-        return bool(own and (own.model or model in own.models or self.table_for(model) not in (OWN_KEYS, "*")))
+        own, table = self.serving(model), self.table_for(model)
+        has_own_address = table != "*" and not self.overrides.get(table or "", {}).keys().isdisjoint(("api", *_ADDRESS))
+        return bool(own and (own.model or model in own.models or has_own_address))
 
     def identity(self) -> "Route":
         """The route without its keys and prices, which may change while a run is unfinished."""
@@ -232,8 +235,10 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
 
 def first_match(tables: Iterable[str], model: str | None) -> str | None:
     """The first of a route's tables whose pattern a model matches."""
-    name = (model or "").lower()
-    return next((one for one in tables if one == OWN_KEYS or fnmatchcase(name, one.lower())), None)
+    name = (model or "").lower().removeprefix("models/")
+    return next(
+        (one for one in tables if one == OWN_KEYS or fnmatchcase(name, one.lower().removeprefix("models/"))), None
+    )
 
 
 def table_name(route: str, table: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from capkit.apis.clouds import is_regional
+from capkit.apis.clouds import is_bedrock_id, provider_at
 from capkit.apis.models import model_facts, same_model
 from capkit.config import Config, Route
 from capkit.config.sections import EVERY_MODEL, RATE_NAMES, Prices, check_prices
@@ -33,44 +33,41 @@ def freeze_prices(
     wanted: Mapping[str, Mapping[str, str]],
     hosts: Mapping[str, str | None] | None = None,
     named: Mapping[tuple[str, str], str] | None = None,
+    stored: Mapping[str, Mapping[str, Rates | None]] | None = None,
 ) -> dict[str, dict[str, Rates | None]]:
     """Rates for every route and model, or None where nothing says what a model costs.
 
     `wanted` maps each route, baseline first, to its models as sent and the baseline's model for the same rows.
     `hosts` names the host of routes that the config does not define. `named` gives, by route and model as sent, the
-    model that the rows themselves name.
+    model that the rows themselves name. `stored` rates stand in for the list prices.
     """
     models = {model for by_model in wanted.values() for model in by_model.values()}
     common, baseline = check_prices(config.prices), next(iter(wanted), "")
     _refuse_flat_rates(common, models)
 
-    def at(name: str, row_model: str) -> tuple[str | None, Prices]:
-        route = config.routes[name].serving(row_model) if name in config.routes else None
-        return (hosts or {}).get(name, route.billing_host if route else None), check_prices(
-            route.prices if route else {}
-        )
-
     def rates(name: str, model: str, original: str) -> Rates | None:
-        row_model = (named or {}).get((name, model), original)
-        (host, own), (baseline_host, _) = at(name, row_model), at(baseline, row_model)
-        _refuse_flat_rates(
-            own, {other for sent, other in wanted[name].items() if is_beside(name, sent, other, row_model)}
+        if frozen := (stored or {}).get(name, {}).get(model):
+            return _override(frozen, _given(common, [model, original]))
+        route, base = (_serving(config, one, row_models[name, model]) for one in (name, baseline))
+        host, base_host = (
+            (hosts or {}).get(one, at.billing_host if at else None) for one, at in ((name, route), (baseline, base))
         )
-        settled = _settle(model, original, host, baseline_host, common, own)
-        if settled is None and baseline in config.routes and _is_deployment(config.routes[baseline].serving(row_model)):
-            return _settle(model, row_model, host, baseline_host, common, own)
+        own = check_prices(route.prices if route else {})
+        _refuse_flat_rates(
+            own, {one for sent, one in wanted[name].items() if _serving(config, name, row_models[name, sent]) is route}
+        )
+        settled = _settle(model, original, host, base_host, common, own)
+        # At a cloud, a deployment's or a profile's name may say nothing of its model.
+        if settled is None and base and base.platform:
+            return _settle(model, row_models[name, model], host, base_host, common, own)
         return settled
 
-    def is_beside(name: str, sent: str, original: str, row_model: str) -> bool:
-        route, other = config.routes.get(name), (named or {}).get((name, sent), original)
-        return route is not None and route.table_for(other) == route.table_for(row_model)
-
+    row_models = {(name, sent): one for name in wanted for sent, one in wanted[name].items()} | dict(named or {})
     return {name: {sent: rates(name, sent, one) for sent, one in by_model.items()} for name, by_model in wanted.items()}
 
 
-def _is_deployment(route: Route | None) -> bool:
-    """Whether a route's names for models are the user's own, as those of Azure's deployments and Bedrock's profiles."""
-    return route is not None and route.platform is not None
+def _serving(config: Config, name: str, model: str) -> Route | None:
+    return config.routes[name].serving(model) if name in config.routes else None
 
 
 def _refuse_flat_rates(prices: Prices, models: set[str]) -> None:
@@ -98,9 +95,10 @@ def _settle(
             names = [model]
     given = _given(common, names) | _given(own, [model, original])
     if not _complete(given) and listed is None:
-        at_host = look_up(model, host) if host != baseline_host else None
-        # A host with a price list of its own has the last word; any other passes the baseline's prices on.
-        listed = at_host if at_host and at_host != look_up(model) else look_up(original, baseline_host)
+        at_host = look_up(model, host)
+        # A provider, or a host with a price list of its own, has the last word. Any other passes the baseline's on.
+        is_own = provider_at(host) or is_bedrock_id(model) or (host != baseline_host and at_host != look_up(model))
+        listed = at_host if at_host and is_own else look_up(original, baseline_host)
     rates = _override(listed, given)
     if rates and len(names) > 1 and not same_model(model, original) and not (own.keys() | common.keys()) & {model}:
         rates = replace(rates, notes=(*rates.notes, "The route's model is an alias, priced as the baseline's model."))
@@ -133,9 +131,13 @@ def _override(listed: Rates | None, given: dict[str, Any]) -> Rates | None:
         return Rates(**(free | given))
     if not given:
         return listed
-    scale = given.get("input", listed.input) / listed.input
-    scaled = {name: getattr(listed, name) * scale for name in RATE_NAMES if name.startswith("cache")}
-    return replace(listed, source=f"config and {listed.source}", **(scaled | given))
+    scale = given.get("input", listed.input) / (listed.input or 1)
+    scaled = {name: rate * scale for name in RATE_NAMES if name.startswith("cache") and (rate := getattr(listed, name))}
+    return replace(
+        listed,
+        source=listed.source if listed.source.startswith("config") else f"config and {listed.source}",
+        **(scaled | given),
+    )
 
 
 @cache
@@ -143,7 +145,7 @@ def look_up(model: str, host: str | None = None, day: date | None = None) -> Rat
     """A model's list prices on a day (today), at this host if the library knows it and else at the model's maker."""
     from genai_prices.data_snapshot import get_snapshot  # slow to import
 
-    snapshot = get_snapshot()
+    snapshot, is_regional = get_snapshot(), (at := provider_at(host)) and at.is_regional
     bare = model.rpartition("/")[2]
     searches: list[tuple[str, str | None, str]] = [(name, None, f"https://{host}/") for name in (model, bare) if host]
     if re.search(r"(^|\.)(anthropic|amazon|meta)\.", bare):
@@ -155,7 +157,7 @@ def look_up(model: str, host: str | None = None, day: date | None = None) -> Rat
             continue
         if _is_named(name.lower(), entry):
             rates = _rates(provider.id, entry, day or datetime.now(UTC).date())
-            return _regional(rates, model_facts(entry.id).regional_factor) if rates and is_regional(host) else rates
+            return _regional(rates, model_facts(entry.id).regional_factor) if rates and is_regional else rates
     return None
 
 

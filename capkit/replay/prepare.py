@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec import Struct, field
 
 from capkit.apis import APIS, LIVE_APIS
-from capkit.apis.clouds import is_foreign
+from capkit.apis.clouds import is_foreign, provider_at
 from capkit.apis.edits import in_foreground, with_model, with_output_limit, with_streaming, with_tag
 from capkit.apis.models import Model, model_facts
 from capkit.apis.requests import (
@@ -43,9 +43,19 @@ class Survey(Struct):
 
 def routes_of(row: Row, config: Config) -> dict[str, Route]:
     """The routes that a row goes down, each with the address at which it reaches the row's model."""
-    model = model_of(row.request)
-    chosen = (name for name in config.routes if not row.only_routes or name in row.only_routes)
-    return {name: route for name in chosen if (route := config.routes[name].serving(model))}
+    model, routes = model_of(row.request), {}
+    for place, (name, route) in enumerate(config.routes.items()):
+        own = route.serving(model) if not row.only_routes or name in row.only_routes else None
+        # Behind an unknown host, a baseline is taken for a provider and any other route for a gateway.
+        is_provider = (
+            own and not (own.simulated or row.only_routes) and (not place or own.platform or provider_at(own.hostname))
+        )
+        named = model_of(row.request_for(name))
+        if own and not (
+            is_provider and is_foreign(named, row.api, own.api, own.hostname, own.cloud) and not route.maps(model)
+        ):
+            routes[name] = own
+    return routes
 
 
 def body_for(row: Row, name: str, config: Config, tag: str | None = None) -> tuple[Body, list[str], bool]:
@@ -97,19 +107,13 @@ def _needs_output_limit(row: Row, routes: dict[str, Route]) -> bool:
 
 def _unroutable(row: Row, routes: dict[str, Route], config: Config) -> str | None:
     """Why a row may go nowhere, if the config gives it no baseline of its own vendor or nothing to compare with."""
-    name, baseline = next(iter(config.routes.items()))
-    model, own = model_of(row.request_for(name)), routes.get(name)
-    if row.only_routes:
+    baseline, *compared = config.routes
+    if row.only_routes or (baseline in routes and (len(routes) > 1 or not compared)):
         return None
-    if own is None or (
-        is_foreign(model, own.api, own.hostname, own.cloud) and not (own.simulated or baseline.maps(model))
-    ):
-        lacks = "baseline"
-    elif len(routes) == 1 < len(config.routes):
-        lacks, name = "route to compare", list(config.routes)[1]
-    else:
-        return None
-    return f"has no {lacks} for its model; a table {table_name(name, f'{shown_model(model)}*')} gives it one"
+    lacks, name = ("route to compare", compared[0]) if baseline in routes else ("baseline", baseline)
+    model = model_of(row.request) or ""
+    pattern = f"{shown_model(model)}*" if model.startswith(shown_model(model)) else "PATTERN"
+    return f"has no {lacks} for its model; a table {table_name(name, pattern)} gives it one"
 
 
 def _unsafe(row: Row, bodies: list[Body], routes: dict[str, Route], settings: Replay) -> str | None:
@@ -163,10 +167,14 @@ def survey(rows: list[Row], config: Config) -> Survey:
             found.added[f"streaming switched {'on' if config.replay.stream else 'off'}, on every route"] += 1
         if in_foreground(row.request) is not row.request and not config.replay.stream:
             found.added["background mode switched off, on every route"] += 1
+    return found
+
+
+def require_rows(found: Survey) -> None:
+    """Refuse a run in which every row would be skipped."""
     if not found.rows:
         reasons = "; ".join(f"{count} because it {reason}" for reason, count in found.skipped.items())
         raise CapkitError(f"No row can be sent. Skipped: {reasons or 'none, as there are no rows'}.")
-    return found
 
 
 def _check_names(rows: list[Row], config: Config) -> None:

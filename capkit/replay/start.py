@@ -23,7 +23,7 @@ from capkit.notebook import hides_errors, rerun_advice, setting_advice, tell
 from capkit.prices import freeze_prices
 from capkit.replay.budget import Budget, expected_usd, require_prices
 from capkit.replay.order import Job, link_jobs, plan_jobs
-from capkit.replay.prepare import Survey, survey
+from capkit.replay.prepare import Survey, require_rows, survey
 from capkit.replay.progress import drive
 from capkit.replay.refusals import is_not_the_rows
 from capkit.replay.sender import Sender
@@ -112,6 +112,8 @@ def send(
 
     with _with_routes(config, rows) as config:
         found = survey(rows, config)
+        if not holds_run(run_dir):
+            require_rows(found)
         jobs = plan_jobs(found.rows, config, runs, repeat)
         settings = {name: getattr(config.replay, name) for name in _SHAPING_SETTINGS}
         plan = Plan(
@@ -126,11 +128,10 @@ def send(
             **source,
         )
         with _opened(plan, rows, config, run_dir, found) as (run, writer):
+            run, jobs = _replanned(run, jobs, plan, writer) if run.plan.skipped != plan.skipped else (run, jobs)
             resends = config.replay.retries or not expect_errors
             done = {call.key for call in run.calls if not (resends and is_not_the_rows(call))}
-            # Another release may have skipped other rows. A run that it finished stays finished.
-            owed = {call.key for call in run.calls} if not run.stopped and run.plan.calls != plan.calls else None
-            if jobs := [job for job in jobs if job.key not in done and (owed is None or job.key in owed)]:
+            if jobs := [job for job in jobs if job.key not in done]:
                 if found.without_usage:
                     tell(f"In {counted(found.without_usage, 'row')}, {_NO_USAGE}")
                 run = _send_jobs(run, jobs, found, config, writer, spent_usd, watch, expect_errors, quiet, follow_ups)
@@ -139,6 +140,15 @@ def send(
             if not (run.stopped or (writer.folder / FOLLOW_UPS_DUE).exists()):
                 mark_finished(writer.folder)
             return run
+
+
+def _replanned(run: Run, jobs: list[Job], plan: Plan, writer: Writer) -> tuple[Run, list[Job]]:
+    """Take up a run of a release that skipped other rows. What that finished stays finished."""
+    made = {call.key for call in run.calls}
+    if not run.stopped:
+        return run, [job for job in jobs if job.key in made]
+    writer.note(Entry(calls=len(made | {job.key for job in jobs}), skipped=plan.skipped))
+    return assemble_run(writer.folder, run.plan, run.rows, run.calls), jobs
 
 
 class Forecast(NamedTuple):
@@ -154,7 +164,7 @@ class Forecast(NamedTuple):
 def forecast(rows: list[Row], config: Config) -> Forecast:
     """Check all that `send` checks, and work out its spend. Nothing is sent to a route, or written."""
     with _with_routes(config, rows) as config:
-        found = survey(rows, config)
+        require_rows(found := survey(rows, config))
         jobs = plan_jobs(found.rows, config, runs=1, repeat=True)
         prices = freeze_prices(config, found.models, named=found.named)
         paid = {name: route for name, route in config.routes.items() if not route.simulated}

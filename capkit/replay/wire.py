@@ -8,7 +8,7 @@ import re
 import ssl
 import time
 from base64 import b64encode
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from functools import lru_cache, partial
 from itertools import accumulate
@@ -160,10 +160,10 @@ class _Reply:
         self.size_bytes = 0
         self.start = time.perf_counter()
 
-    def add(self, chunk: bytes, size_bytes: int = 0) -> None:
+    def add(self, chunk: bytes) -> None:
         self.times_s.append(time.perf_counter() - self.start)
         self.chunks.append(chunk)
-        self.size_bytes += max(size_bytes, len(chunk))
+        self.size_bytes += len(chunk)
         if self.size_bytes > MAX_RESPONSE_BYTES:
             raise OverflowError
 
@@ -239,17 +239,18 @@ async def _post(
         frames = library("botocore.eventstream").EventStreamBuffer() if is_framed else None
         try:
             while chunk := await response.content.readany():
-                reply.add(chunk if frames is None else _events_in(frames, chunk), len(chunk))
+                for piece in [chunk] if frames is None else _events_in(frames, chunk):
+                    reply.add(piece)
         finally:
             useful = useful_headers(response.headers).items()
             exchange.headers = {name: value.encode(errors="replace").decode() for name, value in useful}
 
 
-def _events_in(frames: Any, chunk: bytes) -> bytes:
+def _events_in(frames: Any, chunk: bytes) -> Iterator[bytes]:
     """The AWS frames that a chunk completes, as server-sent events. A damaged one ends the call, as in the SDK."""
     frames.add_data(chunk)
     try:
-        return b"".join(as_event(frame.headers, frame.payload) for frame in frames)
+        yield from (as_event(frame.headers, frame.payload) for frame in frames)
     except library("botocore.eventstream").ParserError:
         raise ConnectionError from None
 

@@ -168,7 +168,9 @@ class Run(Struct, frozen=True, dict=True):
         for call in self.calls:
             wanted[call.route].setdefault(call.model or "", original.get(call.row.id, call.model or ""))
             named.setdefault((call.route, call.model or ""), model_of(call.row.request) or "")
-        return replace(self, prices=freeze_prices(config, wanted, named=named))
+        # Without its routes, only the stored prices still know each host, region and fee.
+        stored = {route: rates for route, rates in self.prices.items() if route not in config.routes}
+        return replace(self, prices=freeze_prices(config, wanted, named=named, stored=stored))
 
     @cached_property
     def _succeeded(self) -> dict[CallKey, Call]:
@@ -231,6 +233,8 @@ def assemble_run(folder: Path, plan: Plan, rows: list[Row], calls: list[Call]) -
             starts, stopped = starts + 1, None
         stopped = entry.stopped or stopped
         void.update((key, starts - 1) for key in entry.void)
+        if entry.calls is not None:
+            plan = replace(plan, calls=entry.calls, skipped=entry.skipped)
         if entry.prices is not None:
             prices, prices_fingerprint = entry.prices, entry.prices_fingerprint
     kept = {call.key: call for call in calls if (call.key, call.resume) not in void}

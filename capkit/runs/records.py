@@ -94,6 +94,8 @@ class Entry(Struct, omit_defaults=True):
     void: list[CallKey] = []  # calls that a broken route turned away, to be sent again
     prices: PriceBook | None = None  # after the config's prices changed
     prices_fingerprint: str = ""
+    calls: int | None = None  # these two replace the plan's, after a later release skipped other rows
+    skipped: dict[str, int] = {}
 
 
 def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int | None = None) -> Call:

@@ -82,9 +82,8 @@ def _verdict(found: Investigation, route: str) -> str:
 def _left_out(found: Investigation, route: str) -> str:
     """A sentence on the traffic that a route's figures do not cover, if there is any."""
     share = 1 - found.study.routes[route]["priced_share"]
-    return f" That leaves out {percent(share, 0 if share >= 0.01 else 2)} of the calls, which have no price." * (
-        share > 0
-    )
+    shown = percent(share, 0 if share >= 0.01 else 2)
+    return f" That leaves out {shown} of the calls, which were skipped or have no price." if share > 0 else ""
 
 
 def _costs(found: Investigation, route: str, other: str) -> str:

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from capkit.apis.models import Model, model_facts
+from capkit.apis.prompt import Request
 from capkit.apis.requests import model_of
 from capkit.apis.translate.chat_to_messages import chat_to_messages
 from capkit.apis.translate.chat_to_responses import chat_to_responses
 from capkit.apis.translate.converse import converse_to_messages, messages_to_converse
-from capkit.apis.translate.fields import Json, Untranslatable, pick, public_path
+from capkit.apis.translate.fields import Json, Untranslatable, no_spelling, pick, public_path
 from capkit.apis.translate.gemini import chat_to_gemini, gemini_to_chat
 from capkit.apis.translate.messages_to_chat import messages_to_chat, thinking_as_reasoning
 from capkit.apis.translate.refused import accepted
@@ -58,6 +59,8 @@ def translate(
             elif leg[1] == target_api:
                 body = accepted(target_api, body, model, lost)
             if leg[1] == "chat":
+                if source_api == "converse" and any(block.kind == "document" for block in Request("chat", body).blocks):
+                    raise no_spelling("a document", "text")  # only Anthropic's own adapters take its block on Chat
                 _respell_thinking(body, leg[0], model, "thinking" if target_api == "gemini" else thinking_field, lost)
     except (AttributeError, LookupError, TypeError, ValueError):
         # The converters trust the shape of the request; this is the one place that answers for a wrong one.

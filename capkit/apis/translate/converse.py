@@ -1,9 +1,11 @@
 """Bedrock's Converse to Anthropic's Messages, and back. They have the same blocks under other names."""
 
+import re
 from base64 import b64decode, b64encode
 from typing import Any
 
 import orjson
+from xxhash import xxh3_64_hexdigest
 
 from capkit.apis.translate.fields import (
     MARKER,
@@ -26,7 +28,7 @@ _SETTINGS = {
 }
 _MODELS_OWN = ("thinking", "top_k")  # go in additionalModelRequestFields
 _EXTRA = "additionalModelRequestFields"
-_DOCUMENT_NAME = "document"  # Converse requires one
+_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9()\[\] -]|(?<= ) ")  # of documents, which must each have their own
 _BLOCK = "messages[].content[]"
 
 
@@ -47,10 +49,12 @@ def converse_to_messages(request: Json, lost: set[str]) -> Json:
     )
     note_others(request, parts, "", lost)
     note_others(settings, _SETTINGS, "inferenceConfig", lost)
-    if isinstance(extra.get("reasoning_config"), dict):  # Claude takes this name too; other models mean an effort by it
-        extra = {"thinking" if key == "reasoning_config" else key: value for key, value in extra.items()}
-    note_others(extra, (*_MODELS_OWN, "output_config"), _EXTRA, lost)
-    output = (extra.get("output_config") or {}) | _output_config(request.get("outputConfig") or {})
+    # Claude takes `reasoning_config` for its thinking, and other models for an effort.
+    meant = "thinking" if isinstance(extra.get("reasoning_config"), dict) else "reasoning_effort"
+    extra = {meant if key == "reasoning_config" else key: value for key, value in extra.items()}
+    note_others(extra, (*_MODELS_OWN, "reasoning_effort", "output_config"), _EXTRA, lost)
+    output = renamed(extra, {"reasoning_effort": "effort"}) | (extra.get("output_config") or {})
+    output |= _output_config(request.get("outputConfig") or {})
     fields = {
         "model": request.get("modelId") or request.get("model"),
         "system": _blocks(request.get("system") or [], lost) or None,
@@ -194,9 +198,9 @@ def _converse_block(block: Json, lost: set[str]) -> Json:
         case {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}:
             return {"image": {"format": media_type.removeprefix("image/"), "source": {"bytes": data}}}
         case {"type": "document", "source": {"type": "base64" | "text" as kind, "data": data}}:
-            name, data = (
-                block.get("title") or _DOCUMENT_NAME,
-                data if kind == "base64" else b64encode(data.encode()).decode(),
+            data = data if kind == "base64" else b64encode(data.encode()).decode()
+            name = (
+                _NOT_IN_NAMES.sub("-", block.get("title") or "") or f"document-{xxh3_64_hexdigest(data.encode())[:8]}"
             )
             document = {"format": "pdf" if kind == "base64" else "txt", "name": name, "source": {"bytes": data}}
             return {"document": document | pick(block, ("citations", "context"))}

@@ -1,6 +1,7 @@
 """Gemini's generateContent to Chat Completions as gateways take it, and back."""
 
 from collections import defaultdict, deque
+from itertools import groupby
 from typing import Any
 
 import orjson
@@ -53,8 +54,13 @@ def gemini_to_chat(request: Json, lost: set[str]) -> Json:
     if system := request.get("systemInstruction"):
         messages += _messages({"parts": _parts_of(system), "role": "system"}, defaultdict(deque), 0, lost)
     unanswered: dict[str, deque[str]] = defaultdict(deque)
-    for number, turn in enumerate(listed(request["contents"])):
-        messages += _messages({"parts": _parts_of(turn), "role": as_dict(turn).get("role")}, unanswered, number, lost)
+    # Chat wants a turn's calls in one message, and their results straight after it.
+    for number, (role, turns) in enumerate(
+        groupby(listed(request["contents"]), lambda turn: as_dict(turn).get("role"))
+    ):
+        each = [_parts_of(turn) for turn in turns]
+        for own in [[part for one in each for part in one]] if role == "model" else each:
+            messages += _messages({"parts": own, "role": role}, unanswered, number, lost)
     body = pick(request, ("model",)) | {"messages": messages} | _settings(camel(request.get("generationConfig")), lost)
     if tools := [tool for entry in listed(request.get("tools")) for tool in _tools(camel(entry), lost)]:
         body |= {"tools": tools} | _tool_choice(camel(request.get("toolConfig")), lost)
@@ -67,14 +73,14 @@ def _parts_of(content: Any) -> list[Json]:
 
 def _messages(turn: Json, unanswered: dict[str, deque[str]], number: int, lost: set[str]) -> list[Json]:
     """One turn, after a tool message for each result in it. Gemini may pair calls and results by name alone."""
-    results, content, thoughts, calls = [], [], [], list[Json]()
+    results, content, thoughts, signatures, calls = [], [], [], [], list[Json]()
     for part in turn["parts"]:
         if call := part.get("functionCall"):
             unanswered[call["name"]].append(call_id := call.get("id") or f"call_{number}_{len(calls)}")
             calls.append(_tool_call(call_id, call, part.get("thoughtSignature")))
             continue
         if part.get("thoughtSignature"):
-            lost.add(f"{_PART}.thoughtSignature")
+            signatures.append(part["thoughtSignature"])
         if result := part.get("functionResponse"):
             refuse_fields(result, ("parts",))
             waiting = unanswered[result["name"]]
@@ -90,7 +96,11 @@ def _messages(turn: Json, unanswered: dict[str, deque[str]], number: int, lost: 
     role = {"model": "assistant", "system": "system"}.get(turn["role"], "user")
     is_text = len(content) == 1 and content[0]["type"] == "text"
     message = {"role": role, "content": content[0]["text"] if is_text else content or None}
-    beside = {"reasoning_content": "".join(thoughts) or None, "tool_calls": calls or None}
+    beside = {
+        "reasoning_content": "".join(thoughts) or None,
+        "tool_calls": calls or None,
+        "provider_specific_fields": {"thought_signatures": signatures} if signatures else None,
+    }
     return [*results, message | pick(beside, beside)] if content or calls else results
 
 

@@ -1,5 +1,7 @@
 """Respell what a model would refuse, as gateways do, so that capkit's translation is never the cause of a 400."""
 
+from base64 import b64encode
+from collections.abc import Sequence
 from typing import Any
 
 from capkit.apis.models import Model
@@ -8,6 +10,7 @@ from capkit.apis.translate.fields import SAMPLING, Json, Untranslatable, as_part
 # LiteLLM's budgets for a model that takes no effort. The least is also the least that Claude accepts.
 BUDGET_TOKENS = {"minimal": 1024, "low": 1024, "medium": 2048, "high": 4096, "xhigh": 8192, "max": 16_384}
 _LEAST_RESPONSES_LIMIT = 16
+_NO_SIGNATURE = b64encode(b"skip_thought_signature_validator").decode()  # Google's word for a history from elsewhere
 _BOUNDS = (
     "minimum",
     "maximum",
@@ -24,19 +27,29 @@ _SCHEMAS = ("items", "prefixItems", "anyOf", "allOf", "oneOf")
 
 def accepted(api: str, body: Json, model: Model, lost: set[str]) -> Json:
     """A translated body without what this model refuses in that API."""
-    return _FITS[api](dict(body), model, lost) if api in _FITS else body
+    body = dict(body)
+    if "sampling" in model.refuses:
+        _drop_sampling(body, lost)
+    return _FITS[api](body, model, lost)
+
+
+def _drop_sampling(body: Json, lost: set[str], names: Sequence[str] = SAMPLING) -> None:
+    lost.update(name for name in names if body.pop(name, 1) != 1)
 
 
 def _fit_messages(body: Json, model: Model, lost: set[str]) -> Json:
-    if "forced tool" in model.refuses and body.get("tool_choice", {}).get("type") in ("any", "tool"):
-        raise Untranslatable("the model refuses a forced tool call")
-    if "sampling" in model.refuses:
-        lost.update(name for name in SAMPLING if body.pop(name, 1) != 1)
     if "later system message" in model.refuses and any(turn["role"] == "system" for turn in body["messages"]):
         lost.add("messages[].role")
         body["messages"] = _with_system_as_user(body["messages"])
     output = dict(body.pop("output_config", {}))
     _fit_thinking(body, output, model, lost)
+    # The models that can do without thinking take neither of these with it.
+    thinking = body.get("thinking", {}).get("type") if model.thinks_only_if_asked else None
+    if thinking in ("enabled", "adaptive"):
+        _drop_sampling(body, lost, [name for name in ("temperature", "top_k") if body.get(name) != 1])
+    is_forced = body.get("tool_choice", {}).get("type") in ("any", "tool")
+    if is_forced and ("forced tool" in model.refuses or thinking == "enabled"):
+        raise Untranslatable("the model refuses a forced tool call" + " while it thinks" * (thinking == "enabled"))
     if "open schema" in model.refuses and "format" in output:
         output["format"] = output["format"] | {"schema": _closed(output["format"]["schema"], lost)}
     return body | {"output_config": output} if output else body
@@ -84,6 +97,8 @@ def _closed(schema: Any, lost: set[str]) -> Any:
     closed = {
         key: _closed(item, lost) if key in _SCHEMAS else item for key, item in schema.items() if key not in _BOUNDS
     }
+    if isinstance(schema.get("additionalProperties"), dict) and schema["additionalProperties"]:
+        raise Untranslatable("the model takes no output schema with properties that are not named")
     for key in schema.keys() & _SCHEMAS_BY_NAME:
         closed[key] = {name: _closed(item, lost) for name, item in schema[key].items()}
     if "properties" in schema or "object" in str(schema.get("type")):
@@ -120,7 +135,27 @@ def _fit_gemini(body: Json, model: Model, lost: set[str]) -> Json:
     thinking = body.get("generationConfig", {}).get("thinkingConfig", {})
     if "effort" in model.refuses and "thinkingLevel" in thinking:
         thinking["thinkingBudget"] = BUDGET_TOKENS[thinking.pop("thinkingLevel")]
+    elif thinking.get("thinkingLevel") in ("xhigh", "max"):
+        thinking["thinkingLevel"] = "high"
+    elif "thinking disabled" in model.refuses and thinking.get("thinkingBudget") == 0:
+        body["generationConfig"]["thinkingConfig"] = {"thinkingLevel": "low"}
+        lost.add("reasoning_effort")
+    for turn in body["contents"] if "unsigned tool call" in model.refuses else ():
+        for first_call in [part for part in turn["parts"] if "functionCall" in part][:1]:
+            first_call.setdefault("thoughtSignature", _NO_SIGNATURE)
     return body
 
 
-_FITS = {"messages": _fit_messages, "chat": _fit_chat, "responses": _fit_responses, "gemini": _fit_gemini}
+def _fit_converse(body: Json, model: Model, lost: set[str]) -> Json:
+    if "thinking" in body.get("additionalModelRequestFields", {}) and model.caches != "at markers":
+        raise Untranslatable("on Converse, capkit knows only how Claude is asked to think")
+    return body
+
+
+_FITS = {
+    "messages": _fit_messages,
+    "chat": _fit_chat,
+    "responses": _fit_responses,
+    "gemini": _fit_gemini,
+    "converse": _fit_converse,
+}

@@ -1,0 +1,146 @@
+"""From evidence to one decision: what blocks a workload, fixed costs, the first screen, and `capkit compare`."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from json_lines import write_lines
+from scripted import request_body
+
+import capkit
+from capkit.cli import main
+from capkit.config import Config, Route
+from capkit.config.sections import Rule, Sandbox, Traffic
+from capkit.errors import CapkitError
+from capkit.report import write_report
+from capkit.sandbox import serve_gateway, serve_provider
+from capkit.show import decision, replay
+
+
+def write_inputs():
+    cached = [{"workload": "support", "request": request_body(f"Case {n}")} for n in range(12)]
+    short = {"model": "claude-sonnet-4-6", "max_tokens": 20}
+    asks = [[{"role": "user", "content": f"Reply with exactly: OK {n}"}] for n in range(30)]
+    plain = [{"workload": "triage", "request": short | {"messages": ask}} for ask in asks]
+    write_lines("s.jsonl", cached + plain[:8])
+    tasks = [
+        row | {"workload": name, "grader": "contains", "expected": "OK"}
+        for name in ("support", "triage")
+        for row in plain
+    ]
+    write_lines("tasks.jsonl", tasks)
+
+
+def on_sandbox(*faults, **rule):
+    return Config(sandbox=Sandbox(faults, pace=0), traffic=Traffic(calls_per_day=4000), rule=Rule(30, **rule))
+
+
+def decided(config):
+    found = capkit.evaluate(config, tasks="tasks.jsonl", runs=1, replay_run="replay")
+    return found, json.loads((found.scores.folder / "summary.json").read_bytes())["routes"]["gateway"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "moving"),
+    [
+        ({}, []),
+        ({"accept": ("prompt_inflated",)}, ["support", "triage"]),
+        ({"decline_on": ("cache",)}, ["support", "triage"]),
+    ],
+)
+def test_any_loss_holds_a_workload_back_unless_the_rule_accepts_it(rule, moving):
+    write_inputs()
+    config = on_sandbox("prompt-injected", **rule)
+    capkit.investigate("s.jsonl", config, "replay")
+    gateway = decided(config)[1]
+    assert gateway["migrate_workloads"] == moving
+    assert [one["codes"] for one in gateway["exceptions"]] == [["prompt_inflated"]] * (2 - len(moving))
+
+
+def test_the_rule_refuses_a_code_that_does_not_exist():
+    with pytest.raises(ValueError, match="Did you mean `signature_lost`"):
+        Rule(accept=("signature_lots",))
+
+
+@pytest.mark.parametrize(("limit_usd", "moving"), [(500, ["triage"]), (300, [])])
+def test_a_fixed_cost_is_due_once_anything_moves_and_a_discount_is_not_a_loss(limit_usd, moving, capsys):
+    write_inputs()
+    with serve_provider(pace=0) as provider, serve_gateway(provider.url, ["marker-stripped"]) as gateway:
+        licensed = Route("messages", gateway.url, prices={"fee_percent": -10, "fixed_monthly_usd": 400})
+        routes = {"direct": Route("messages", provider.url), "gateway": licensed}
+        config = Config(routes, traffic=Traffic(calls_per_day=4000), rule=Rule(30, limit_usd))
+        replayed = capkit.investigate("s.jsonl", config, "replay")
+        found, summary = decided(config)
+    lines = {(one["route"], one["workload"]): one for one in replayed.study.workloads}
+    triage_usd = lines["gateway", "triage"]["monthly_gap_usd"]
+    assert triage_usd == pytest.approx(-0.1 * lines["direct", "triage"]["monthly_usd"], abs=0.001)
+    parts_usd = triage_usd + lines["gateway", "support"]["monthly_gap_usd"]
+    assert replayed.gaps["gap_usd"]["gateway"] == pytest.approx(400 + parts_usd, abs=0.001)
+    assert summary["migrate_workloads"] == moving
+    assert summary["migrate_monthly_gap_usd"] == (pytest.approx(400 + triage_usd) if moving else None)
+
+    capsys.readouterr()
+    replay.verdict(replayed)
+    decision.verdict(found)
+    decision.data_sent(found)
+    shown = capsys.readouterr().out
+    assert shown.count('<span class="tag loss">stay</span>') == (2 if moving else 3)
+    assert "with USD 400 fixed" in shown and "costs the same" not in shown
+    assert f"{gateway.url.removeprefix('http://')}  support (12), triage (8)  20" in shown
+
+
+def test_compare_tells_fixed_new_and_unverified_losses():
+    write_inputs()
+    for name, faults in {
+        "lossy": ["marker-stripped"],
+        "fine": [],
+        "hiding": ["marker-stripped", "cache-usage-hidden"],
+    }.items():
+        capkit.investigate("s.jsonl", on_sandbox(*faults), name)
+
+    def compared(*runs):
+        done = CliRunner().invoke(main, ["compare", *runs])
+        return done.exit_code, [line.split()[:4] for line in done.output.splitlines()[1:2]], done.output
+
+    assert compared("lossy", "fine")[:2] == (0, [["fixed", "cache_not_delivered", "in", "support"]])
+    assert "and is USD 0 a month" in compared("lossy", "fine")[2]
+    assert compared("fine/summary.json", "lossy")[:2] == (1, [["new", "cache_not_delivered", "in", "support"]])
+    assert compared("lossy", "lossy")[:2] == (0, [["remains", "cache_not_delivered", "in", "support"]])
+    assert compared("lossy", "hiding")[:2] == (0, [["unverified", "cache_not_delivered", "in", "support"]])
+    assert compared("lossy", "absent")[0] == 2
+
+
+def saved(*cells):
+    """A notebook as JupyterLab saves it. Each cell is its id, its execution count and its output."""
+    shown = {"output_type": "display_data", "data": {"text/html": "<p>Result</p>"}, "metadata": {}}
+    outputs = {
+        "result": [shown],
+        "waiting": [shown | {"metadata": {"capkit": "waiting"}}],
+        "error": [{"output_type": "error", "ename": "NameError", "evalue": "secret"}],
+        None: [],
+    }
+    code = {"cell_type": "code", "metadata": {}, "source": ["x"]}
+    listed = [code | {"id": name, "execution_count": count, "outputs": outputs[kind]} for name, count, kind in cells]
+    Path("out.ipynb").write_text(json.dumps({"cells": listed}), encoding="utf-8")
+    return "out.ipynb"
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [("cell-0", 1, "result"), ("cell-1", None, None)],
+        [("cell-0", 1, "waiting"), ("cell-1", 2, "result")],
+        [("cell-0", 3, "result"), ("cell-1", 2, "result")],
+    ],
+)
+def test_a_notebook_saved_while_running_or_rerun_in_part_gives_no_report(cells):
+    with pytest.raises(CapkitError, match="Run all its cells"):
+        write_report(saved(*cells))
+    assert "<p>Result" not in Path("out.html").read_text(encoding="utf-8")
+
+
+def test_a_scratch_cell_voids_no_report():
+    cells = [("cell-0", 1, "result"), ("f3a1", 9, "error"), ("77c2", None, None), ("cell-1", 5, "result")]
+    page = write_report(saved(*cells)).read_text(encoding="utf-8")
+    assert page.count("<p>Result") == 2 and "secret" not in page and "NameError" not in page
