@@ -134,6 +134,8 @@ def _seal(record: Record) -> str:
     totals = record.totals
     compared: list[Any] = [record.contract_id, record.requested_model, record.resolved_model, record.pricing_version]
     compared += [record.effective_group, record.segment_fingerprints, totals.input_tokens, totals.cached_input_tokens]
+    if record.markings is not None:  # A baseline without them keeps the seal that it was blessed with.
+        compared.append(msgspec.to_builtins(record.markings))
     return fingerprint(compared)
 
 

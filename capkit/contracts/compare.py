@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from capkit.apis.models import family_of, listed_family, model_name
 from capkit.contracts.contract import Contract
+from capkit.contracts.markers import describe, find_losses, harmless_changes, is_shortened, route_shortens
 from capkit.contracts.pricing import MonthlyCost
 from capkit.contracts.record import SEVERAL, Record, add_up
 from capkit.files import FORMAT, now_text
@@ -17,6 +18,7 @@ Verdict = Literal["pass", "review", "fail"]
 Cause = Literal["segment_changed", "route", "requests", "threshold"]
 
 RATIO_CODE = "cached_input_ratio_below_contract"
+MARKER_CODES = _SHORTENED, _LOST = "cache_lifetime_shortened", "cache_marker_lost"
 _SEGMENT_CODES = ("stable_segment_changed", "stable_segment_varies", "stable_segment_missing")
 _ROUTE_CODES = ("requested_model_changed", "resolved_model_changed", "model_family_changed", "fallback_used")
 _UNKNOWN = "unknown"
@@ -62,6 +64,7 @@ class Issue(Struct, frozen=True, omit_defaults=True):
     expected: str | None = None
     minimum: float | None = None
     maximum: int | None = None
+    step: str | None = None
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -95,6 +98,7 @@ class Report(Struct, frozen=True, kw_only=True):
     pricing_checked_at: str | None
     effective_group: str | None
     copied_from_contract: list[str]  # and so not checked against it
+    notes: list[str] = []  # what changed harmlessly or was not compared; never part of the verdict
     format: int = FORMAT
 
 
@@ -111,6 +115,7 @@ def find_issues(contract: Contract, baseline: Record | None, candidate: Record) 
     issues = [
         *(segments or _dropped_prefix(baseline, candidate)),
         *_usage(contract, candidate),
+        *_markers(baseline, candidate),
         *_identity(contract, baseline, candidate),
         *_limits(contract, candidate),
     ]
@@ -159,6 +164,41 @@ def _dropped_prefix(baseline: Record | None, candidate: Record) -> Iterator[Issu
             message = "A call was billed fewer input tokens than its stable segments hold."
             yield Issue("fail", "prefix_dropped", message, observed=billed, minimum=least)
             return
+
+
+def _markers(baseline: Record | None, candidate: Record) -> Iterator[Issue]:
+    """A test run is over before any entry expires, so its ratio cannot show a shorter lifetime."""
+    if baseline is None:
+        return
+    for loss in find_losses(baseline, candidate):
+        code = _SHORTENED if is_shortened(loss) else _LOST
+        segment = loss.marker.segment or loss.marker.covers[-1][0]
+        if loss.certain:
+            yield Issue("fail", code, describe(loss), segment, step=loss.step)
+        else:
+            message = f"{describe(loss)} A smaller share of the baseline's calls did the same."
+            yield Issue("review", code, message, segment, step=loss.step)
+    if route_shortens(baseline, candidate):
+        message = (
+            "The markers ask for the longer lifetime, as in the baseline, but usage shows writes at the usual one."
+        )
+        yield Issue("fail", _SHORTENED, message)
+
+
+def _notes(baseline: Record | None, candidate: Record) -> list[str]:
+    if baseline is None or baseline.contract_id != candidate.contract_id or not candidate.calls:
+        return []
+    if baseline.markings is None:
+        return [
+            "The baseline does not record cache markers and lifetimes, so they are not checked until you bless "
+            "a log or a run folder again."
+        ]
+    if candidate.markings is None:
+        return ["The candidate does not record cache markers and lifetimes. To check them, name a log of its requests."]
+    changes = harmless_changes(baseline, candidate)
+    return (
+        [" ".join(["Caching is asked for differently, at no loss to a stable segment.", *changes])] if changes else []
+    )
 
 
 def _usage(contract: Contract, candidate: Record) -> Iterator[Issue]:
@@ -245,6 +285,11 @@ def _cause_of(issues: list[Issue], baseline: Record | None, candidate: Record) -
         return None, None
     if "prefix_dropped" in codes:
         return "route", "The stable segments did not change, but the route left part of them out, or did not count it."
+    if asked := [issue for issue in issues if issue.code in MARKER_CODES and issue.step is not None]:
+        less = "for less long" if all(issue.code == _SHORTENED for issue in asked) else "with fewer markers"
+        return "requests", f"The stable segments did not change, but the requests cache them {less}."
+    if _SHORTENED in codes:
+        return "route", "The requests did not change, but the route shortens the cache's lifetime."
     if RATIO_CODE in codes and fall is not None:
         return _cause_of_fall(fall, baseline, candidate)
     if any(issue.code in _ROUTE_CODES and issue.observed != _UNKNOWN for issue in issues):
@@ -284,6 +329,8 @@ def build_report(
     if issues:
         fallback = "Ask the workflow's owner to review the change, and bless a new baseline if it is intended."
         action = _ACTION_BY_CAUSE.get(cause or "") or _ACTION_BY_CODE.get(issues[0].code, fallback)
+    if cause == "requests" and any(issue.code in MARKER_CODES for issue in issues):
+        action = "Restore the cache marker and its lifetime, or bless a new baseline if the change is intended."
     return Report(
         contract_id=contract.contract_id,
         candidate_run_id=candidate.run_id,
@@ -313,6 +360,7 @@ def build_report(
         pricing_checked_at=candidate.pricing_checked_at,
         effective_group=candidate.effective_group,
         copied_from_contract=candidate.copied_from_contract,
+        notes=_notes(baseline, candidate),
     )
 
 
@@ -323,7 +371,7 @@ def _rounded(record: Record | None) -> float | None:
 
 def details(issue: Issue) -> str:
     """An issue's message, with the segment and the values that it is about, each as code."""
-    facts = {name: getattr(issue, name) for name in ("segment", "observed", "expected", "minimum", "maximum")}
+    facts = {name: getattr(issue, name) for name in ("segment", "step", "observed", "expected", "minimum", "maximum")}
     listed = ", ".join(f"{name} {_code(value)}" for name, value in facts.items() if value is not None)
     return f"{issue.message} ({listed})" if listed else issue.message
 
@@ -348,6 +396,7 @@ def comment(report: Report, owner: str | None) -> str:
         f"**Next action:** {report.next_action}" + (f" Owner: {_code(owner)}." if owner and report.issues else ""),
         "| | |\n|---|---|\n" + "\n".join(f"| {name} | {value} |" for name, value in facts.items()),
         "\n".join(f"- **{issue.severity}** `{issue.code}`: {details(issue)}" for issue in report.issues),
+        *report.notes,
         report.copied_from_contract
         and f"Copied from the contract, not checked: {', '.join(map(_code, report.copied_from_contract))}.",
     ]

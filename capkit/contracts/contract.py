@@ -158,7 +158,7 @@ def built_in_segments(blocks: list[Block], *, with_pack: bool) -> dict[str, list
     """Assign the blocks by position alone. Markers play no part, because they move along a conversation."""
     system = [block for block in blocks if block.segment == "system"]
     messages = [block for block in blocks if block.segment == "messages"]
-    question = next(([block] for block in reversed(messages) if block.role == "user" and not block.is_tool_result), [])
+    question = question_of(messages)
     pack: list[Block] = []
     if with_pack and len(system) > 1:
         system, pack = system[:1], system[1:]
@@ -173,6 +173,16 @@ def built_in_segments(blocks: list[Block], *, with_pack: bool) -> dict[str, list
         "user_question": question,
         "conversation_tail": [block for block in messages if block.path not in taken],
     }
+
+
+def question_of(blocks: list[Block]) -> list[Block]:
+    """The user's last block, if there is one."""
+    return next(([block] for block in reversed(blocks) if block.role == "user" and not block.is_tool_result), [])
+
+
+def plain_path(block: Block) -> str:
+    """A block's place, spelt as a contract spells it."""
+    return re.sub(r"\['(\w+)'\]", r".\1", block.path).removeprefix("root.")
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,5 @@
 """Propose a contract, and its minimum ratio, from runs that are known to be good."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from math import floor
@@ -9,10 +8,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from capkit.apis.prompt import Block
 from capkit.calls import Call
 from capkit.contracts import read_candidate
-from capkit.contracts.contract import Contract, Selector, built_in_segments, own_request
+from capkit.contracts.contract import Contract, Selector, built_in_segments, own_request, plain_path
 from capkit.contracts.record import SEVERAL, Record, Source, read_records
 from capkit.contracts.tally import read_calls, step_of
 from capkit.errors import CapkitError, suggest
@@ -161,7 +159,7 @@ def _outline(call: Call) -> Outline:
     end = blocks.index(parts["user_question"][0]) if parts["user_question"] else len(blocks)
     parts["knowledge_pack"] = [block for block in blocks[:end] if block.segment == "messages"]
     names = ("tool_schema", "system_policy", "knowledge_pack")
-    return {name: _Common([(_plain_path(block), block.digest) for block in parts[name]], True) for name in names}
+    return {name: _Common([(plain_path(block), block.digest) for block in parts[name]], True) for name in names}
 
 
 def _common(outlines: list[Outline]) -> Outline:
@@ -182,8 +180,3 @@ def _stable(outline: Outline, step: str | None) -> dict[str, Selector]:
         for name, (blocks, whole) in outline.items()
         if blocks
     }
-
-
-def _plain_path(block: Block) -> str:
-    """A block's place, spelt as a contract spells it."""
-    return re.sub(r"\['(\w+)'\]", r".\1", block.path).removeprefix("root.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from capkit.contracts import RECORD, STATEMENTS, Check, check
-from capkit.contracts.compare import RATIO_CODE, Report, details
+from capkit.contracts.compare import MARKER_CODES, RATIO_CODE, Report, details
 from capkit.contracts.contract import Contract
 from capkit.contracts.record import Record, Source, read_records
 from capkit.errors import CapkitError
@@ -99,12 +99,18 @@ def _frame(rows: Iterable[Any], columns: dict[str, str]) -> pd.DataFrame:
 
 
 def _write_summary(result: Check) -> None:
-    """Of the issues, only a low ratio shows a loss. The report inside the summary keeps the gate's own severities."""
+    """Of the issues, a low ratio and failing markers show a loss. The report inside keeps the gate's severities."""
     report, record = result.report, result.candidate
     route = report.route or "candidate"
+    losses = [
+        issue for issue in report.issues if issue.severity == "fail" and issue.code in (RATIO_CODE, *MARKER_CODES)
+    ]
     findings = [
-        Finding(issue.code, route, "loss", details(issue), monthly_usd=report.monthly_usd)
-        if issue.code == RATIO_CODE
+        # The cost is the whole run's, so only one finding carries it.
+        Finding(
+            issue.code, route, "loss", details(issue), monthly_usd=report.monthly_usd if issue is losses[0] else None
+        )
+        if issue in losses
         else Finding(issue.code, route, "review", details(issue))
         for issue in report.issues
     ]

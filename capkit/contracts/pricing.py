@@ -5,17 +5,21 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from capkit.apis.models import model_facts
+from capkit.apis.models import Model, model_facts
 from capkit.apis.usage import Usage
 from capkit.config import Config
 from capkit.config.sections import RATE_NAMES, Traffic
 from capkit.contracts.contract import Contract
+from capkit.contracts.markers import LONG_TTL_S, find_losses, is_long, is_shortened, lifetime_shares
 from capkit.contracts.record import SEVERAL, Record
-from capkit.cost.production import read_production
+from capkit.cost.production import Production, read_production
 from capkit.prices import Rates, cost_usd, freeze_prices
+
+Lifetimes = dict[float, float]  # the share of the cached prefix that lives for each number of seconds
 
 PRICING_FIELDS = ("pricing_source", "pricing_version", "pricing_checked_at", "effective_group")
 UNPRICED = "none"
+_NO_PRICES = "It needs one model a run, with known prices: give them under `[prices]` in capkit.toml."
 _OWN_SOURCES = (None, UNPRICED, "config", "genai-prices", "config and genai-prices")
 
 
@@ -55,38 +59,47 @@ def pin_pricing(contract: Contract, record: Record) -> Record:
 
 
 def monthly_cost(contract: Contract, baseline: Record | None, candidate: Record, config: Config) -> MonthlyCost:
-    """The runs tell what a warm and a cold call cost; production's timing tells how many there are of each."""
+    """The runs tell what a warm and a cold call cost; timing and each run's lifetimes tell how many are cold."""
     traffic = config.traffic or Traffic()
     if baseline is None or baseline.totals.ratio is None or candidate.totals.ratio is None:
         return MonthlyCost(None, "It needs token counts from both a baseline and the candidate.")
-    calls, cold = _calls_a_day(contract, baseline, candidate.traffic_share, traffic)
-    if not calls:
+    production, share = _production(contract, candidate.traffic_share, traffic)
+    if not (calls := (production.calls_per_day or 0) * share):
         return MonthlyCost(None, "Give `calls_per_day` in the contract, or `[traffic]` in capkit.toml.")
+    rule = model_facts(baseline.resolved_model or baseline.requested_model)
+    if (lifetimes := _lifetimes(baseline, candidate, rule)) is None:
+        return MonthlyCost(None, "It needs one known lifetime for all the calls of a run, or no change in them.")
     rates = rates_of(candidate, config) if config.prices or not candidate.rates else candidate.rates
     same_model = baseline.resolved_model == candidate.resolved_model
     rates_before = rates if same_model else baseline.rates or rates_of(baseline, config)
     # Answers vary in length by chance, so both sides are priced with the baseline's.
     output = (baseline.totals.output_tokens or 0) // max(baseline.calls, 1)
-    before, after = (
-        _daily_usd(baseline, rates_before, output, calls, cold),
-        _daily_usd(candidate, rates, output, calls, cold),
-    )
-    if rates is None or before is None or after is None:
-        return MonthlyCost(
-            None, "It needs one model a run, with known prices: give them under `[prices]` in capkit.toml."
-        )
-    return MonthlyCost(
-        round((after - before) * traffic.days_per_month, 2),
-        f"{calls:,.0f} calls a day, {cold:,.0f} of them on a cold cache; prices from {rates.source}.",
-    )
-
-
-def _calls_a_day(contract: Contract, baseline: Record, share: float, traffic: Traffic) -> tuple[float, float]:
-    """The workflow's calls in a day of production, and how many of them find the cache cold."""
-    rule = model_facts(baseline.resolved_model or baseline.requested_model)
-    long_ttl_s = baseline.reuse and baseline.reuse.long_lived and rule.long_ttl_s
-    ttl_s = traffic.ttl_s or long_ttl_s or rule.ttl_s
     refresh = rule.refresh if traffic.refresh is None else traffic.refresh
+    daily_usd, cold_calls = [0.0, 0.0], [0.0, 0.0]
+    for side, (record, prices) in enumerate([(baseline, rates_before), (candidate, rates)]):
+        for ttl_s, part in lifetimes[side].items():
+            long_lived = ttl_s > rule.ttl_s and ttl_s >= LONG_TTL_S
+            lives_s = traffic.ttl_s if traffic.ttl_s and ttl_s == rule.ttl_s else ttl_s
+            cold = calls * min(1.0, production.write_chance(contract.workflow, share, lives_s, refresh))
+            if (amount := _daily_usd(record, prices, output, calls, cold, long_lived)) is None:
+                return MonthlyCost(None, _NO_PRICES)
+            daily_usd[side] += part * amount
+            cold_calls[side] = max(cold_calls[side], cold)
+    gap_usd = round((daily_usd[1] - daily_usd[0]) * traffic.days_per_month, 2)
+    if gap_usd <= 0 and _caches_less(baseline, candidate, lifetimes, gap_usd):
+        return MonthlyCost(
+            None,
+            "Caching less, or for less long, costs money at pauses and new conversations, which these runs and this "
+            "traffic do not show. Real arrival times go under `[traffic] log` in capkit.toml.",
+        )
+    before, now = (f"{cold:,.0f}" for cold in cold_calls)
+    against = "" if before == now else f" against the baseline's {before}"
+    basis = f"{calls:,.0f} calls a day, {now} of them on a cold cache{against}"
+    return MonthlyCost(gap_usd, f"{basis}; prices from {rates and rates.source}.")
+
+
+def _production(contract: Contract, share: float, traffic: Traffic) -> tuple[Production, float]:
+    """Production's traffic, and the workflow's share of its calls."""
     production = read_production(traffic)
     amounts = traffic.workloads or (production.arrivals.workloads if production.arrivals else {})
     if contract.workflow and contract.workflow in amounts:
@@ -94,11 +107,45 @@ def _calls_a_day(contract: Contract, baseline: Record, share: float, traffic: Tr
     if contract.calls_per_day:
         share = share or 1.0
         production = replace(production, calls_per_day=contract.calls_per_day / share)
-    calls = (production.calls_per_day or 0) * share
-    return calls, calls and calls * min(1.0, production.write_chance(contract.workflow, share, ttl_s, refresh))
+    return production, share
 
 
-def _daily_usd(record: Record, rates: Rates | None, output: int, calls: float, cold_calls: float) -> float | None:
+def _lifetimes(baseline: Record, candidate: Record, rule: Model) -> tuple[Lifetimes, Lifetimes] | None:
+    """Each run's lifetimes. None where they may have changed in a way that the closed form cannot price."""
+    before, now = _kinds_of_call(baseline, rule), _kinds_of_call(candidate, rule)
+    if not now and candidate.markings is None and candidate.reuse and baseline.reuse and baseline.reuse.long_lived:
+        return None  # It shows no long write, but may only have begun with a warm cache.
+    # A run that shows no lifetime is taken to have the other's.
+    before = before or now or [{rule.ttl_s: 1.0}]
+    now = now or before
+    kinds = [{frozenset(kind) for kind in side} for side in (before, now)]
+    if len(kinds[0]) == len(kinds[1]) == 1:
+        return before[0], now[0]
+    unchanged = kinds[0] == kinds[1] and not any(map(is_shortened, find_losses(baseline, candidate)))
+    return (before[0], before[0]) if unchanged else None
+
+
+def _kinds_of_call(record: Record, rule: Model) -> list[Lifetimes]:
+    """The lifetimes that a run's calls got, most common first: by their markers, unless usage says otherwise."""
+    markings = sorted(record.markings or (), key=lambda marking: -marking.calls)
+    if record.reuse and record.reuse.short_lived:
+        return [{rule.ttl_s: 1.0}]
+    asks_long = any(is_long(marker) for marking in markings for marker in marking.markers)
+    if record.reuse and record.reuse.long_lived and not asks_long:
+        return [{rule.long_ttl_s or LONG_TTL_S: 1.0}]
+    return [shares for marking in markings if (shares := lifetime_shares(marking, rule.ttl_s))]
+
+
+def _caches_less(baseline: Record, candidate: Record, lifetimes: tuple[Lifetimes, Lifetimes], gap_usd: float) -> bool:
+    """Whether the candidate gave up some caching, so that its cheaper writes must not be shown as a saving."""
+    then, now = baseline.reuse, candidate.reuse
+    shorter_turns = then and now and then.warm_long_written_tokens and not now.warm_long_written_tokens and gap_usd < 0
+    return bool(shorter_turns or max(lifetimes[1]) < max(lifetimes[0]) or any(find_losses(baseline, candidate)))
+
+
+def _daily_usd(
+    record: Record, rates: Rates | None, output: int, calls: float, cold_calls: float, long_lived: bool
+) -> float | None:
     totals, reuse = record.totals, record.reuse
     count, sums = max(record.calls, 1), (totals.input_tokens or 0, totals.cached_input_tokens or 0, 0, 0)
     if reuse:
@@ -111,7 +158,5 @@ def _daily_usd(record: Record, rates: Rates | None, output: int, calls: float, c
         )
     tokens, read, written, long = (round(total / count) for total in sums)
     warm = cost_usd(Usage(tokens, read, written, output, long), rates)
-    cold = cost_usd(
-        Usage(tokens, 0, read + written, output, read + written if reuse and reuse.long_lived else 0), rates
-    )
+    cold = cost_usd(Usage(tokens, 0, read + written, output, read + written if long_lived else 0), rates)
     return None if warm is None or cold is None else (calls - cold_calls) * warm + cold_calls * cold

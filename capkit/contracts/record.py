@@ -73,6 +73,27 @@ class Reuse(Struct, frozen=True):
     warm_cached_tokens: Count
     warm_written_tokens: Count
     warm_long_written_tokens: Count
+    short_lived: bool = False  # cold calls asked for the longer lifetime, and usage shows writes at the usual one
+
+
+class Marker(Struct, frozen=True):
+    """A place where a call asks for a cache entry to end, or where its provider ends one unasked."""
+
+    place: Annotated[str, Meta(pattern=r"^[\w .\[\]]{1,100}\Z")]  # a block's path, or the setting that asks
+    ttl_s: Annotated[int, Meta(gt=0, le=10**9)]
+    segment: str | None  # the stable segment that it sits on
+    covers: tuple[tuple[str, Count], ...]  # how many blocks of each stable segment lie before it
+    stable_share: Share  # the same, of the bytes of them all
+    shared: bool = True  # False behind text that varies, where only the same conversation reads the entry
+
+
+class Marking(Struct, frozen=True):
+    """The calls of one step that have the same markers."""
+
+    step: str
+    calls: Annotated[int, Meta(gt=0, le=10**15)]
+    blocks: tuple[tuple[str, Count], ...]  # how many each stable segment has
+    markers: tuple[Marker, ...]
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -100,6 +121,7 @@ class Record(Struct, frozen=True, kw_only=True):
     varying_segments: dict[str, int] = {}  # how many different values each took
     missing_segments: dict[str, int] = {}  # from how many calls
     reuse: Reuse | None = None
+    markings: list[Marking] | None = None  # None: not recorded
     incomplete: bool = False  # the run stopped early
     traffic_share: Share = 1.0  # this workflow's part of the calls that it was picked from
     rates: Rates | None = None

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from capkit.apis.models import family_of, known_model, listed_family, model_name, same_model
+from capkit.apis.models import family_of, known_model, listed_family, model_facts, model_name, same_model
 from capkit.apis.prompt import KEY_SETTINGS, SEGMENTS, Request, common_start
 from capkit.apis.values import as_dict
 from capkit.calls import Call
 from capkit.contracts.contract import Contract, Selector, find_segments, own_request
+from capkit.contracts.markers import CallMarkers, call_markers, is_long, step_markings
 from capkit.contracts.record import FINGERPRINT_METHOD, SEVERAL, Record, Reuse, Source, Step, add_up, first_value
 from capkit.errors import CapkitError, suggest
 from capkit.groups import grouped
@@ -95,6 +96,7 @@ class _Digested(NamedTuple):
     marked_share: float = 0
     size_bytes: int = 0
     stable_bytes: int = 0
+    markers: CallMarkers | None = None
 
 
 def tally(contract: Contract, calls: Iterable[Call]) -> Record:
@@ -111,12 +113,18 @@ def tally(contract: Contract, calls: Iterable[Call]) -> Record:
     resolved = {one.answered_by for one in answered if one.answered_by}
     weight = sum(one.call.row.weight for one in everything)
     fields: dict[str, Any] = _model_fields(contract, requested, resolved)
+    markings = [
+        marking
+        for name, group in by_step.items()
+        for marking in step_markings(name, [one.markers for one in group if one.markers and not one.call.error])
+    ]
     return Record(
         contract_id=contract.contract_id,
         steps=steps,
         totals=add_up(steps),
         simulated=any(one.call.simulated for one in digested),
         reuse=_reuse(by_step),
+        markings=markings or None,
         traffic_share=min(1, sum(one.call.row.weight for one in digested) / weight) if weight else 1,
         **fields,
         **_fingerprints(contract, [one.segments for one in digested if one.segments is not None]),
@@ -192,6 +200,8 @@ def _reduce(call: Call, selectors: dict[str, Selector], stable: list[str], repea
     request, step = own_request(call.api, call.request), step_of(call)
     of_step = {name: selector for name, selector in selectors.items() if selector.step in (None, step)}
     segments = find_segments(call.request, request, of_step)
+    # The name that was asked for may be an alias, which says nothing of how the model caches.
+    rule = model_facts(call.model if model_facts(call.model).caches else call.answered_by)
     return _Digested(
         bare,
         call.answered_by,
@@ -200,6 +210,7 @@ def _reduce(call: Call, selectors: dict[str, Selector], stable: list[str], repea
         *((0.0, 0.0) if call.error else repeats.add(request)),
         sum(block.text_bytes for block in request.blocks),
         sum({block.path: block.text_bytes for name in stable for block in segments.get(name, ())}.values()),
+        call_markers(request, {name: segments[name] for name in stable if name in segments}, rule),
     )
 
 
@@ -280,6 +291,8 @@ def _reuse(by_step: dict[str, list[_Digested]]) -> Reuse | None:
     warm = [usage for group in ranked for usage in group[1:] or group]
     # Only a cold call writes the prefix, and so shows whether it was asked to live long.
     long_lived = any(one.call.usage.long_write_tokens for one in calls)
+    asked_long = [one.call.usage for one in calls if one.markers and any(is_long(m) for m, _ in one.markers.markers)]
+    cold_writes = [usage for usage in asked_long if usage.cache_write_tokens and not usage.cache_read_tokens]
     repeated_share = share(lambda one: one.repeated_share)
     marked_share = share(lambda one: one.marked_share)
     cached, prewarmed = sum(usage.cache_read_tokens or 0 for usage in warm), 0
@@ -303,4 +316,5 @@ def _reuse(by_step: dict[str, list[_Digested]]) -> Reuse | None:
         warm_cached_tokens=cached - prewarmed,
         warm_written_tokens=sum(usage.cache_write_tokens or 0 for usage in warm) + (prewarmed if marked_share else 0),
         warm_long_written_tokens=sum(usage.long_write_tokens or 0 for usage in warm),
+        short_lived=not long_lived and {usage.long_write_tokens for usage in cold_writes} == {0},
     )

@@ -32,6 +32,7 @@ def verdict(check: CheckFrames) -> None:
     }
     changed = ", ".join(f"`{name}`" for name in report.changed_segments)
     steps = [report.next_action] if report.issues else []
+    steps += report.notes
     if report.baseline_run_id is None:
         steps.append(f"Once there is a baseline, {setting_advice('baseline', 'baseline.json')}.")
     if report.cause == "segment_changed":
