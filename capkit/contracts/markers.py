@@ -1,8 +1,9 @@
 """How calls ask for their stable segments to be cached, and what one run asks for that another does not."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -51,9 +52,10 @@ def call_markers(request: Request, stable: dict[str, list[Block]], rule: Model) 
     """The breakpoints of one request, each with the blocks of the stable segments that lie before it."""
     blocks = request.blocks
     index = {block.path: at for at, block in enumerate(blocks)}
-    places = {name: [index[block.path] for block in found if block.path in index] for name, found in stable.items()}
+    places = {name: sorted(index[one.path] for one in found if one.path in index) for name, found in stable.items()}
     segment_at = {at: name for name, found in places.items() for at in found}
-    stable_bytes = sum(blocks[at].text_bytes for at in segment_at) or 1
+    stable_bytes = [0, *accumulate(block.text_bytes if at in segment_at else 0 for at, block in enumerate(blocks))]
+    reads_any_prefix = rule.caches == "any prefix" and not request.is_explicit
     others = [at for at, block in enumerate(blocks) if at not in segment_at and not is_attribution(block.text)]
     markers = []
     for count, place, ttl_s in _breakpoints(request, rule):
@@ -63,10 +65,9 @@ def call_markers(request: Request, stable: dict[str, list[Block]], rule: Model) 
         elif place is None:
             # A conversation's marker moves with every turn, and is the same marker.
             place = plain_path(blocks[count - 1]) if segment or count <= request.prefixes.head else _IN_MESSAGES
-        covers = tuple((name, before) for name, found in places.items() if (before := sum(at < count for at in found)))
-        share = round(sum(blocks[at].text_bytes for at in segment_at if at < count) / stable_bytes, 2)
-        reads_any_prefix = rule.caches == "any prefix" and not request.is_explicit
-        depends_on = 0 if segment or reads_any_prefix else sum(at < count for at in others)
+        covers = tuple((name, before) for name, found in places.items() if (before := bisect_left(found, count)))
+        share = round(stable_bytes[count] / (stable_bytes[-1] or 1), 2)
+        depends_on = 0 if segment or reads_any_prefix else bisect_left(others, count)
         markers.append((Marker(place, ttl_s, segment, covers, share), depends_on))
     question = next((index[block.path] for block in question_of(blocks)), len(blocks))
     context = tuple(blocks[at].digest for at in others if at < question)

@@ -32,20 +32,20 @@ def verdict(check: CheckFrames) -> None:
     }
     changed = ", ".join(f"`{name}`" for name in report.changed_segments)
     steps = [report.next_action] if report.issues else []
-    steps += report.notes
     if report.baseline_run_id is None:
         steps.append(f"Once there is a baseline, {setting_advice('baseline', 'baseline.json')}.")
     if report.cause == "segment_changed":
         steps.append("If the change is intended, record it with `capkit bless`, which replaces the baseline.")
     if report.verdict == "fail" and not report.blocked:
         steps.append(f"Mode `{report.mode}` blocks nothing. To stop a release, {setting_advice('mode', 'enforce')}.")
+    origin = f"Checked at {report.checked_at}. A check sends nothing. Its evidence is in `{check.folder.as_posix()}`."
     page.answer(
         " ".join(filter(None, [headline, report.explanation, changed and f"Changed: {changed}."])),
         figures,
         [],
         steps,
         report.simulated,
-        f"Checked at {report.checked_at}. A check sends nothing. Its evidence is in `{check.folder.as_posix()}`.",
+        " ".join([*report.notes, origin]),
     )
 
 
