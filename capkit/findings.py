@@ -165,6 +165,8 @@ CODES = {
     "stable_segment_varies": Code("is sent a stable segment that varies"),
     "stable_segment_missing": Code("is not sent a stable segment"),
     "prefix_dropped": Code("bills less than the stable prefix"),
+    "cache_lifetime_shortened": Code("caches a stable segment for less long"),
+    "cache_marker_lost": Code("is sent a stable segment without its cache marker"),
     "usage_unreported": Code("reports no token counts"),
     "requested_model_changed": Code("is asked for another model"),
     "resolved_model_changed": Code("answers with another model"),
