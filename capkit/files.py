@@ -1,6 +1,7 @@
 """Read JSON as people save it, and write files so that a crash leaves the old one whole."""
 
 import codecs
+import csv
 import io
 import json
 import math
@@ -9,10 +10,10 @@ import re
 import secrets
 import sys
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
-from functools import partial
+from functools import lru_cache, partial
 from hashlib import file_digest
 from itertools import chain, islice
 from pathlib import Path
@@ -26,6 +27,7 @@ from capkit.errors import CapkitError
 StrPath = str | os.PathLike[str]
 Stored = TypeVar("Stored")
 OnLine = Callable[[int], None]
+Take = Callable[[int, list[bytes | bytearray]], Any]  # given the number of a batch's first line, and its lines
 
 FORMAT = 1
 STANDARD_INPUT = "-"
@@ -33,6 +35,8 @@ MAX_LINE_BYTES = 64 * 2**20  # twice the largest request that Anthropic accepts
 MAX_DOCUMENT_BYTES = 512 * 2**20  # a JSON array or a HAR file is parsed whole
 MAX_BLANK_LINES = 2_000_000  # in a row; more than a spreadsheet has
 MAX_NESTING = 128
+MAX_HEADER_LINE = 50
+SEPARATORS = ",;\t|"
 OWNER_ONLY = 0o600  # the mode of a file that holds prompts or answers
 _STEP_BYTES = 2**16  # a document is read in steps, so that an oversized one is held only once
 _ORJSON_NESTING = 254
@@ -55,11 +59,16 @@ _OTHER_FORMATS = (
     (rb".{8}DUCK[^ -~]", "a DuckDB database", _EXPORT),
     (rb"%PDF-", "a PDF", _AS_TEXT),
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image", _AS_TEXT),
+    (rb"\d+:\d+:[a-z_]+;", "a mitmproxy flow file", "Convert it: mitmdump -nr FILE --set hardump=calls.har"),
+    (rb"(---\s+)?(http_)?interactions:\s", "a VCR cassette", "Run the calls under `capkit record` to make a log."),
+    (rb"(\0...)?\n.{1,8}\n.{0,999}\n\x0cservice\.name\x12", "OTLP in protobuf", "Set the exporter's format to json."),
 )
 _BINARY_FIRST_LINE = re.compile(r"(?!PK|[{\[]).*[\0-\x08]")
 
 _JSON_START = re.compile(rb'\s*([{"]|\[\s*([\[{"\]]|$|(-?[\d.]+|null|NaN)\s*(,|$)))')
 _POSSIBLE_END = re.compile(rb"\n(?<![,:\[{]\n)(?<![,:\[{]\r\n)[ \t]*+[^,:\]}]")
+# CloudWatch puts a time before each entry, and `aws logs tail` the stream's name too.
+_STAMP = re.compile(rb'(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)?)[ \t]+(?:[^\s{]+[ \t]+)?(?=\{")')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1e]*")
 _PYTHON_JSON = json.JSONDecoder(parse_constant=lambda name: None)
 _pipe_copies: dict[object, IO[bytes]] = {}
@@ -77,7 +86,7 @@ _Part = tuple[int, Any] | UnreadableError  # a value and its line, or why some l
 
 
 @contextmanager
-def open_bytes(path: StrPath, *, once: bool = False, allow_zip: bool = True) -> Iterator[IO[bytes]]:
+def open_bytes(path: StrPath, *, once: bool = False, allow_zip: bool = True) -> Iterator[io.BufferedReader]:
     """Open a file or `-` as UTF-8, however it is compressed and encoded. Bytes that are not UTF-8 pass as they are.
 
     Other formats are refused by name, but a reader that opens archives itself may `allow_zip`.
@@ -112,7 +121,7 @@ def _open_raw(path: StrPath, once: bool = False) -> Iterator[io.BufferedReader]:
 
 def _open_path(path: StrPath) -> io.BufferedReader:
     try:
-        return io.BufferedReader(io.FileIO(path), 2**20)
+        return io.BufferedReader(io.FileIO(path), _STEP_BYTES)
     except FileNotFoundError:
         raise CapkitError(f"{path}: no such file. Paths are relative to the folder that you run from.") from None
     except OSError as error:
@@ -176,7 +185,7 @@ def _unpacked_chunks(file: IO[bytes], path: StrPath) -> Iterator[bytes]:
 
 
 def json_rows(
-    path: StrPath, on_broken: OnLine | None = None, on_text: OnLine | None = None, *, once: bool = False
+    path: StrPath, on_broken: OnLine | None = None, on_text: OnLine | None = None
 ) -> Iterator[tuple[int, Any]]:
     """Yield (line number, value) for each JSON value in a file, or (position, item) if it holds one array.
 
@@ -185,16 +194,21 @@ def json_rows(
     What is not JSON is an error, unless `on_broken` is there to be told its line. `on_text` takes the lines that are
     plain text. A file with no JSON in it at all is always an error.
     """
-    with open_bytes(path, once=once, allow_zip=False) as file:
-        values = _numbered(_parts(file, path, on_broken, on_text or on_broken))
-        first = list(islice(values, 1))
-        if first and isinstance(first[0][1], list):
-            first += islice(values, 1)
-            if len(first) == 1:
-                yield from enumerate(first[0][1], 1)
-                return
-        yield from first
-        yield from values
+    with open_bytes(path, allow_zip=False) as file:
+        yield from json_rows_in(file, path, on_broken, on_text)
+
+
+def json_rows_in(
+    file: IO[bytes], path: StrPath, on_broken: OnLine | None, on_text: OnLine | None, take: Take | None = None
+) -> Iterator[tuple[int, Any]]:
+    """The same for a file that is open. What `take` makes of a batch of lines, unless it is None, stands for them."""
+    values = _numbered(_parts(file, path, on_broken, on_text or on_broken, take))
+    first = list(islice(values, 1))
+    if first and isinstance(first[0][1], list):
+        first += islice(values, 1)
+        if len(first) == 1:
+            return enumerate(first[0][1], 1)
+    return chain(first, values)
 
 
 def _numbered(parts: Iterator[_Part]) -> Iterator[tuple[int, Any]]:
@@ -210,12 +224,18 @@ def _numbered(parts: Iterator[_Part]) -> Iterator[tuple[int, Any]]:
         raise refusal
 
 
-def _parts(file: IO[bytes], path: StrPath, on_broken: OnLine | None, on_text: OnLine | None) -> Iterator[_Part]:
+def _parts(
+    file: IO[bytes], path: StrPath, on_broken: OnLine | None, on_text: OnLine | None, take: Take | None
+) -> Iterator[_Part]:
     """Read line by line. A value that is not one line of strict JSON is gathered into a block, and read as it ends."""
     block, start, filled, ending = bytearray(), 0, 0, b""
     limit_bytes = MAX_DOCUMENT_BYTES  # only the first value may be a whole document on one line
     for first, lines in _batches(file, path):
         _check_size(block, path, start, MAX_DOCUMENT_BYTES)
+        if take and not block and len(lines[-1]) <= MAX_LINE_BYTES and (taken := take(first, lines)) is not None:
+            limit_bytes, filled = MAX_LINE_BYTES, first + len(lines) - 1
+            yield first, taken
+            continue
         # Most batches of a long document lie wholly inside it, which one search shows.
         if block and _continues(ending, lines[0]) and not _POSSIBLE_END.search(data := b"".join(lines)):
             block += data
@@ -281,10 +301,16 @@ def _read_block(
         if on_text is None:
             raise _not_json(path, line, "it is plain text")
         on_text(line)
-        yield UnreadableError(path, "plain text or CSV, with no JSON in it. If it holds calls, export them as JSON.")
+        yield UnreadableError(path, "plain text, with no JSON or table of calls in it. Export the calls as JSON.")
         return
     try:
-        values = loose_values(block)
+        if on_text and (stamp := _STAMP.match(block)):
+            values = [
+                (offset, {"@timestamp": stamp[1].decode(), "@message": value})
+                for offset, value in loose_values(block[stamp.end() :])
+            ]
+        else:
+            values = loose_values(block)
     except json.JSONDecodeError as problem:
         cause = problem.msg if _JSON_START.match(block) else "other text stands before it"
         error = _not_json(path, line + min(problem.lineno - 1, block.rstrip().count(b"\n")), cause)
@@ -356,6 +382,19 @@ def read_json(path: StrPath) -> Any:
         return orjson.loads(data)
     except orjson.JSONDecodeError as error:
         raise _not_json(path, min(error.lineno, data.rstrip().count(b"\n") + 1), error.msg) from None
+
+
+def possible_headers(lines: Iterable[str]) -> Iterator[tuple[int, str, list[str]]]:
+    """Each way to read one of a table's first lines as its header: the line's number, the separator and the cells."""
+    for number, line in enumerate(islice(lines, MAX_HEADER_LINE), 1):
+        for separator in sorted(SEPARATORS, key=line.count, reverse=True):
+            yield number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """A heading or a key reduced to its letters and digits, so that `Task ID` matches `task_id`."""
+    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def file_sha256(path: StrPath) -> str:

@@ -1,11 +1,9 @@
 """Read a CSV as people and spreadsheets save it, at the speed of pandas' C parser."""
 
-import csv
 import io
 import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -13,10 +11,8 @@ import numpy as np
 import pandas as pd
 
 from capkit.errors import CapkitError
-from capkit.files import MAX_LINE_BYTES, open_bytes
+from capkit.files import MAX_HEADER_LINE, MAX_LINE_BYTES, open_bytes, plain_name, possible_headers
 
-SEPARATORS = ",;\t|"
-MAX_HEADER_LINE = 50
 MAX_HEADER_CHARACTERS = 100_000
 MAX_LINES = 5_000_000
 
@@ -58,11 +54,11 @@ def read_table(
 
 def match_columns(headings: Iterable[str], wanted: Columns, path: Path) -> dict[str, int]:
     """Where each wanted column is among the headings, whatever their case, spaces and punctuation."""
-    found = [_plain(heading) for heading in headings]
+    found = [plain_name(heading) for heading in headings]
     places = {}
     for name in wanted:
         spellings = [name, *(wanted[name] if isinstance(wanted, Mapping) else ())]
-        heading = next((plain for plain in map(_plain, spellings) if plain in found), None)
+        heading = next((plain for plain in map(plain_name, spellings) if plain in found), None)
         if heading is None:
             continue
         if found.count(heading) > 1:
@@ -71,22 +67,15 @@ def match_columns(headings: Iterable[str], wanted: Columns, path: Path) -> dict[
     return places
 
 
-def _plain(heading: str) -> str:
-    """A heading reduced to its letters and digits, so that `Task ID` matches `task_id`."""
-    return re.sub(r"[\W_]+", "", heading.casefold())
-
-
 def _find_header(file: IO[str], path: Path, required: Columns) -> tuple[int, str, list[str]]:
     """Read up to the first line that names every required column: its number, separator and headings."""
     missing = list(required)
     lines = iter(lambda: file.readline(MAX_HEADER_CHARACTERS), "")
-    for number, line in enumerate(islice(lines, MAX_HEADER_LINE), 1):
-        for separator in sorted(SEPARATORS, key=line.count, reverse=True):
-            headings = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            places = match_columns(headings, required, path)
-            if len(places) == len(required):
-                return number, separator, headings
-            missing = min(missing, [name for name in required if name not in places], key=len)
+    for number, separator, headings in possible_headers(lines):
+        places = match_columns(headings, required, path)
+        if len(places) == len(required):
+            return number, separator, headings
+        missing = min(missing, [name for name in required if name not in places], key=len)
     raise CapkitError(
         f"{path} has no column {', '.join(f'`{name}`' for name in missing)}. "
         f"One of its first {MAX_HEADER_LINE} lines must be a header that names {', '.join(required)}."

@@ -10,7 +10,7 @@ LAYERS = [
     "errors text groups files notebook",
     "apis",
     "calls findings chance changes config sample logs prices tables trace",
-    "replay runs sandbox",
+    "recorder replay runs sandbox",
     "frames summary diff checks cache cost intervals",
     "investigation evals probes contracts",
     "cli show report __main__ __init__",

@@ -58,6 +58,10 @@ def init_folder(folder: Path, upgrade: bool) -> None:
 @click.option("-n", "--size", type=click.IntRange(min=1), default=500, show_default=True, help="The most rows to keep.")
 @click.option("--seed", default=0, show_default=True, help="The same logs and seed give the same sample.")
 @click.option("--workload-field", metavar="PATH", help="The field that names the workload, such as metadata.app.")
+@click.option("--workload", "workloads", metavar="NAME", multiple=True, help="Keep only this one. May be repeated.")
+@click.option(
+    "--model", "models", metavar="PATTERN", multiple=True, help="Keep only these: 'claude-*'. May be repeated."
+)
 @click.option("--redact", "patterns", metavar="REGEX", multiple=True, help="Replace this too. May be repeated.")
 @click.option("--no-redact", is_flag=True, help="Keep personal data and credentials that are inside prompts.")
 def sample(
@@ -66,13 +70,15 @@ def sample(
     size: int,
     seed: int,
     workload_field: str | None,
+    workloads: tuple[str, ...],
+    models: tuple[str, ...],
     patterns: tuple[str, ...],
     no_redact: bool,
 ) -> None:
     """Turn production LOGS into a redacted sample for replay.ipynb.
 
-    A log is a file, a folder or - for standard input: your application's JSON Lines, OpenAI or Anthropic batch
-    files, LiteLLM logs, Helicone exports, Bedrock invocation logs or HAR.
+    A log is a file, a folder or - for standard input: your application's JSON Lines, what `capkit record` wrote,
+    or an export from a gateway, a cloud, a tracing tool or a coding agent, as JSON or CSV.
     """
     from capkit.logs.coverage import describe
     from capkit.logs.sampling import sample_logs
@@ -84,7 +90,15 @@ def sample(
     except re.error as error:
         raise CapkitError(f"--redact: not a regular expression ({error}). Put \\ before ( [ * + ? as text.") from None
     coverage = sample_logs(
-        logs, output, size=size, seed=seed, redact=not no_redact, patterns=compiled, workload_field=workload_field
+        logs,
+        output,
+        size=size,
+        seed=seed,
+        redact=not no_redact,
+        patterns=compiled,
+        workload_field=workload_field,
+        workloads=workloads,
+        models=models,
     )
     click.echo("\n".join(describe(coverage, output)))
     click.echo(f'\nNext: papermill replay.ipynb out.ipynb -p sample "{output}"')
@@ -101,6 +115,21 @@ def show_plan(sample: Path, config: Path | None) -> None:
 
     settings = load_config(config)
     click.echo("\n".join(describe_plan(read_sample(sample, settings.baseline_api), settings)))
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.option("--upstream", "upstreams", metavar="URL", multiple=True, required=True, help="May be repeated.")
+@click.option("-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The log.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="Of the first upstream. Default: a free one.")
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def record(upstreams: tuple[str, ...], output: Path, port: int, command: tuple[str, ...]) -> None:
+    """Pass calls on to a provider or gateway, and add each to a log. No key is stored.
+
+    With `-- COMMAND`, runs it with its SDKs pointed at the recorder, and exits as it does.
+    """
+    from capkit.recorder import record_calls
+
+    raise SystemExit(record_calls(upstreams, output, port, command))
 
 
 @main.command()

@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from capkit.apis import LIVE_APIS
 from capkit.errors import CapkitError
 from capkit.files import FORMAT, read_record
 from capkit.logs.folders import skipped_lines
@@ -46,6 +45,7 @@ class Coverage(Struct):
     strata: list[Shape] = []
     unreplayable: dict[str, Tally] = {}  # among `calls`, by reason
     skipped: dict[str, Tally] = {}  # entries that are not among `calls`
+    uncounted: dict[str, Tally] = {}  # calls whose token counts were left out of the trace, by reason
     skipped_files: dict[str, str] = {}  # why each was not read
     repeated_ids: Tally | None = None
     aliases: dict[str, str] = {}  # what the gateway that wrote the log calls each model
@@ -57,6 +57,10 @@ class Coverage(Struct):
     def skip(self, reason: str, where: str) -> None:
         """Count an entry that is not a billed call."""
         self.skipped.setdefault(reason, Tally(where)).count += 1
+
+    def doubt(self, reason: str, where: str) -> None:
+        """Count a call whose token counts cannot be trusted."""
+        self.uncounted.setdefault(reason, Tally(where)).count += 1
 
     def unusable(self) -> dict[str, Tally]:
         """Every reason for which an entry could not become a row."""
@@ -113,7 +117,12 @@ def describe(coverage: Coverage, output: Path) -> Iterator[str]:
         yield f"To cover every shape, pass --size {len(strata)} or more."
     yield ""
     yield from _table(strata)
-    for title, tallies in (("Cannot be replayed", coverage.unreplayable), ("Not counted as calls", coverage.skipped)):
+    left_out = {
+        "Cannot be replayed": coverage.unreplayable,
+        "Not counted as calls": coverage.skipped,
+        "Token counts not read": coverage.uncounted,
+    }
+    for title, tallies in left_out.items():
         if tallies:
             yield f"\n{title}:"
         for reason, tally in tallies.items():
@@ -123,8 +132,6 @@ def describe(coverage: Coverage, output: Path) -> Iterator[str]:
     if repeated := coverage.repeated_ids:
         yield f"\n{repeated.count:,} calls have a duplicate id, first at {repeated.first}."
         yield "Each counts as a call of its own. If they are copies, remove them and sample again."
-    if offline := sum(shape.rows for shape in strata if shape.api not in LIVE_APIS):
-        yield f"\n{offline:,} rows are Gemini or Converse requests, which need routes with `call` in capkit.toml."
     if aliases := {shape.model: coverage.aliases[shape.model] for shape in sampled if shape.model in coverage.aliases}:
         yield "\nThe rows name each model as its provider does. A route through this gateway needs, in capkit.toml:"
         yield f"  models = {json.dumps(aliases, separators=(', ', ' = '))}"

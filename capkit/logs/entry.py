@@ -1,12 +1,18 @@
 """A log entry with its fields found but not yet interpreted, and the reasons for which one cannot be replayed."""
 
+from array import array
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import orjson
 from msgspec import Struct
 
+from capkit.apis import values
+from capkit.apis.usage import Usage
 from capkit.files import MAX_NESTING, loose_values
+
+NOT_A_CALL = "not a call to a chat model"
 
 NO_REQUEST = "the log holds no request body"
 RESULT_ONLY = "a batch result whose request was not given"
@@ -19,6 +25,9 @@ SYSTEM_UNLOGGED = "LiteLLM's payload does not show whether a Messages call had `
 TOOLS_UNLOGGED = "the spend log holds the messages but not the tools (it needs `proxy_server_request`)"
 REWRITTEN = "LiteLLM's payload holds the request half translated (use its spend logs)"
 TRACE = "a tracing tool's account of the call, not the body that was sent"
+HIDDEN = "OpenInference hid a part of the request (see its OPENINFERENCE_HIDE_ and BASE64 settings)"
+THINKING_CUT = "Claude Code blanked the earlier thinking in this body (its transcripts keep it)"
+NOT_REBUILT = "the transcript lacks a part of the request"
 ELSEWHERE = "the body is stored elsewhere (download Bedrock's data/ folders; export Helicone with --include-body)"
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
@@ -29,7 +38,36 @@ _SCARS = {
     IMAGE_CUT: b";base64,[base64_data truncated",
     MASKED: b'"redacted-by-litellm"',
     ASSET_CUT: b'"<helicone-asset-id key=',
+    HIDDEN: b'__REDACTED__"',
+    THINKING_CUT: b'"<REDACTED>"',
 }
+# A text that is merely "<REDACTED>" may be what an application sent.
+_ANY_LOGGERS = tuple(reason for reason in _SCARS if reason not in (HIDDEN, THINKING_CUT))
+
+
+class Span(NamedTuple):
+    """Where a tracing tool's record stands among the others. What it does not say is empty."""
+
+    trace: str
+    id: str
+    parent: str
+
+
+class Alike(NamedTuple):
+    """More calls that differ from an entry's only in their ids and in `ALIKE_COLUMNS`."""
+
+    ids: list[str]
+    numbers: "array[float]"  # one call's after another's
+
+
+ALIKE_COLUMNS = (
+    "time_s",
+    "input_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "long_write_tokens",
+    "output_tokens",
+)
 
 
 class Entry(Struct, gc=False):
@@ -62,9 +100,17 @@ class Entry(Struct, gc=False):
     weight: Any = None
     problem: str | None = None
     unique_id: bool = False  # the logger never gives two calls the same id and time
+    key: Any = None  # equal in every record of this call, where its id and time are not
+    span: Span | None = None
+    usage: Usage | None = None  # where the format's reader has read the counts itself,
+    doubt: str | None = None  # or why it could not
+    alike: Alike | None = None
 
 
-def damage(request: Any, reasons: Iterable[str] = _SCARS) -> str | None:
+Located = tuple[str, Any, Entry]  # where a call is, its JSON and its fields
+
+
+def damage(request: Any, reasons: Iterable[str] = _ANY_LOGGERS) -> str | None:
     """Why a request is no longer whole, if a logger left its mark. Each reason costs a search of the whole text."""
     try:
         data = orjson.dumps(request)
@@ -75,15 +121,18 @@ def damage(request: Any, reasons: Iterable[str] = _SCARS) -> str | None:
 
 def parsed(value: Any) -> Any:
     """The JSON held in a string, which Python may have written with NaN in it. Anything else comes back as it is."""
-    if not isinstance(value, str):
+    if type(value) is not str:
         return value
-    try:
-        return orjson.loads(value)
-    except orjson.JSONDecodeError:
-        if not value.startswith(("{", "[")):
-            return value
-    try:
-        ((_, held),) = loose_values(value.encode())
-    except ValueError:
-        return value
+    if (held := values.parsed(value)) is value and value.startswith(("{", "[")):
+        with suppress(ValueError):
+            ((_, held),) = loose_values(value.encode())
     return held
+
+
+def inside(value: Any, keys: Iterable[str]) -> Any:
+    """What some keys or indices lead to, through JSON that is held as text too. None if they lead nowhere."""
+    for key in keys:
+        value = parsed(value)
+        is_item = isinstance(value, list) and key.isdecimal() and int(key) < len(value)
+        value = value[int(key)] if is_item else values.as_dict(value).get(key)
+    return value

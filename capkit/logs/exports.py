@@ -1,15 +1,20 @@
-"""Helicone exports, Bedrock invocation logs, HAR entries and batch results."""
+"""Exports that hold bodies: Helicone's, Bedrock's, Vertex's, Claude Code's, HAR entries and batch results."""
 
 import base64
+import re
 from pathlib import Path
 from typing import Any
 
 from capkit.apis import api_of_url
 from capkit.apis.requests import is_request
 from capkit.apis.values import Body, as_dict, dicts
+from capkit.errors import CapkitError
 from capkit.files import read_json
-from capkit.logs.entry import ASSET_CUT, ELSEWHERE, RESULT_ONLY, Entry, damage, parsed
+from capkit.logs.counts import read_counters
+from capkit.logs.entry import ASSET_CUT, ELSEWHERE, RESULT_ONLY, THINKING_CUT, Entry, damage, inside, parsed
 
+CLAUDE_INDEX = "index.jsonl"
+CLAUDE_BODY = re.compile(r"([\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}|req_\w+)\.(request|response)\.json")
 _NO_CACHE_REFERENCE = "00000000-0000-0000-0000-000000000000"
 _BEDROCK_ACTIONS = {
     "Converse": "converse",
@@ -105,6 +110,59 @@ def _offloaded(s3_path: Any, log: Path) -> Any:
 def is_offloaded_body(path: Path) -> bool:
     """Whether a file is a body that Bedrock stored apart from its log."""
     return path.parent.name == "data" and path.name.endswith(("_input.json.gz", "_output.json.gz"))
+
+
+def read_vertex(value: Body) -> Entry | None:
+    """Read a row of Vertex AI's request-response log. A partner's model has its bodies in the `payload` columns."""
+    method = str(value.get("api_method") or "generateContent").rpartition(".")[2]
+    model = str(value.get("model") or "").rpartition("/")[2] or None
+    url = f"https://aiplatform.googleapis.com/models/{model}:{method}"
+    if not api_of_url(url):
+        return None
+    bodies = (parsed(value.get("full_request")), parsed(inside(value, ("request_payload", "0"))))
+    request = next(filter(is_request, bodies), None)
+    if request and model:  # the body names the project too
+        request = {name: item for name, item in request.items() if name != "model"}
+    pieces = parsed(value.get("response_payload"))
+    payload = "".join(map(str, pieces)) if isinstance(pieces, list) else None
+    return Entry(
+        id=value.get("request_id"),
+        url=url,
+        request=request,
+        response=parsed(value.get("full_response")) or (payload if isinstance(parsed(payload), dict) else pieces),
+        model=model,
+        time=value.get("logging_time"),
+        workload=inside(request, ("labels", "workload")),
+        unique_id=True,
+    )
+
+
+def read_claude_bodies(value: Body, index: Path) -> Entry:
+    """Read a line of the index that Claude Code keeps of its raw bodies, which are in files beside it."""
+    request, response = (_beside(index, value.get(name)) for name in ("request_file", "response_file"))
+    usage, doubt = read_counters(as_dict(response))
+    session, source = value.get("session_id"), value.get("query_source")
+    return Entry(
+        id=value.get("request_id"),
+        api="messages",
+        request=request if is_request(request) else None,
+        response=response,
+        model=value.get("model"),
+        time=value.get("timestamp"),
+        conversation=session and f"{session} {source}",
+        problem=damage(request, [THINKING_CUT]),
+        key=(str(value["request_id"]), usage.input_tokens) if value.get("request_id") else None,
+        usage=usage,
+        doubt=doubt,
+    )
+
+
+def _beside(index: Path, name: Any) -> Any:
+    body = index.parent / re.split(r"[/\\]", str(name))[-1]
+    try:
+        return read_json(body) if body.name.endswith(".json") and body.is_file() else None
+    except (CapkitError, OSError):
+        return None
 
 
 def read_har(value: Body) -> Entry | None:

@@ -10,13 +10,15 @@ from capkit.errors import CapkitError
 from capkit.files import STANDARD_INPUT, StrPath, UnreadableError, open_bytes, parse_time
 from capkit.groups import grouped
 from capkit.logs import exports
-from capkit.logs.formats import entries
+from capkit.logs.entry import NOT_A_CALL
+from capkit.logs.formats import BROKEN, BROKEN_ROW, REPEATED, TEXT, Reader
 
 NO_CALL = "it holds no call to a model"
 OWN_SAMPLE = "capkit's own sample, or a file that belongs to one"
 OWN_RUN = "capkit's own run folder"
 COPIES = "a folder of saved copies"
 NOT_ORDINARY = "not an ordinary file"
+UNJOINED = "a raw request of Claude Code's with no index.jsonl beside it, so its response counts as the call"
 
 _BESIDE_A_SAMPLE = (".coverage.json", ".trace.npz", ".arrivals.csv")
 _IN_EVERY_SAMPLE_ROW = frozenset({"id", "api", "workload", "weight", "request"})
@@ -39,6 +41,7 @@ def log_files(paths: StrPath | Iterable[StrPath]) -> LogFiles:
     if isinstance(paths, LogFiles):
         return paths
     named = list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
+    named = list(map(_index_for, named)) if len(named) > 1 else named
     files, seen, also_named = LogFiles(), set[str](), set(named)
     for path in named:
         if path.is_dir() and str(path) != STANDARD_INPUT:
@@ -109,8 +112,19 @@ def _inside(folder: Path, files: LogFiles, seen: set[str]) -> Iterator[Path]:
             yield from _inside(path, files, seen)
         elif not os.path.isfile(path):
             files.skipped[str(path)] = NOT_ORDINARY
-        elif _is_new(path, seen):
+        elif _is_new(path := _index_for(path), seen):
             yield path
+
+
+def _index_for(path: Path) -> Path:
+    """Claude Code's raw bodies are read with the index that joins them. Any other file stands for itself."""
+    is_body = exports.CLAUDE_BODY.fullmatch(path.name) and (path.parent / exports.CLAUDE_INDEX).is_file()
+    return path.parent / exports.CLAUDE_INDEX if is_body else path
+
+
+def refusals(reasons: Iterable[str]) -> list[str]:
+    """Those reasons for skipping an entry that name a format which is not read."""
+    return [reason for reason in reasons if reason not in (NOT_A_CALL, BROKEN, BROKEN_ROW, REPEATED, TEXT)]
 
 
 def _start_s(file: Path, files: LogFiles, *, samples: bool) -> float | None:
@@ -118,14 +132,21 @@ def _start_s(file: Path, files: LogFiles, *, samples: bool) -> float | None:
     if file.name.endswith(_BESIDE_A_SAMPLE):
         files.skipped[str(file)] = OWN_SAMPLE
         return None
+    is_raw_request = file.name.endswith(".request.json") and exports.CLAUDE_BODY.fullmatch(file.name)
+    if is_raw_request and any(file.parent.glob("req_*.response.json")):
+        files.skipped[str(file)] = UNJOINED
+        return None
+    reasons: dict[str, str] = {}
+    reader = Reader(reasons.__setitem__)
     try:
-        _, value, entry = next((one for one in entries(file, lambda reason, where: None) if one[2]), ("", None, None))
+        first = next(reader.entries(file, only_first=True), None) or next(iter(reader.copies), None)
     except UnreadableError as error:
         files.skipped[str(file)] = error.reason
         return None
-    if entry is None or (not samples and _is_sample_row(value)):
-        files.skipped[str(file)] = OWN_SAMPLE if entry else NO_CALL
+    if first is None or (not samples and _is_sample_row(first[1])):
+        files.skipped[str(file)] = OWN_SAMPLE if first else [*refusals(reasons), NO_CALL][0]
         return None
+    _, value, entry = first
     if exports.is_batch_result(value):
         files.batch_results.add(file)
     try:

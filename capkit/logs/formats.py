@@ -1,63 +1,175 @@
-"""Find the entries in one log, and recognise the format of each."""
+"""Find the entries in logs, and recognise the format of each."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from capkit.apis.values import as_dict
-from capkit.files import json_rows
+from capkit.apis.values import Body, as_dict, dicts
+from capkit.errors import CapkitError
+from capkit.files import OnLine, json_rows_in, open_bytes
 from capkit.logs import exports
-from capkit.logs.entry import TRACE, Entry, parsed
+from capkit.logs.codex import Sessions, is_codex
+from capkit.logs.entry import NOT_A_CALL, Entry, Located, inside, parsed
 from capkit.logs.litellm import is_litellm, read_litellm
 from capkit.logs.plain import read_plain
+from capkit.logs.rows import csv_rows, find_header
+from capkit.logs.sources import read_source
+from capkit.logs.spans import exported_records, flat_record
+from capkit.logs.transcripts import Taken, Transcript
 
 BROKEN = "not valid JSON"
+BROKEN_ROW = "a row with more or fewer cells than the header"
 TEXT = "a line of plain text"
+REPEATED = "the same call logged again"
 
 OnSkip = Callable[[str, str], None]
-Located = tuple[str, Any, Entry | None]  # where an entry is, its JSON, and its fields if it is a call
 
-_PAGES = ("data", "events", "logEvents", "requests")  # an API's answer that holds the entries
+# Where an API's answer or an export holds its entries.
+_PAGE_PATHS = (
+    "data events logEvents requests result results runs child_runs spans observations "
+    "trace/observations log/entries hits/hits"
+)
+_PAGES = [path.split("/") for path in _PAGE_PATHS.split()]
+_PAGE_KEYS = frozenset(path[0] for path in _PAGES)
+# Where a collector puts the entry that it was given: as text, and as text or an object.
+_TEXT_WRAPPERS, _WRAPPERS = ("message", "log", "textPayload", "body"), ("@message", "jsonPayload", "_source")
+_MAX_WRAPPINGS = 16
+_EARLIEST_S = 1e8  # 1973; a spreadsheet counts days, and is in the tens of thousands
 
 
-def entries(file: Path, on_skip: OnSkip, *, strict: bool = False) -> Iterator[Located]:
-    """Every entry in a file. Lines of text are skipped, and so are broken entries unless `strict`."""
-    name = str(file)
-    on_broken = None if strict else lambda line: on_skip(BROKEN, f"{name}, line {line}")
-    for line, value in json_rows(file, on_broken, lambda line: on_skip(TEXT, f"{name}, line {line}"), once=True):
-        entry = _read(value, file)
-        if entry is None and (page := _page(value)):
+class Reader:
+    """Reads one log after another. Formats are recognised entry by entry, so that they can be mixed.
+
+    Lines of text are skipped, and so are broken entries unless `strict`. With `in_bulk`, an entry may stand for others
+    that are `alike`.
+    """
+
+    def __init__(self, on_skip: OnSkip, *, strict: bool = False, in_bulk: bool = False) -> None:
+        self.copies: list[Located] = []  # calls to read last, since another file may hold more of each
+        self._on_skip, self._strict, self._in_bulk = on_skip, strict, in_bulk
+        self._seen: set[int] = set()
+        self._codex = Sessions()
+
+    def is_new(self, key: Any, where: str) -> bool:
+        """Whether a call has not been read before. Exports overlap, and counting twice would inflate the traffic."""
+        if (digest := hash(key)) in self._seen:
+            self._on_skip(REPEATED, where)
+            return False
+        self._seen.add(digest)
+        return True
+
+    def entries(self, file: Path, *, only_first: bool = False) -> Iterator[Located]:
+        """The calls in a file. `only_first` says that the caller wants no more than one."""
+        name = str(file)
+        transcript = Transcript(name)
+        self._codex.begin(None)
+
+        def listener(reason: str) -> OnLine:
+            return lambda line: self._on_skip(reason, f"{name}, line {line}")
+
+        with open_bytes(file, once=True, allow_zip=False) as data:
+            if header := find_header(data.peek()):
+                rows = csv_rows(data, file, header, None if self._strict else listener(BROKEN_ROW))
+            else:
+                on_broken, take = None if self._strict else listener(BROKEN), transcript.take if self._in_bulk else None
+                rows = _with_lines_left(json_rows_in(data, file, on_broken, listener(TEXT), take))
+            for line, value in rows:
+                if isinstance(value, dict) and "type" in value:
+                    if transcript.read(line, value):
+                        if only_first and transcript.answers:
+                            break
+                        continue
+                    if is_codex(value):
+                        if entry := self._codex.read(value):
+                            yield f"{name}, line {line}", value, entry
+                        continue
+                found = self._within(value, f"{name}, line {line}", file, _MAX_WRAPPINGS)
+                yield from self._of_a_table(found) if header else found
+        yield from transcript.entries(self.is_new, self.copies)
+
+    def _within(self, value: Any, where: str, file: Path, levels: int) -> Iterator[Located]:
+        """The call that a value is, or those inside it."""
+        if isinstance(value, list) and value and "field" in as_dict(value[0]):  # a row from Logs Insights
+            value = {str(cell.get("field")): cell.get("value") for cell in dicts(value)}
+        value, found = _read(value, file) if isinstance(value, dict) else (value, None)
+        if isinstance(found, Entry):
+            yield where, value, found
+        elif levels and (page := _page(value)):
             for number, item in enumerate(page, 1):
-                yield f"{name}, line {line}, entry {number}", item, _read(item, file)
+                yield from self._within(item, f"{where}, entry {number}", file, levels - 1)
+        elif levels and not found and (wrapped := _wrapped(as_dict(value))):
+            for located in self._within(wrapped, where, file, levels - 1):
+                if located[2].time is None:
+                    located[2].time = value.get("timestamp") or value.get("@timestamp")
+                yield located
         else:
-            yield f"{name}, line {line}", value, entry
+            self._on_skip(found or NOT_A_CALL, where)
+
+    def _of_a_table(self, entries: Iterator[Located]) -> Iterator[Located]:
+        for where, value, entry in entries:
+            if not (entry.model or entry.request or entry.response):  # a row of sums
+                self._on_skip(NOT_A_CALL, where)
+            elif isinstance(entry.time, int | float) and entry.time < _EARLIEST_S:
+                raise CapkitError(
+                    f"{where}: the time {entry.time} is no epoch number, and may be a spreadsheet's count of days. "
+                    "Save that column as ISO 8601 text (2027-01-31T09:30:00Z)."
+                )
+            else:
+                yield where, value, entry
+
+
+def _with_lines_left(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    for row in rows:
+        if type(row[1]) is Taken:
+            yield from ((number, parsed(line.decode(errors="replace"))) for number, line in row[1].left)
+        else:
+            yield row
 
 
 def _page(value: Any) -> list[Any] | None:
-    """The entries inside a HAR file or a page of an API's results."""
-    fields = as_dict(value)
-    lists = [value, as_dict(fields.get("log")).get("entries"), *map(fields.get, _PAGES)]
-    return next((found for found in lists if isinstance(found, list)), None)
-
-
-def _read(value: Any, file: Path) -> Entry | None:
-    """Recognise the format of each entry by itself, so that logs can be mixed."""
+    """The entries inside an export or a page of an API's results."""
     if not isinstance(value, dict):
-        return None
+        return value if isinstance(value, list) else None
+    if _PAGE_KEYS.isdisjoint(value):
+        return exported_records(value)
+    pages = (inside(value, path) for path in _PAGES)
+    return next((page for page in pages if page and isinstance(page, list) and _are_entries(page, value)), None)
+
+
+def _are_entries(page: list[Any], holder: Body) -> bool:
+    """A span's `events` and a summary's `results` are parts of it, and a trace may list only its observations' ids."""
+    is_part = "start_time" in holder or "starting_at" in holder or "spanId" in holder
+    return isinstance(page[0], dict | list) and (not is_part or page is holder.get("child_runs"))
+
+
+def _wrapped(value: Body) -> Body | None:
+    held = [value[name] for name in _WRAPPERS if name in value]
+    held += [value[name] for name in _TEXT_WRAPPERS if isinstance(value.get(name), str)]
+    return next(filter(None, (as_dict(parsed(one)) for one in held)), None)
+
+
+def _is_bedrocks(sent: Any) -> bool:
+    """Langfuse has `modelId` and `input` too."""
+    return any(name.startswith("input") and name != "input" for name in as_dict(sent))
+
+
+def _read(value: Body, file: Path) -> tuple[Body, Entry | str | None]:
+    """An entry's fields, and its call or the reason why it holds none, if it is in a known format."""
     if "request" in value:
-        if "startedDateTime" in value or "postData" in as_dict(value["request"]):
-            return exports.read_har(value)
-    elif is_litellm(value):
-        return read_litellm(value)
-    elif "request_created_at" in value or "signed_body_url" in value:
-        return exports.read_helicone(value)
-    elif "modelId" in value and ("operation" in value or isinstance(value.get("input"), dict)):
-        return exports.read_bedrock(value, file)
-    elif "custom_id" in value and exports.is_batch_result(value):
-        return exports.read_batch_result(value)
-    elif "input" in value and ("modelParameters" in value or "model_parameters" in value):  # Langfuse
-        return Entry(model=value["model"], problem=TRACE) if value.get("model") else None
-    if (entry := read_plain(value)) is None and isinstance(value.get("message"), str):
-        # CloudWatch and other collectors wrap the entry as the text of their own.
-        return _read(parsed(value["message"]), file)
-    return entry
+        is_har = "startedDateTime" in value or "postData" in as_dict(value["request"])
+        return value, exports.read_har(value) if is_har else read_plain(value)
+    if is_litellm(value):
+        return value, read_litellm(value)
+    if "request_created_at" in value or "signed_body_url" in value:
+        return value, exports.read_helicone(value)
+    if "modelId" in value and ("operation" in value or _is_bedrocks(value.get("input"))):
+        return value, exports.read_bedrock(value, file)
+    if "custom_id" in value and exports.is_batch_result(value):
+        return value, exports.read_batch_result(value)
+    if "logging_time" in value and ("full_request" in value or "full_response" in value or "api_method" in value):
+        return value, exports.read_vertex(value)
+    if "request_file" in value:
+        return value, exports.read_claude_bodies(value, file)
+    if record := flat_record(value):
+        return record, read_source(record) or NOT_A_CALL
+    return value, read_source(value) or read_plain(value)

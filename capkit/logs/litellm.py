@@ -5,11 +5,16 @@ from typing import Any
 from capkit.apis import api_of_url
 from capkit.apis.answers import read_answer
 from capkit.apis.requests import is_request
-from capkit.apis.values import Body, as_dict, dicts, first_dict
+from capkit.apis.values import Body, as_dict, dicts, first_dict, words
 from capkit.files import parse_time
 from capkit.logs import entry
 from capkit.logs.entry import Entry, damage, parsed
 
+# The columns of a spend log that are read, for a table whose headings have lost their case.
+COLUMNS = words(
+    "request_id call_type startTime completionStartTime spend total_tokens model model_group custom_llm_provider "
+    "api_base metadata cache_hit request_tags messages response proxy_server_request session_id status"
+)
 _PASS_THROUGH = "pass_through_endpoint"
 _APIS = {
     **dict.fromkeys(("completion", "acompletion"), "chat"),

@@ -11,11 +11,12 @@ from capkit.apis.answers import is_error
 from capkit.apis.http import replayable_headers
 from capkit.apis.requests import certain_api, is_request, is_streamed, model_of, request_api, standalone
 from capkit.apis.streams import read_stream
-from capkit.apis.usage import at_tier_asked, read_usage
+from capkit.apis.usage import Usage, at_tier_asked
 from capkit.apis.values import Body, as_dict, as_text
 from capkit.calls import Call, Row
 from capkit.errors import CapkitError
 from capkit.files import parse_time
+from capkit.logs.counts import read_counters
 from capkit.logs.entry import NO_REQUEST, Entry, parsed
 from capkit.logs.names import WorkloadNamer, digest, shareable_id, shareable_label, shown_model
 
@@ -29,7 +30,10 @@ _CLIENT_OPTIONS = frozenset(
 
 
 def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer) -> Call | None:
-    """Turn an entry's fields into a call. None if it went to an endpoint that is not a conversation."""
+    """Turn an entry's fields into a call. None if it went to an endpoint that is not a conversation.
+
+    Counts that cannot be trusted are left out, and `entry.doubt` says why.
+    """
     api, host, other_endpoint = _endpoint(entry.url) if isinstance(entry.url, str) else (None, None, False)
     if entry.api is not None and (named := str(entry.api).lower()) in APIS:
         api = named
@@ -44,7 +48,7 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer) -> 
         api = api or certain_api(request) or _tie(request, response_api(response))
         if not _CLIENT_OPTIONS.isdisjoint(request):
             request, headers = _without_client_options(request, headers)
-        if "model" not in request or "anthropic_version" in request:
+        if "model" not in request or "anthropic_version" in request or api == "gemini":
             request, implied = standalone(api, request, unquote(str(entry.url)))
             headers = as_dict(headers) | implied
             if not model_of(request) and as_text(entry.model):
@@ -52,8 +56,7 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer) -> 
     model = (request and model_of(request)) or as_text(entry.model) or as_text(as_dict(response).get("model"))
     if other_endpoint or (model and "embed" in model):
         return None
-    if (usage := read_usage(response)).input_tokens is None:
-        usage = read_usage(entry.counters)
+    usage = entry.usage or _usage(entry, response)
     # Most entries lack most fields. Asking first is what keeps a log of short lines quick.
     row = Row(
         id=shareable_id(entry.id, position),
@@ -91,6 +94,15 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer) -> 
         problem=entry.problem or (NO_REQUEST if request is None else None),
         simulated=_is_true(entry.simulated),
     )
+
+
+def _usage(entry: Entry, response: Body | None) -> Usage:
+    usage = None
+    if response:
+        usage, entry.doubt = read_counters(response)
+    if usage is None or (usage.input_tokens is None and not entry.doubt):
+        usage, entry.doubt = read_counters(as_dict(entry.counters))
+    return usage
 
 
 @lru_cache(maxsize=1024)
@@ -137,7 +149,8 @@ def _without_client_options(request: Body, headers: Any) -> tuple[Body, Body]:
 
 def _response(logged: Any) -> Body | None:
     """The response as a body, however it was logged."""
-    body = parsed(logged)
+    if type(body := parsed(logged)) is dict:
+        return body or None
     if isinstance(body, list):
         try:
             body = "".join(f"data: {orjson.dumps(parsed(event)).decode()}\n\n" for event in body)

@@ -7,6 +7,8 @@ from typing import Any
 from capkit.apis import response_api
 from capkit.apis.requests import is_request
 from capkit.apis.values import Body, as_dict
+from capkit.files import plain_name
+from capkit.logs.counts import has_counts
 from capkit.logs.entry import Entry, parsed
 
 # Compared in lower case without punctuation. The earlier spelling wins.
@@ -21,7 +23,8 @@ _SPELLINGS = {
     "responses": "responses",
     "model": "model modelid modelname",
     "host": "host baseurl apibase",
-    "time": "timestamp timestamps timestampms starttime startedat ts datetime createdat created asctime time date",
+    "time": "timestamp timestamps timestampms starttime startedat ts datetime createdat created asctime time date "
+    "loggedat",
     "workload": "workload workflow usecase",
     "conversation": "conversation conversationid sessionid session threadid",
     "step": "step stepname",
@@ -36,6 +39,7 @@ _SPELLINGS = {
     "simulated": "simulated",
     "weight": "weight",
 }
+FIELD_NAMES = frozenset(" ".join(_SPELLINGS.values()).split())
 # What else a logger adds when it writes its fields beside those of the request.
 _NOTES = re.compile(
     r"usage.*|level(name)?|logger|event|message|msg|provider|choices|output|traceid|spanid|userid|ttft"
@@ -46,22 +50,21 @@ _SIGNS_OF_A_LOG = frozenset({"time", "response", "responses", "workload", "step"
 
 
 @lru_cache(maxsize=1024)
-def _layout(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], frozenset[str], bool]:
-    """Which key holds each field, which keys are no part of a request, and whether any holds token counts."""
-    plain = {re.sub(r"[\W_]", "", key.lower()): key for key in keys}
+def _layout(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], frozenset[str]]:
+    """Which key holds each field, and which keys are no part of a request."""
+    plain = {plain_name(key): key for key in keys}
     found = {name: [plain[word] for word in words.split() if word in plain] for name, words in _SPELLINGS.items()}
     fields = [(name, spelt[0]) for name, spelt in found.items() if spelt]
-    counts = [word for word in plain if word.startswith("usage") or word.endswith("tokens")]
     notes = {key for name, spelt in found.items() if name != "model" for key in spelt}
     notes |= {key for word, key in plain.items() if _NOTES.fullmatch(word)}
     if not any(found[name] for name in _SIGNS_OF_A_LOG):
         notes -= _ALSO_IN_REQUESTS
-    return fields, frozenset(notes), any(not word.startswith("max") for word in counts)
+    return fields, frozenset(notes)
 
 
 def read_plain(value: Body) -> Entry | None:
     """Find the fields of a call. None if the entry is about something else."""
-    spellings, notes, has_counts = _layout(tuple(value))
+    spellings, notes = _layout(tuple(value))
     fields = {name: value[key] for name, key in spellings}
     if responses := fields.pop("responses", None):
         fields.setdefault("response", next(iter(responses.values()), None) if isinstance(responses, dict) else None)
@@ -70,8 +73,9 @@ def read_plain(value: Body) -> Entry | None:
     if isinstance(sent, dict) and "body" in sent:
         entry.request, entry.headers = parsed(sent["body"]), sent.get("headers") or entry.headers
         entry.url = sent.get("url") or sent.get("path") or entry.url
-    if isinstance(received := entry.response, dict) and "body" in received:
-        entry.response = received["body"]
+        entry.time = sent.get("timestamp") or entry.time
+    if isinstance(received := entry.response, dict) and ("body" in received or "body_raw" in received):
+        entry.response = received.get("body") or received.get("body_raw")
         entry.status = received.get("status_code") or received.get("status") or entry.status
     if sent is not None and is_request(entry.request):
         return entry
@@ -85,7 +89,7 @@ def read_plain(value: Body) -> Entry | None:
         if "conversation" in value and "messages" not in value:  # a field of the Responses API itself
             entry.request["conversation"] = value["conversation"]
         return entry
-    return entry if has_counts or _is_answer(entry.response) else None
+    return entry if has_counts(value) or _is_answer(entry.response) else None
 
 
 def _is_answer(response: Any) -> bool:

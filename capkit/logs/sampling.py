@@ -4,6 +4,8 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, NamedTuple
@@ -12,6 +14,7 @@ import orjson
 from msgspec.structs import replace
 
 from capkit.apis.http import is_sendable
+from capkit.apis.models import model_name
 from capkit.apis.requests import features, has_signed_reasoning
 from capkit.apis.values import Body
 from capkit.calls import Call, Row
@@ -21,10 +24,13 @@ from capkit.logs import log_files, read_logs
 from capkit.logs.coverage import Coverage, Shape, Tally, coverage_beside
 from capkit.logs.draw import Draw, Drawn, Stratum, priority
 from capkit.logs.entry import RESULT_ONLY, TOO_DEEP, damage
-from capkit.logs.names import digest
+from capkit.logs.names import digest, shown_model
 from capkit.logs.redact import Redactor
 from capkit.logs.tracing import unbilled
 from capkit.trace import MOSTLY, Tracer, trace_beside, write_trace
+
+NOT_CHOSEN = "another workload or model than those asked for"
+_NAMES_SHOWN = 20
 
 
 class _Held(NamedTuple):
@@ -46,8 +52,13 @@ def sample_logs(
     redact: bool = True,
     patterns: Sequence[re.Pattern[str]] = (),
     workload_field: str | None = None,
+    workloads: Sequence[str] = (),
+    models: Sequence[str] = (),
 ) -> Coverage:
-    """Write a sample to `output`, with `.trace.npz`, `.arrivals.csv` and `.coverage.json` beside it."""
+    """Write a sample to `output`, with `.trace.npz`, `.arrivals.csv` and `.coverage.json` beside it.
+
+    `workloads` and `models`, which are patterns such as `claude-*`, keep only those calls.
+    """
     files, sample_path = log_files(logs), Path(output)
     arrivals_path, coverage_path = sample_path.with_suffix(".arrivals.csv"), coverage_beside(sample_path)
     for target in (sample_path, trace_beside(sample_path), arrivals_path, coverage_path):
@@ -56,7 +67,9 @@ def sample_logs(
         if target.exists() and any(file.exists() and target.samefile(file) for file in files):
             raise CapkitError(f"{target}: this is one of the logs, and would be overwritten. Name another output.")
     coverage, draw, tracer = Coverage(seed=seed, skipped_files=files.skipped), Draw(size), Tracer()
-    calls = read_logs(files, workload_field=workload_field, on_skip=coverage.skip)
+    calls = read_logs(files, workload_field=workload_field, on_skip=coverage.skip, on_doubt=coverage.doubt)
+    if workloads or models:
+        calls = _chosen(calls, workloads, models, coverage)
     with replacing(arrivals_path, OWNER_ONLY) as arrivals, TemporaryFile(buffering=0) as bodies:
         timed = _scan(calls, patterns, draw, tracer, coverage, arrivals, bodies)
         if not (chosen := draw.chosen()):
@@ -89,6 +102,35 @@ def sample_logs(
     ]
     write_json(coverage_path, coverage.stored(), OWNER_ONLY)
     return coverage
+
+
+def _chosen(
+    calls: Iterable[Call], workloads: Sequence[str], models: Sequence[str], coverage: Coverage
+) -> Iterator[Call]:
+    """The calls of those workloads and models. A name that fits no call is an error, since it may be misspelt."""
+
+    @lru_cache(maxsize=1024)
+    def patterns_of(model: str | None) -> list[str]:
+        names = (model.lower(), model_name(model)) if model else ()
+        return [pattern for pattern in models if any(fnmatchcase(name, pattern.lower()) for name in names)]
+
+    logged: set[tuple[str, str | None]] = set()
+    for call in calls:
+        logged.add((call.row.workload, call.model))
+        if (not workloads or call.row.workload in workloads) and (not models or patterns_of(call.model)):
+            yield call
+        else:
+            coverage.skip(NOT_CHOSEN, call.where)
+    named = {workload for workload, _ in logged}
+    _check_fit("--workload", workloads, named, named)
+    fitted = {pattern for _, model in logged for pattern in patterns_of(model)}
+    _check_fit("--model", models, fitted, {shown_model(model) for _, model in logged})
+
+
+def _check_fit(option: str, asked: Sequence[str], fitted: set[str], logged: set[str]) -> None:
+    for name in asked:
+        if name not in fitted:
+            raise CapkitError(f"{option} {name} fits no call. The log has: {', '.join(sorted(logged)[:_NAMES_SHOWN])}.")
 
 
 def _scan(

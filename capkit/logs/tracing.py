@@ -1,15 +1,19 @@
 """The trace of a whole log."""
 
+from array import array
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from msgspec.structs import replace
+
 from capkit.calls import Call
 from capkit.errors import CapkitError
 from capkit.files import StrPath
-from capkit.logs import read_logs
-from capkit.logs.entry import RESULT_ONLY
+from capkit.logs import read_alike, read_logs
+from capkit.logs.entry import ALIKE_COLUMNS, RESULT_ONLY
 from capkit.trace import Trace, Tracer
 
 FAILED = "the call failed, so it is no part of the bill"
@@ -37,7 +41,8 @@ def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
     tracer, ids, hosts, simulated = Tracer(), [], {}, False
     errors: Counter[str] = Counter()
     left_out: Counter[str] = Counter()
-    for call in read_logs(paths, on_skip=lambda reason, where: left_out.update([reason])):
+    more, numbers = array("q"), array("d")  # how many calls are like each traced one, and how they differ
+    for call, alike in read_alike(paths, lambda reason, where: left_out.update([reason]), in_bulk=True):
         hosts[call.route], simulated = call.host, simulated or call.simulated
         if reason := unbilled(call):
             errors[call.route] += bool(call.error)
@@ -45,19 +50,37 @@ def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
         else:
             tracer.add(call.row, call.whole_request(), call)
             ids.append(call.row.id)
+            more.append(len(alike.ids) if alike else 0)
+            if alike:
+                ids += alike.ids
+                numbers += alike.numbers
     if not ids:
         raise CapkitError(
             f"{paths}: every call in it failed, or came from a response cache. Name a log of billed calls."
         )
-    count, trace = len(ids), tracer.finish().in_order(ids)
+    count, trace = len(ids), _with_alike(tracer.finish(), more, numbers).in_order(ids)
     left_out["without a time"] = count - len(ids)
     return Traced(trace, ids, hosts, errors, +left_out, simulated)
+
+
+def _with_alike(trace: Trace, more: "array[int]", numbers: "array[float]") -> Trace:
+    """The trace with each call followed by those that are like it."""
+    if not numbers:
+        return trace
+    copies = np.asarray(more) + 1
+    calls = np.repeat(trace.calls, copies)
+    added = np.ones(len(calls), bool)
+    added[np.cumsum(copies) - copies] = False
+    for name, column in zip(ALIKE_COLUMNS, np.asarray(numbers).reshape(-1, len(ALIKE_COLUMNS)).T, strict=True):
+        calls[name][added] = column
+    return replace(trace, calls=calls)
 
 
 def is_log(path: Path) -> bool:
     """Whether a file holds calls to a model, rather than times alone."""
     try:
-        return any(call.problem != RESULT_ONLY for call in read_logs(path, on_skip=lambda reason, where: None))
+        calls = read_logs(path, on_skip=lambda reason, where: None, on_doubt=lambda reason, where: None)
+        return any(call.problem != RESULT_ONLY for call in calls)
     except CapkitError:
         if path.is_dir():
             raise
