@@ -137,8 +137,7 @@ def test_without_a_listener_text_is_reported_and_a_hidden_call_is_an_error(capsy
     log = save("logs/a", "[INFO] starting\n" + as_lines(calls(1)))
     assert len(list(read_logs("logs"))) == 1
     assert capsys.readouterr().err.splitlines() == [
-        f"Skipped {Path('logs/README')}: plain text or CSV, with no JSON in it. "
-        "If it holds calls, export them as JSON.",
+        f"Skipped {Path('logs/README')}: plain text, with no JSON or table of calls in it. Export the calls as JSON.",
         "Lines of plain text skipped in the log: 1.",
     ]
     with pytest.raises(CapkitError, match=r"line 2: not valid JSON \(other text stands before it"):

@@ -125,7 +125,7 @@ def test_a_broken_line_or_time_is_named():
         list(read_logs(path))
     assert skips(path)[1] == [(BROKEN, "torn.jsonl, line 2")]
     path.write_text("time,model\n1,gpt\n", encoding="utf-8")
-    with pytest.raises(CapkitError, match="plain text or CSV, with no JSON in it"):
+    with pytest.raises(CapkitError, match="plain text, with no JSON or table of calls"):
         skips(path)
     with pytest.raises(CapkitError, match="line 1: the time"):
         read({"request": CHAT, "timestamp": "01/02/2027"})
@@ -363,6 +363,12 @@ FORMATS = st.sampled_from(
         {"request_created_at": 1},
         {"operation": "InvokeModel", "modelId": "m"},
         {"startedDateTime": 1},
+        {"type": "assistant", "sessionId": "s", "message": {"usage": {}}},
+        {"type": "GENERATION", "traceId": "t"},
+        {"run_type": "llm"},
+        {"attributes": {"gen_ai.request.model": "m"}},
+        {"logging_time": 1, "full_request": {}},
+        {"request_file": "a.json"},
     ]
 )
 FIELDS = st.dictionaries(KEYS, JUNK, max_size=5)

@@ -15,6 +15,7 @@ from capkit.logs.coverage import redaction_note
 from capkit.logs.sampling import sample_logs
 from capkit.notebook import example
 from capkit.sample import read_sample
+from capkit.trace import read_trace
 
 START_S = 1_800_000_000
 MARKER = {"cache_control": {"type": "ephemeral"}}
@@ -62,6 +63,17 @@ def test_the_draw_is_seeded_and_even_over_the_log():
         samples.append([row.timestamp_s - START_S for row in read_sample("s.jsonl").rows])
     assert samples[0] == samples[1] != samples[2]
     assert all(32 <= count <= 68 for count in Counter(time_s // 250 for time_s in samples[0]).values())
+
+
+def test_only_the_workloads_and_models_asked_for_are_sampled_and_traced():
+    models = ["claude-sonnet-4-6", "us.anthropic.claude-haiku-4-5", "gpt-5.4"]
+    log = write(call(n, "abc"[n // 3], model=models[n % 3]) for n in range(9))
+    run(log, "-o", "s.jsonl", "--workload", "a", "--workload", "c", "--model", "Claude-*")
+    assert [row.timestamp_s - START_S for row in read_sample("s.jsonl").rows] == [0, 1, 6, 7]
+    assert (read_trace("s.trace.npz").calls["time_s"] - START_S).tolist() == [0, 1, 6, 7]
+    misspelt = run(log, "-o", "other.jsonl", "--workload", "a", "--workload", "d")
+    assert (misspelt.exit_code, Path("other.jsonl").exists()) == (2, False)
+    assert "--workload d fits no call. The log has: a, b, c." in misspelt.output
 
 
 def test_size_holds_with_more_shapes_than_rows():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from capkit.apis import response_api
 from capkit.apis.usage import CACHE_EXCEEDS_INPUT, MAX_TOKENS, NOT_A_COUNT, Usage, premiums, read_usage
-from capkit.apis.values import Body, as_dict, words
+from capkit.apis.values import Body, words
 from capkit.logs.entry import parsed
 
 UNKNOWN = "capkit does not know the token counter `{}`. Give it a provider's spelling, or remove it"
@@ -20,7 +20,7 @@ SEVERAL = "the counts add up several calls (`{}`), which hides the pauses betwee
 # A counter's name is read as a set of words, so that case, order and punctuation do not matter.
 _WORD = re.compile(r"\d+[a-zA-Z]?(?![a-z])|[A-Z]?[a-z]+|[A-Z]+")
 _FILLER = words("gen ai llm anthropic response usage metadata details token tokens count num native used ephemeral")
-_INPUT, _OUTPUT = words("input prompt in"), words("output completion out candidates")
+_INPUT, _OUTPUT = words("input prompt in"), words("output completion out candidates generation")
 _NO_COUNT = words(
     "max maximum min limit remaining budget window estimated estimate time first ms s sec second seconds per latency "
     "duration rate ratio share percent pct cost costs usd price savings discount ttl id ids key"
@@ -48,7 +48,10 @@ _HOLDERS = ("usage", "Usage", "usageMetadata", "usage_metadata", "token_usage", 
 _PROVIDERS_OWN = words(
     "prompt_tokens completion_tokens input_tokens output_tokens total_tokens inputTokens outputTokens totalTokens "
     "cache_read_input_tokens cache_creation_input_tokens cache_creation cacheReadInputTokens cacheWriteInputTokens "
-    "cacheDetails prompt_tokens_details completion_tokens_details input_tokens_details output_tokens_details"
+    "cacheDetails prompt_tokens_details completion_tokens_details input_tokens_details output_tokens_details "
+    "cacheReadInputTokenCount cacheWriteInputTokenCount promptTokenCount cachedContentTokenCount candidatesTokenCount "
+    "thoughtsTokenCount toolUsePromptTokenCount totalTokenCount promptTokensDetails cacheTokensDetails "
+    "candidatesTokensDetails toolUsePromptTokensDetails"
 )
 
 
@@ -99,7 +102,7 @@ def _is_providers_own(names: tuple[str, ...]) -> bool:
 def counters_of(holder: Body) -> Body:
     """The usage object of a response or an entry, or else the counters among its own fields."""
     for name in _HOLDERS:
-        if name in holder and (usage := as_dict(parsed(holder[name]))):
+        if name in holder and type(usage := parsed(holder[name])) is dict and usage:
             return usage
     return {name: holder[name] for name in counter_names(tuple(holder))}
 

@@ -97,11 +97,14 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer) -> 
 
 
 def _usage(entry: Entry, response: Body | None) -> Usage:
-    usage = None
+    """The response's counts, or else the entry's own. An answer in an API that capkit does not read has none."""
     if response:
         usage, entry.doubt = read_counters(response)
-    if usage is None or (usage.input_tokens is None and not entry.doubt):
-        usage, entry.doubt = read_counters(as_dict(entry.counters))
+        if usage.input_tokens is not None or (entry.doubt and response_api(response)):
+            return usage
+    usage, doubt = read_counters(as_dict(entry.counters))
+    # With no request either, a call without counts would be read for nothing.
+    entry.doubt = doubt or (entry.doubt if usage.input_tokens is None and entry.request is None else None)
     return usage
 
 

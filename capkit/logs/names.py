@@ -16,8 +16,9 @@ MAX_WORKLOADS_PER_MODEL = 30
 
 _LABEL = re.compile(r"\w[\w./:+&-]*( [\w./:+&()-]+){0,3}")
 _MACHINE_ID = re.compile(
+    r"(msg|chatcmpl|gen|req|resp)[-_][\w-]{8,80}|"
     r"(([a-tv-z]|batch|batch_req|call|case|chatcmpl|gen|id|item|job|line|log|msg|req|request|resp|row|task|test)[-_]?)?"
-    r"(\d{1,6}|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12})|(chatcmpl|gen|msg|req|resp)[-_][\w-]{8,80}",
+    r"(\d{1,6}|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12})",
     re.ASCII,
 )
 _OPENING_CHARS, _OPENING_WORDS = 600, 50

@@ -6,7 +6,7 @@ from typing import Any
 
 from capkit.apis import response_api
 from capkit.apis.requests import is_request
-from capkit.apis.values import Body, as_dict
+from capkit.apis.values import Body, as_dict, words
 from capkit.files import plain_name
 from capkit.logs.counts import has_counts
 from capkit.logs.entry import Entry, parsed
@@ -39,7 +39,8 @@ _SPELLINGS = {
     "simulated": "simulated",
     "weight": "weight",
 }
-FIELD_NAMES = frozenset(" ".join(_SPELLINGS.values()).split())
+FIELD_NAMES = words(" ".join(_SPELLINGS.values()))
+BODY_NAMES = words(f"{_SPELLINGS['request']} {_SPELLINGS['response']}")
 # What else a logger adds when it writes its fields beside those of the request.
 _NOTES = re.compile(
     r"usage.*|level(name)?|logger|event|message|msg|provider|choices|output|traceid|spanid|userid|ttft"
@@ -53,7 +54,7 @@ _SIGNS_OF_A_LOG = frozenset({"time", "response", "responses", "workload", "step"
 def _layout(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], frozenset[str]]:
     """Which key holds each field, and which keys are no part of a request."""
     plain = {plain_name(key): key for key in keys}
-    found = {name: [plain[word] for word in words.split() if word in plain] for name, words in _SPELLINGS.items()}
+    found = {name: [plain[word] for word in text.split() if word in plain] for name, text in _SPELLINGS.items()}
     fields = [(name, spelt[0]) for name, spelt in found.items() if spelt]
     notes = {key for name, spelt in found.items() if name != "model" for key in spelt}
     notes |= {key for word, key in plain.items() if _NOTES.fullmatch(word)}

@@ -11,15 +11,19 @@ from typing import IO, Any, NamedTuple
 
 import orjson
 
-from capkit.apis.values import Body
+from capkit.apis.values import Body, words
 from capkit.files import MAX_LINE_BYTES, OnLine, UnreadableError, plain_name, possible_headers
 from capkit.logs.counts import counter_names
 from capkit.logs.entry import parsed
 from capkit.logs.litellm import COLUMNS
-from capkit.logs.plain import FIELD_NAMES
+from capkit.logs.plain import BODY_NAMES, FIELD_NAMES
 
 _EXACT = {plain_name(name): name for name in COLUMNS}
-_KNOWN = FIELD_NAMES | {*_EXACT, "message", "attributes", "traceid", "spanid", "runtype", "usage", "usagedetails"}
+# With none of these and no counter, a table holds times at most.
+_OF_A_CALL = BODY_NAMES | words(
+    "messages proxyserverrequest message attributes usage usagedetails outputs fullresponse"
+)
+_KNOWN = FIELD_NAMES | _OF_A_CALL | {*_EXACT, "traceid", "spanid", "runtype", "loggingtime", "fullrequest"}
 _WORDS = {"true": True, "false": False} | dict.fromkeys(("", "null", "none", "nan", "n/a", "#n/a", "\\n", "-"))
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\s]\d{3})+(?=([.,]0{1,2})?$)")
 _NUMBER = re.compile(r"\$?(-?\d{1,20}([.,]\d+)?([eE][-+]?\d{1,2})?)")
@@ -34,14 +38,15 @@ class Header(NamedTuple):
 
 
 def find_header(start: bytes) -> Header | None:
-    """The header, if a file starts as a table of calls: two of a log's fields are named before any JSON begins."""
+    """The header, if a file starts as a table of calls: before any JSON, a line names two of a log's fields."""
     before_json = start[: 2**16].partition(b"{")[0].decode(errors="replace")
-    if re.match(r'\s*\[\s*["\[\d\]]', before_json):
+    if not before_json or re.match(r'\s*\[\s*["\[\d\]]', before_json):
         return None
     for line, separator, headings in possible_headers(io.StringIO(before_json, newline=None)):
         names = [_EXACT.get(plain_name(heading), heading.strip()) for heading in headings]
         counters = [name for name in counter_names(tuple(names)) if len(name.split()) <= 4]
-        if len({*counters, *(name for name in names if plain_name(name) in _KNOWN)}) > 1:
+        known = {plain_name(name) for name in names} & _KNOWN
+        if len(counters) + len(known) > 1 and (counters or known & _OF_A_CALL):
             return Header(line, separator, names)
     return None
 

@@ -26,7 +26,7 @@ from capkit.logs.draw import Draw, Drawn, Stratum, priority
 from capkit.logs.entry import RESULT_ONLY, TOO_DEEP, damage
 from capkit.logs.names import digest, shown_model
 from capkit.logs.redact import Redactor
-from capkit.logs.tracing import unbilled
+from capkit.logs.tracing import collecting_seldom, unbilled
 from capkit.trace import MOSTLY, Tracer, trace_beside, write_trace
 
 NOT_CHOSEN = "another workload or model than those asked for"
@@ -43,6 +43,7 @@ class _Held(NamedTuple):
     size_bytes: int
 
 
+@collecting_seldom()
 def sample_logs(
     logs: StrPath | Iterable[StrPath],
     output: StrPath,

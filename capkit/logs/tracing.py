@@ -1,8 +1,10 @@
 """The trace of a whole log."""
 
+import gc
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +38,18 @@ def unbilled(call: Call) -> str | None:
     return FAILED if call.error else STORED_ANSWER if call.response_cached else None
 
 
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """Parsed JSON has no cycles, and looking for them every few hundred objects takes a tenth of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@collecting_seldom()
 def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
     """Read logs once, keeping times, counts and prefixes but no prompt."""
     tracer, ids, hosts, simulated = Tracer(), [], {}, False
