@@ -63,7 +63,7 @@ VENDORS = (
     Vendor(r"generativelanguage\.googleapis\.com", "GOOGLE_GEMINI_BASE_URL"),
     Vendor(r"([\w-]+-)?aiplatform(\.\w+\.rep)?\.googleapis\.com", "GOOGLE_VERTEX_BASE_URL"),
     Vendor(r".+\.(openai|cognitiveservices|services\.ai)\.azure\.com", "AZURE_OPENAI_ENDPOINT"),
-    Vendor(r"api\.groq\.com", "GROQ_BASE_URL", "gsk_"),
+    Vendor(r"api\.groq\.com", key_start="gsk_"),
     Vendor(r"api\.(deepseek\.com|mistral\.ai|x\.ai|cohere\.(com|ai)|together\.(xyz|ai)|fireworks\.ai|cerebras\.ai)"),
     Vendor(r"api\.(perplexity\.ai|moonshot\.(ai|cn)|z\.ai|minimax\.io)|dashscope[\w-]*\.aliyuncs\.com|.+\.api\.aws"),
 )

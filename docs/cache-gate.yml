@@ -42,7 +42,8 @@ jobs:
       - name: Install the application and capkit
         run: pip install -r requirements.txt # EDIT: pin capkit there, as a wheel or a git URL
       - name: Run the workflow and log its calls
-        run: python -m app.cache_fixture --log calls.jsonl # EDIT
+        # EDIT the URL and the command. Its Anthropic and OpenAI SDKs are pointed at the recorder.
+        run: capkit record --upstream https://gateway.example.com/v1 -o calls.jsonl -- python -m app.cache_fixture
         env:
           GATEWAY_KEY: ${{ secrets.GATEWAY_KEY }}
       - name: Check the contract

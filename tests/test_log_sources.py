@@ -106,6 +106,7 @@ def span(name, parent=None, input_tokens=2000, **attributes):
             [span("a", "x"), span("agent", operation__name="invoke_agent"), span("e", operation__name="embeddings")],
             [2000],
         ),
+        ([span("a", "b"), span("b", input_tokens=700, usage__output_tokens=90)], [2000, 700]),
         ([span("a", input_tokens=10, usage__cache_read_input_tokens=1990)], [2000]),
         ([span(str(n + 100), "app", response__id=n // 2 + 1) for n in range(1, 20)], [2000] * 10),
     ],
@@ -176,7 +177,15 @@ COMPACTED = {"iterations": [{"type": "compaction", "input_tokens": 1000, "output
 @pytest.mark.parametrize("odd", [{"speed": "fast"}, {"server_tool_use": {"web_search_requests": 2}}, COMPACTED])
 def test_the_quick_way_through_transcripts_traces_what_the_plain_way_does(odd):
     subagent = {"isSidechain": True, "agentId": "a"}
-    main = [turn(1, 2), turn(1), turn(2), turn(3, **subagent), turn(4, **subagent), turn(5), turn(6, usage=odd)]
+    main = [
+        turn(1, 2),
+        turn(1),
+        turn(2, session_id="s"),
+        turn(3, **subagent),
+        turn(4, **subagent),
+        turn(5),
+        turn(6, usage=odd),
+    ]
     main += [turn(7, model="<synthetic>"), {"type": "summary"}, {"request": REQUEST, "timestamp": EPOCH_S + 30}]
     paths = [write_lines("a", main), write_lines("b", [turn(n, sessionId="fork") for n in (1, 2, 8, 9)])]
     traced, calls = trace_logs(paths), sorted(read_logs(paths), key=lambda call: call.started_s)
@@ -210,6 +219,17 @@ def test_codex_counts_a_repeated_or_inherited_total_once_and_an_equal_one_elsewh
         {"promptTokens": "2000", "cacheReadTokens": "1990", "completionTokens": "5", "cache_hit": 0},
         {"usage": {"input": 2000, "cacheRead": 1990, "output": 5, "total": 2005, "system_tokens": 7}},
         {"usage": {"input_tokens": 2000, "input_token_details": {"cache_read": 1990}, "output_tokens": 5}},
+        {
+            "usage": {
+                "input": 0,
+                "input_modality_1": 10,
+                "input_cache_read": 1990,
+                "output": 1,
+                "output_reasoning": 4,
+                "total": 2005,
+            }
+        },
+        {"name": "api_request", "session_id": "s", "prompt_tokens": 2000, "cached_tokens": 1990, "output_tokens": 5},
         {"uncached_input_tokens": 10, "cache_read_tokens": 1990, "output_tokens": 5, "bonus_tokens": 0},
         {
             "response": {

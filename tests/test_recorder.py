@@ -15,12 +15,16 @@ from pathlib import Path
 import anthropic
 import openai
 import pytest
+import yaml
 from aiohttp import web
+from click.testing import CliRunner
 from json_lines import read_lines
 
+from capkit.cli import main
 from capkit.errors import CapkitError
 from capkit.logs import read_logs
-from capkit.recorder import Log, parse_upstream, record_calls, recording, sdk_variables
+from capkit.notebook import STARTER
+from capkit.recorder import Log, parse_upstream, recording, sdk_variables
 from capkit.sandbox import serve_provider
 from capkit.sandbox.serving import in_background, listening
 
@@ -173,15 +177,18 @@ def test_a_bad_upstream_is_refused_without_being_repeated(url):
     assert "SECRET" not in str(caught.value)
 
 
-def test_a_command_gets_the_base_url_and_gives_its_exit_code(provider):
+def test_the_workflow_templates_line_records_a_command_and_exits_as_it_does(provider):
+    steps = yaml.safe_load((STARTER / "docs" / "cache-gate.yml").read_bytes())["jobs"]["gate"]["steps"]
+    [line] = [step["run"] for step in steps if "capkit record" in step.get("run", "")]
+    arguments = re.sub(r"https://\S+", provider.url, line).partition("python")[0].split()[1:]
     program = (
         "import os, sys, urllib.request as u;"
         "u.urlopen(os.environ['ANTHROPIC_BASE_URL'] + '/v1/messages', sys.argv[1].encode()).read(); sys.exit(7)"
     )
-    assert record_calls([provider.url], LOG, 0, [sys.executable, "-c", program, json.dumps(REQUEST)]) == 7
+    assert CliRunner().invoke(main, [*arguments, sys.executable, "-c", program, json.dumps(REQUEST)]).exit_code == 7
     assert [call.request for call in read_logs(LOG)] == [REQUEST]
-    with pytest.raises(CapkitError, match="cannot be run"):
-        record_calls([provider.url], LOG, 0, ["./absent"])
+    absent = CliRunner().invoke(main, [*arguments, "./absent"])
+    assert absent.exit_code == 2 and "cannot be run" in absent.output
 
 
 def test_a_killed_recorder_leaves_every_answered_call(provider):

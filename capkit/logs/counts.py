@@ -36,12 +36,13 @@ _SPELLINGS = {
     "thoughts": "thoughts",  # Gemini's, which are not part of its output count
     "audio": "audio",
     "image": "image",
-    "part": "text, video, accepted prediction, rejected prediction",
+    "part": "text, video, modality, accepted prediction, rejected prediction",
     "calls": "requests, request, api requests, model requests, total requests, calls, call",
 }
 _KINDS = {words(spelling): kind for kind, spellings in _SPELLINGS.items() for spelling in spellings.split(",")}
 _BESIDE_OTHER_FIELDS = re.compile(
-    r"token|cache.?(read|write|creation)|(num|api|total)\w*(requests|calls)$|(request|call).?count|^usage\W", re.I
+    r"token|cache.?(read|write|creation)|(num|api|total)\w*(requests|calls)$|(request|call).?count|^usage(.?details)?\W",
+    re.I,
 )
 _HOLDERS = ("usage", "Usage", "usageMetadata", "usage_metadata", "token_usage", "tokenUsage", "tokens")
 # What `read_usage` is sure to read right without a second look.
@@ -80,8 +81,8 @@ def counter_kind(name: str) -> str | None:
     side = "input" if spelt & _INPUT else "output" if spelt & _OUTPUT else None
     if not (rest := spelt - _FILLER - _INPUT - _OUTPUT):
         return side or ("total" if "tokens" in spelt else None)
-    kind = _KINDS.get(rest)
-    if kind in ("audio", "image"):
+    kind = _KINDS.get(frozenset(word for word in rest if not ("modality" in rest and word.isdecimal())))
+    if kind in ("audio", "image", "part"):
         return f"{kind} {side}"
     if kind and not (side and kind in ("total", "calls")):  # `total_input_tokens` may be a running total
         return kind
@@ -135,6 +136,8 @@ def read_counts(counters: Body, meaning: Input) -> Counted:
             problem = problem if kind in ("unknown", "calls") else NOT_A_COUNT
         elif kind == "unknown":
             unknown += [name] * bool(count)
+        elif kind.startswith("part"):
+            counts[kind] = counts.get(kind, 0) + int(count)
         elif count > counts.get(kind, -1):
             counts[kind], names[kind] = int(count), name
     if counts.get("calls", 0) > 1:
@@ -181,8 +184,9 @@ def _by_total(counts: dict[str, int], cached: int) -> tuple[int, int] | None:
     """The whole input and output, if the total shows which of their parts the counters leave out."""
     if not (counts.get("total") and "input" in counts and "output" in counts):
         return None
-    beside_output = sum(counts.get(kind, 0) for kind in ("reasoning", "thoughts", "audio output"))
-    left_out = (0, cached, counts.get("read", 0), counts.get("write", 0), cached + counts.get("audio input", 0))
+    inputs, outputs = (sum(counts[kind] for kind in counts if kind.endswith(side)) for side in (" input", " output"))
+    beside_output = counts.get("reasoning", 0) + counts.get("thoughts", 0) + outputs
+    left_out = (0, cached, counts.get("read", 0), counts.get("write", 0), cached + inputs)
     # Langfuse takes the cache out of a count that may be without it already.
     for parts in (left_out, [2 * cached]):
         for output in (counts["output"], counts["output"] + beside_output):

@@ -45,7 +45,7 @@ _SCARS = {
 _ANY_LOGGERS = tuple(reason for reason in _SCARS if reason not in (HIDDEN, THINKING_CUT))
 
 
-class Span(NamedTuple):
+class Span(Struct, gc=False):
     """Where a tracing tool's record stands among the others. What it does not say is empty."""
 
     trace: str

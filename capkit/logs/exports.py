@@ -149,6 +149,7 @@ def read_claude_bodies(value: Body, index: Path) -> Entry:
         response=response,
         model=value.get("model"),
         time=value.get("timestamp"),
+        workload="claude-code",
         conversation=session and f"{session} {source}",
         problem=damage(request, [THINKING_CUT]),
         key=(str(value["request_id"]), usage.input_tokens) if value.get("request_id") else None,

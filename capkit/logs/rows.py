@@ -40,7 +40,8 @@ class Header(NamedTuple):
 def find_header(start: bytes) -> Header | None:
     """The header, if a file starts as a table of calls: before any JSON, a line names two of a log's fields."""
     before_json = start[: 2**16].partition(b"{")[0].decode(errors="replace")
-    if not before_json or re.match(r'\s*\[\s*["\[\d\]]', before_json):
+    opens_a_line = b"{" in start and before_json[-1:] in "\r\n"  # in a table it would be inside a cell
+    if opens_a_line or re.match(r'\s*\[\s*["\[\d\]]', before_json):
         return None
     for line, separator, headings in possible_headers(io.StringIO(before_json, newline=None)):
         names = [_EXACT.get(plain_name(heading), heading.strip()) for heading in headings]

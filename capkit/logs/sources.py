@@ -81,7 +81,7 @@ def _complete_claude_event(entry: Entry, find: Find) -> None:
 _EVENT_END = "event.timestamp timestamp timeUnixNano"
 _SPAN_MODEL = "gen_ai.request.model llm.request.model_name llm.model_name gen_ai.response.model"
 _CLAUDE_EVENT = Source(
-    {"event.name span.type name body": r"(claude_code\.)?(api|llm)_request", "session.id terminal.type": None},
+    {"event.name span.type name body": r"(claude_code\.)?(api|llm)_request", "cache_creation_tokens": None},
     fields={
         "id": "request_id",
         "model": "model",
@@ -98,7 +98,7 @@ _CLAUDE_EVENT = Source(
     complete=_complete_claude_event,
 )
 _GENERATION = Source(
-    {"type": "(?i)generation", "traceId usageDetails": None},
+    {"type": "(?i)generation", "startTime usageDetails": None, "traceId usageDetails": None},
     fields={
         "id": "id",
         "model": "model providedModelName",
@@ -121,7 +121,7 @@ SOURCES = (
     _CLAUDE_EVENT,
     Source(
         {"event.name": r"codex\.(sse|websocket)_event", "input_token_count": r"\d+"},
-        fields={"model": "model", "end": _EVENT_END, "conversation": "conversation.id", "id": "conversation.id"},
+        fields={"model": "model", "end": _EVENT_END, "conversation": "conversation.id"},
         fixed={"api": "responses", "workload": "codex"},
         counters="(?!tool).*",  # `tool_token_count` holds the total
     ),
@@ -167,9 +167,11 @@ SOURCES = (
         {"run_type": "(?i)llm"},
         fields={
             "id": "id",
-            "model": "inputs/model extra/metadata/ls_model_name extra/invocation_params/model outputs/model",
+            "model": "inputs/model extra/metadata/ls_model_name metadata/ls_model_name outputs/model "
+            "extra/invocation_params/model",
             "time": "start_time",
-            "conversation": "extra/metadata/thread_id extra/metadata/session_id extra/metadata/conversation_id",
+            "conversation": "extra/metadata/thread_id extra/metadata/session_id extra/metadata/conversation_id "
+            "thread_id",
             "workload": "extra/metadata/workload",
             "error": "error",
             "trace": "trace_id",
@@ -185,7 +187,9 @@ SOURCES = (
     Source({"run_type": "(?i)chain|tool|retriever|embedding|prompt|parser"}, NOT_A_CALL),
     # Langfuse. Other observations and traces repeat their generations' usage.
     _GENERATION,
-    replace(_GENERATION, signs={"type": "", "model": ".+", "input": None, "modelParameters": None}),
+    replace(
+        _GENERATION, signs={"type": "", "model": ".+", "input usageDetails": None, "modelParameters usageDetails": None}
+    ),
     Source({"traceId": None, "parentObservationId usageDetails": None}, NOT_A_CALL),
     Source(
         {"bookmarked": None, "observations": r"(\d+|\[\])?"},

@@ -7,9 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from capkit.apis.usage import Usage
 from capkit.apis.values import Body, as_dict, dicts
+from capkit.groups import grouped
 from capkit.logs.counts import flattened
-from capkit.logs.entry import Entry, Located, parsed
+from capkit.logs.entry import Entry, Located, Span, parsed
 
 # The lists that lead from an export to its records, in OTLP's JSON, in protobuf's own spelling, and in Tempo's.
 _RESOURCES = ("resourceSpans", "resource_spans", "resourceLogs", "resource_logs", "batches")
@@ -91,28 +93,47 @@ def merged(entries: Iterable[Located]) -> Iterator[Located]:
 
 def _one_for_each_call(held: list[Located], reported: set[tuple[str, str]]) -> list[Located]:
     spans = [(entry, entry.span) for _, _, entry in held if entry.span]
-    by_id = {(span.trace, span.id): entry for entry, span in spans if span.id}
-    dropped: set[int] = set()
-    # A span around a call is a wrapper's record of that call, or the sum of several.
-    for entry, span in spans:
-        outer = by_id.get((span.trace, span.parent))
-        if outer is None or outer is entry:
-            continue
-        if _input_tokens(entry) is None and _input_tokens(outer) is not None:
-            dropped.add(id(entry))
-            continue
-        dropped.add(id(outer))
-        if _input_tokens(outer) in (None, _input_tokens(entry)):
-            _fill(entry, outer)
+    kept = _without_wrappers(spans)
     calls: dict[Any, Entry] = {}
     for entry, span in spans:
-        if id(entry) not in dropped and (entry.id or span.id):
-            first = calls.setdefault((span.trace, str(entry.id or span.id), _input_tokens(entry)), entry)
+        if id(entry) in kept:
+            first = calls.setdefault((span.trace, str(entry.id or span.id or id(entry)), _input_tokens(entry)), entry)
             if first is not entry:
-                dropped.add(id(entry))
+                kept.remove(id(entry))
                 _fill(first, entry)
     _restore_zeros([entry for entry, _ in spans], reported)
-    return [located for located in held if id(located[2]) not in dropped]
+    return [located for located in held if id(located[2]) in kept]
+
+
+def _without_wrappers(spans: list[tuple[Entry, Span]]) -> set[int]:
+    """The identities of the entries that are left when each span that repeats or adds up those inside it is gone."""
+    kept = {id(entry) for entry, _ in spans}
+    children = grouped(spans, lambda pair: (pair[1].trace, pair[1].parent))
+    for outer, span in spans:
+        inner = [
+            pair for pair in children.get((span.trace, span.id), ()) if id(pair[0]) in kept and pair[0] is not outer
+        ]
+        if not (span.id and inner and id(outer) in kept):
+            continue
+        usages = [entry.usage for entry, _ in inner if entry.usage and entry.usage.input_tokens is not None]
+        if outer.usage and outer.usage.input_tokens is not None:
+            if not usages:
+                kept -= {id(entry) for entry, _ in inner}
+            if not (usages and _is_sum(outer.usage, usages)):
+                continue
+        kept.remove(id(outer))
+        for entry, own in inner:
+            own.parent = span.parent
+            if len(usages) < 2:
+                _fill(entry, outer)
+        children.setdefault((span.trace, span.parent), []).extend(inner)
+    return kept
+
+
+def _is_sum(outer: Usage, inner: list[Usage]) -> bool:
+    """Either count is enough, since a wrapper may leave the cache out of its input or miscount a stream's output."""
+    names = ("input_tokens", "output_tokens")
+    return any(getattr(outer, name) == sum(getattr(usage, name) or 0 for usage in inner) for name in names)
 
 
 def _input_tokens(entry: Entry) -> int | None:

@@ -121,7 +121,8 @@ class Transcript:
     def read(self, number: int, value: Body) -> bool:
         """Read a line, and say whether it is a transcript's."""
         kind, session, message = value["type"], _text(value.get("sessionId")), as_dict(value.get("message"))
-        is_answer = kind == "assistant" and isinstance(message.get("usage"), dict) and "session_id" not in value
+        is_printed = "session_id" in value and not session  # `claude -p` prints such lines, with part of the usage
+        is_answer = kind == "assistant" and isinstance(message.get("usage"), dict) and not is_printed
         is_own = kind in _REQUEST_LINES or (kind in _CHAT_LINES and ("parentUuid" in value or "role" in message))
         if not (is_answer or (session and (is_own or session in self._sessions))):
             return False
