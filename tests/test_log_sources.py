@@ -270,7 +270,8 @@ def test_a_format_that_is_not_read_is_named_among_others(capsys):
 def test_each_wrapping_of_cloudwatch_is_undone():
     text = json.dumps({"request": REQUEST, "usage": {"input_tokens": 7}})
     cells = [{"field": "@timestamp", "value": ISO}, {"field": "@message", "value": text}]
-    for log in (f"{ISO} {text}\n", f"{ISO} aws/bedrock {text}\n", json.dumps({"results": [cells]})):
+    as_csv = "timestamp,message\n" + ISO + ',"' + text.replace('"', '""') + '"\n'
+    for log in (as_csv, f"{ISO} {text}\n", f"{ISO} aws/bedrock {text}\n", json.dumps({"results": [cells]})):
         Path("log").write_text(log, encoding="utf-8")
         assert [(call.request, call.started_s) for call in read_logs("log")] == [(REQUEST, EPOCH_S)]
 

@@ -31,8 +31,8 @@ _PAGE_PATHS = (
 )
 _PAGES = [path.split("/") for path in _PAGE_PATHS.split()]
 _PAGE_KEYS = frozenset(path[0] for path in _PAGES)
-# Where a collector puts the entry that it was given: as text, and as text or an object.
-_TEXT_WRAPPERS, _WRAPPERS = ("message", "log", "textPayload", "body"), ("@message", "jsonPayload", "_source")
+# Where a collector puts the entry that it was given. The first are ordinary names of fields too.
+_USUAL_WRAPPERS, _WRAPPERS = ("message", "log", "textPayload", "body"), ("@message", "jsonPayload", "_source")
 _MAX_WRAPPINGS = 16
 _EARLIEST_S = 1e8  # 1973; a spreadsheet counts days, and is in the tens of thousands
 
@@ -144,13 +144,17 @@ def _are_entries(page: list[Any], holder: Body) -> bool:
 
 def _wrapped(value: Body) -> Body | None:
     held = [value[name] for name in _WRAPPERS if name in value]
-    held += [value[name] for name in _TEXT_WRAPPERS if isinstance(value.get(name), str)]
+    # Beside a `type`, an object is more likely one of several lines that a transcript has for a call.
+    kinds = str if "type" in value else (str, dict)
+    held += [value[name] for name in _USUAL_WRAPPERS if isinstance(value.get(name), kinds)]
     return next(filter(None, (as_dict(parsed(one)) for one in held)), None)
 
 
-def _is_bedrocks(sent: Any) -> bool:
-    """Langfuse has `modelId` and `input` too."""
-    return any(name.startswith("input") and name != "input" for name in as_dict(sent))
+def _is_bedrocks(value: Body) -> bool:
+    """Langfuse has `modelId` and `input` too, and a query of Bedrock's log gives its counters as plain columns."""
+    if "operation" in value:
+        return "input.inputTokenCount" not in value
+    return any(name.startswith("input") and name != "input" for name in as_dict(value.get("input")))
 
 
 def _read(value: Body, file: Path) -> tuple[Body, Entry | str | None]:
@@ -162,7 +166,7 @@ def _read(value: Body, file: Path) -> tuple[Body, Entry | str | None]:
         return value, read_litellm(value)
     if "request_created_at" in value or "signed_body_url" in value:
         return value, exports.read_helicone(value)
-    if "modelId" in value and ("operation" in value or _is_bedrocks(value.get("input"))):
+    if "modelId" in value and _is_bedrocks(value):
         return value, exports.read_bedrock(value, file)
     if "custom_id" in value and exports.is_batch_result(value):
         return value, exports.read_batch_result(value)

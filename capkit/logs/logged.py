@@ -48,6 +48,8 @@ def interpret(entry: Entry, where: str, position: int, namer: WorkloadNamer) -> 
         api = api or certain_api(request) or _tie(request, response_api(response))
         if not _CLIENT_OPTIONS.isdisjoint(request):
             request, headers = _without_client_options(request, headers)
+        if not isinstance(request.get("model", ""), str):
+            request = {key: value for key, value in request.items() if key != "model"}
         if "model" not in request or "anthropic_version" in request or api == "gemini":
             request, implied = standalone(api, request, unquote(str(entry.url)))
             headers = as_dict(headers) | implied

@@ -21,7 +21,7 @@ from capkit.logs.plain import BODY_NAMES, FIELD_NAMES
 _EXACT = {plain_name(name): name for name in COLUMNS}
 # With none of these and no counter, a table holds times at most.
 _OF_A_CALL = BODY_NAMES | words(
-    "messages proxyserverrequest message attributes usage usagedetails outputs fullresponse"
+    "messages proxyserverrequest message attributes usage usagedetails outputs fullresponse operation"
 )
 _KNOWN = FIELD_NAMES | _OF_A_CALL | {*_EXACT, "traceid", "spanid", "runtype", "loggingtime", "fullrequest"}
 _WORDS = {"true": True, "false": False} | dict.fromkeys(("", "null", "none", "nan", "n/a", "#n/a", "\\n", "-"))

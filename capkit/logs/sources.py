@@ -212,7 +212,7 @@ SOURCES = (
     ),
     # Formats that do not show single calls, or not what was cached.
     Source(
-        {"type": "assistant|result|system|stream_event", "session_id": None, "parent_tool_use_id subtype": None},
+        {"type": "assistant|user|result|system|stream_event", "session_id": None, "parent_tool_use_id subtype": None},
         "Claude Code's printed output, which lacks each call's output tokens. Name its transcripts, "
         "in ~/.claude/projects",
     ),
