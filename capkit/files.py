@@ -469,7 +469,7 @@ def read_record(path: StrPath, kind: type[Stored], remedy: str = "Restore it, or
 
 def parse_time(value: Any) -> float:
     """Epoch seconds from ISO 8601 text (UTC if it names no zone) or an epoch number. Raises ValueError."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if isinstance(value, bool) or not isinstance(value, (str, int, float)):
         raise ValueError("not a time")
     try:
         number = float(value)

@@ -10,7 +10,7 @@ import pytest
 from json_lines import write_lines
 
 from capkit.errors import CapkitError
-from capkit.logs import entry, read_logs, spans
+from capkit.logs import entry, formats, read_logs, spans
 from capkit.logs.sampling import sample_logs
 from capkit.logs.tracing import trace_logs
 
@@ -175,7 +175,8 @@ COMPACTED = {"iterations": [{"type": "compaction", "input_tokens": 1000, "output
 
 
 @pytest.mark.parametrize("odd", [{"speed": "fast"}, {"server_tool_use": {"web_search_requests": 2}}, COMPACTED])
-def test_the_quick_way_through_transcripts_traces_what_the_plain_way_does(odd):
+def test_the_quick_way_through_transcripts_traces_what_the_plain_way_does(odd, monkeypatch):
+    monkeypatch.setattr(formats, "_HELD_ANSWERS", 1)
     subagent = {"isSidechain": True, "agentId": "a"}
     main = [
         turn(1, 2),

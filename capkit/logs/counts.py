@@ -3,7 +3,7 @@
 import re
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from capkit.apis import response_api
 from capkit.apis.usage import CACHE_EXCEEDS_INPUT, MAX_TOKENS, NOT_A_COUNT, Usage, premiums, read_usage
@@ -65,11 +65,7 @@ class Input(Enum):
     AS_SPELT = auto()
 
 
-class Counted(NamedTuple):
-    """A call's counts, or why they cannot be trusted."""
-
-    usage: Usage
-    doubt: str | None = None
+Counted = tuple[Usage, str | None]  # a call's counts, and why they are missing if they could not be trusted
 
 
 @lru_cache(maxsize=4096)
@@ -111,16 +107,19 @@ def counters_of(holder: Body) -> Body:
 def read_counters(holder: Body) -> Counted:
     """The counts in a response, or in an entry of no particular format."""
     counters, usage = counters_of(holder), read_usage(holder)
-    if not counters or (usage.cache_read_tokens is not None and _is_providers_own(tuple(counters))):
-        return Counted(usage)
-    spelt = read_counts(counters, Input.AS_SPELT)
-    if spelt.doubt or usage.input_tokens is None:
-        return spelt
+    # A detail in another spelling may count the cache, but not where its usual one is there too.
+    has_details = "prompt_tokens_details" in counters or "input_tokens_details" in counters
+    is_complete = usage.cache_read_tokens is not None or (usage.input_tokens is not None and not has_details)
+    if not counters or (is_complete and _is_providers_own(tuple(counters))):
+        return usage, None
+    spelt, doubt = read_counts(counters, Input.AS_SPELT)
+    if doubt or usage.input_tokens is None:
+        return spelt, doubt
     # The reader of responses knows each provider's conventions, so it stands unless it overlooked a counter.
-    reads, writes = spelt.usage.cache_read_tokens or 0, spelt.usage.cache_write_tokens or 0
+    reads, writes = spelt.cache_read_tokens or 0, spelt.cache_write_tokens or 0
     overlooked = (reads and not usage.cache_read_tokens) or (writes and not usage.cache_write_tokens)
     is_providers = response_api(holder) or _is_providers_own(tuple(counters))
-    return Counted(usage) if is_providers and not overlooked else spelt
+    return usage if is_providers and not overlooked else spelt, None
 
 
 def read_counts(counters: Body, meaning: Input) -> Counted:
@@ -177,7 +176,7 @@ def read_counts(counters: Body, meaning: Input) -> Counted:
         premiums=premiums(counters),
         problem=problem or (CACHE_EXCEEDS_INPUT if input_tokens is not None and cached > input_tokens else None),
     )
-    return Counted(usage)
+    return usage, None
 
 
 def _by_total(counts: dict[str, int], cached: int) -> tuple[int, int] | None:
@@ -209,7 +208,7 @@ def _includes_cache(meaning: Input, names: dict[str, str], has_room: bool) -> bo
 
 
 def _doubted(reason: str, name: str) -> Counted:
-    return Counted(Usage(), reason.format(re.sub(r"[^\w. -]", "", name)[:60]))
+    return Usage(), reason.format(re.sub(r"[^\w. -]", "", name)[:60])
 
 
 def flattened(fields: Body, prefix: str = "", levels: int = 4) -> Body:

@@ -34,6 +34,7 @@ _PAGE_KEYS = frozenset(path[0] for path in _PAGES)
 # Where a collector puts the entry that it was given. The first are ordinary names of fields too.
 _USUAL_WRAPPERS, _WRAPPERS = ("message", "log", "textPayload", "body"), ("@message", "jsonPayload", "_source")
 _MAX_WRAPPINGS = 16
+_HELD_ANSWERS = 5_000  # of a transcript; this bounds the memory that a long one takes
 _EARLIEST_S = 1e8  # 1973; a spreadsheet counts days, and is in the tens of thousands
 
 
@@ -74,6 +75,10 @@ class Reader:
                 on_broken, take = None if self._strict else listener(BROKEN), transcript.take if self._in_bulk else None
                 rows = _with_lines_left(json_rows_in(data, file, on_broken, listener(TEXT), take))
             for line, value in rows:
+                if len(transcript.answers) > 2 * _HELD_ANSWERS:
+                    yield from transcript.entries(self.is_new, self.copies, _HELD_ANSWERS)
+                if type(value) is Taken:
+                    continue
                 if isinstance(value, dict) and "type" in value:
                     if transcript.read(line, value):
                         if only_first and transcript.answers:
@@ -122,8 +127,7 @@ def _with_lines_left(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any
     for row in rows:
         if type(row[1]) is Taken:
             yield from ((number, parsed(line.decode(errors="replace"))) for number, line in row[1].left)
-        else:
-            yield row
+        yield row
 
 
 def _page(value: Any) -> list[Any] | None:

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from itertools import islice
 from math import nan
 from typing import Annotated, Any, Literal
 
@@ -89,7 +90,7 @@ class Taken(Struct):
 
 
 class Transcript:
-    """The calls in one file, which are known only at its end."""
+    """The calls in one file. Each is held for a while, since more of its lines may follow."""
 
     def __init__(self, name: str) -> None:
         self.answers: dict[str, _Line] = {}  # by message id
@@ -154,17 +155,24 @@ class Transcript:
             if line.plain or first.plain:
                 first.plain = (first.plain or {}) | {"message": _logged_message(line)}
 
-    def entries(self, is_new: Callable[[Any, str], bool], copies: list[Located]) -> Iterator[Located]:
-        """The calls that are new. A fork's copies lack their requests, so they wait in `copies` for the originals."""
+    def entries(self, is_new: Callable[[Any, str], bool], copies: list[Located], held: int = 0) -> Iterator[Located]:
+        """Hand over the calls that are new, except for the last `held`.
+
+        A fork's copies lack their requests, so they wait in `copies` for the originals.
+        """
+        answers = iter(self.answers.items())
+        ready = list(islice(answers, len(self.answers) - held))
+        self.answers = dict(answers)
         alike: dict[tuple[Any, ...], Alike] = {}
         firsts, recorded = [], self._requests.lines
-        for name, line in self.answers.items():
-            if line.request_session_id or (recorded and line.request_ref not in recorded):
+        for name, line in ready:
+            has_request = line.request_ref in recorded
+            if line.request_session_id or (line.request_ref and recorded and not has_request):
                 copies.append(self._located(name, line))
                 continue
             message = line.message
             usage = message and message.usage
-            if recorded or line.plain or not (message and usage and line.timestamp):
+            if has_request or line.plain or not (message and usage and line.timestamp):
                 yield self._located(name, line)
                 continue
             read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
