@@ -24,6 +24,7 @@ from aiohttp import web
 from yarl import URL
 
 from capkit.apis import api_of_url
+from capkit.apis.clouds import PROVIDERS, Provider, provider_at
 from capkit.apis.http import MASK, is_credential, is_stored_answer, replayable_headers
 from capkit.apis.requests import is_request
 from capkit.apis.streams import read_stream
@@ -47,33 +48,11 @@ _NOT_PASSED_ON = words(
 )
 
 
-class Vendor(NamedTuple):
-    """A provider's own hosts."""
-
-    hosts: str  # a pattern
-    variable: str | None = None  # from which its SDKs take their base URL
-    key_start: str | None = None  # a pattern that only its keys match
-
-
-_ANTHROPIC = Vendor(r"api\.anthropic\.com", "ANTHROPIC_BASE_URL", "sk-ant-")
-_OPENAI = Vendor(r"(\w+\.)?api\.openai\.com", "OPENAI_BASE_URL", "sk-(proj|svcacct|admin)-")
-VENDORS = (
-    _ANTHROPIC,
-    _OPENAI,
-    Vendor(r"generativelanguage\.googleapis\.com", "GOOGLE_GEMINI_BASE_URL"),
-    Vendor(r"([\w-]+-)?aiplatform(\.\w+\.rep)?\.googleapis\.com", "GOOGLE_VERTEX_BASE_URL"),
-    Vendor(r".+\.(openai|cognitiveservices|services\.ai)\.azure\.com", "AZURE_OPENAI_ENDPOINT"),
-    Vendor(r"api\.groq\.com", key_start="gsk_"),
-    Vendor(r"api\.(deepseek\.com|mistral\.ai|x\.ai|cohere\.(com|ai)|together\.(xyz|ai)|fireworks\.ai|cerebras\.ai)"),
-    Vendor(r"api\.(perplexity\.ai|moonshot\.(ai|cn)|z\.ai|minimax\.io)|dashscope[\w-]*\.aliyuncs\.com|.+\.api\.aws"),
-)
-
-
 class Upstream(NamedTuple):
     """Where one port's calls go."""
 
     base: URL
-    vendor: Vendor | None  # None for any other host, such as a gateway
+    vendor: Provider | None  # None for any other host, such as a gateway
 
     def url_for(self, path_and_query: str) -> URL:
         """Anthropic's SDKs put `/v1` in the path and OpenAI's in the base URL, so a base that has it serves both."""
@@ -85,12 +64,16 @@ class Upstream(NamedTuple):
         """The variables that would send an SDK's calls here."""
         path = self.base.path.rstrip("/")
         version = "/v1" if not path or path.endswith("/v1") else ""
-        vendors = [self.vendor] if self.vendor else [_ANTHROPIC, _OPENAI]
-        return {one.variable: local_url + version * (one is _OPENAI) for one in vendors if one.variable}
+        names = filter(None, [self.vendor.variable]) if self.vendor else ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL")
+        return {name: local_url + version * (name == "OPENAI_BASE_URL") for name in names}
 
     def is_sent_anothers_key(self, secrets: Sequence[str]) -> bool:
         """Whether a key plainly belongs to another vendor. A gateway may be given anyone's."""
-        others = [one.key_start for one in VENDORS if one.key_start and self.vendor and one is not self.vendor]
+        others = [
+            one.key_start
+            for one in PROVIDERS
+            if one.key_start and self.vendor and one.key_start != self.vendor.key_start
+        ]
         return any(re.match(start, secret) for start in others for secret in secrets)
 
 
@@ -107,7 +90,7 @@ def parse_upstream(text: str) -> Upstream:
     host = base.host.rstrip(".")
     if re.fullmatch(r"bedrock-runtime.+\.amazonaws\.com", host):
         raise CapkitError("Bedrock's calls are signed for its own host. Switch on its invocation logs, and read those.")
-    vendor = next((vendor for vendor in VENDORS if re.fullmatch(vendor.hosts, host)), None)
+    vendor = provider_at(host)
     if vendor and base.scheme == "http":
         raise CapkitError(f"--upstream would send keys to {host} unencrypted. Write https://.")
     return Upstream(base, vendor)

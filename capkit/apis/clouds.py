@@ -77,28 +77,37 @@ class Provider(NamedTuple):
     host: str  # a pattern
     families: tuple[str, ...] | None  # that it serves under their own names; None: those of each API's maker
     apis: tuple[str, ...]
+    variable: str | None = None  # from which its SDKs take their base URL
+    key_start: str | None = None  # a pattern that only its keys match
     is_regional: bool = False  # some models cost more there. Bedrock says so in the model's id
 
 
-_PROVIDERS = (
-    Provider(r"api\.anthropic\.com", ("Claude",), ("messages", "chat")),
-    Provider(r"api\.openai\.com", ("GPT",), _OPENAIS),
-    Provider(r"\w+\.api\.openai\.com", ("GPT",), _OPENAIS, is_regional=True),
-    Provider(r"generativelanguage\.googleapis\.com", _GOOGLES, ("gemini", "chat")),
-    Provider(r"aiplatform\.googleapis\.com", None, ("gemini", "messages", *_OPENAIS)),
+_COMMON, _AT_VERTEX = ("messages", *_OPENAIS), ("gemini", "messages", *_OPENAIS)
+_OPENAI_KEY = "sk-(proj|svcacct|admin)-"
+PROVIDERS = (
+    Provider(r"api\.anthropic\.com", ("Claude",), ("messages", "chat"), "ANTHROPIC_BASE_URL", "sk-ant-"),
+    Provider(r"api\.openai\.com", ("GPT",), _OPENAIS, "OPENAI_BASE_URL", _OPENAI_KEY),
+    Provider(r"\w+\.api\.openai\.com", ("GPT",), _OPENAIS, "OPENAI_BASE_URL", _OPENAI_KEY, is_regional=True),
+    Provider(r"generativelanguage\.googleapis\.com", _GOOGLES, ("gemini", "chat"), "GOOGLE_GEMINI_BASE_URL"),
+    Provider(r"aiplatform\.googleapis\.com", None, _AT_VERTEX, "GOOGLE_VERTEX_BASE_URL"),
     Provider(
         r"([\w-]+-aiplatform|aiplatform\.\w+\.rep)\.googleapis\.com",
         None,
-        ("gemini", "messages", *_OPENAIS),
+        _AT_VERTEX,
+        "GOOGLE_VERTEX_BASE_URL",
         is_regional=True,
     ),
-    Provider(r"bedrock-.*\.(amazonaws\.com|api\.aws)", (BEDROCK,), ("converse", "messages", *_OPENAIS)),
-    Provider(r".*\.(openai|services\.ai|cognitiveservices)\.azure\.com", None, ("messages", *_OPENAIS)),
-    Provider(r"api\.deepseek\.com", ("DeepSeek",), ("messages", *_OPENAIS)),
-    Provider(r"api\.x\.ai", ("Grok",), ("messages", *_OPENAIS)),
+    Provider(r"bedrock-.*\.(amazonaws\.com|api\.aws)", (BEDROCK,), ("converse", *_COMMON)),
+    Provider(r".*\.(openai|services\.ai|cognitiveservices)\.azure\.com", None, _COMMON, "AZURE_OPENAI_ENDPOINT"),
+    Provider(r"api\.deepseek\.com", ("DeepSeek",), _COMMON),
+    Provider(r"api\.x\.ai", ("Grok",), _COMMON),
     Provider(r"(api|codestral)\.mistral\.ai", ("Mistral", "Pixtral"), _OPENAIS),
-    Provider(r"api\.moonshot\.(ai|cn)", ("Kimi",), ("messages", *_OPENAIS)),
-    Provider(r"api\.z\.ai", ("GLM",), ("messages", *_OPENAIS)),
+    Provider(r"api\.moonshot\.(ai|cn)", ("Kimi",), _COMMON),
+    Provider(r"api\.z\.ai", ("GLM",), _COMMON),
+    Provider(r"api\.minimax\.io", ("MiniMax",), _COMMON),
+    Provider(r"api\.groq\.com", None, _OPENAIS, key_start="gsk_"),
+    Provider(r"api\.(cohere\.(com|ai)|together\.(xyz|ai)|fireworks\.ai|cerebras\.ai|perplexity\.ai)", None, _COMMON),
+    Provider(r"dashscope[\w-]*\.aliyuncs\.com|.+\.api\.aws", None, _COMMON),
 )
 _MAKERS = {"messages": ("Claude",), "gemini": _GOOGLES, "converse": (BEDROCK,)}  # of the APIs that few others imitate
 
@@ -123,7 +132,7 @@ def cloud_host(cloud: Cloud | None, region: str | None) -> str | None:
 @lru_cache(maxsize=256)
 def provider_at(host: str | None) -> Provider | None:
     """The provider whose host this is, if it is a known one."""
-    return next((one for one in _PROVIDERS if re.fullmatch(one.host, host or "")), None)
+    return next((one for one in PROVIDERS if re.fullmatch(one.host, host or "")), None)
 
 
 def is_bedrock_id(model: str | None) -> bool:
