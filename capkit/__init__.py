@@ -11,7 +11,7 @@ _NAMES = {
     "config": "load_config",
     "contracts.draft": "propose_minimum",
     "contracts.frames": "check_contract",
-    "cost.audit": "audit",
+    "cost.audit": "audit read_log",
     "cost.model": "lifetime_costs monthly_costs ttl_windows",
     "diff": "diff_paths diff_run",
     "errors": "CapkitError",

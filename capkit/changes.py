@@ -1,31 +1,45 @@
-"""Why a prefix broke: the first place where a request differs from the one before it, and the kind of change."""
+"""Why a prefix broke: the first place where a request differs from the one before it, and the request without that."""
 
 import re
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from itertools import combinations
+from typing import Any, NamedTuple
 
 import orjson
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
-from capkit.apis.prompt import KEY_SETTINGS, SEGMENTS, Block, Request, common_start, without_marker
+from capkit.apis.models import model_facts
+from capkit.apis.prompt import KEY_SETTINGS, SEGMENTS, Block, Request, common_start
 
 TIMESTAMP, TOOL_ORDER, KEY_ORDER = "a timestamp", "reordered tools", "reordered keys"
-ID, NUMBER, SETTING, OTHER = "an id", "a number", "a changed setting", "other content"
+ID, NUMBER, SETTING, TAIL, OTHER = "an id", "a number", "a changed setting", "a varying tail", "other content"
 
 _REMEMBERED = 256  # requests held for comparison, which bounds the prompt text in memory
+_REMEMBERED_BLOCKS = 100_000
+_MOST_EDITS = 8  # of a workload
+_MOST_CHANGES = 3  # in one request: it is traced again without every combination of them
+_PATIENCE, _THEN_EVERY = 200, 8  # after so many comparisons that taught nothing, new conversations get fewer
 _CONTEXT_CHARS = 48  # on each side of a difference; enough for the longest date
+_LABEL_CHARS = 8  # ahead of a value, by which it is found again; more could take in a tenant's name
+_ALIKE_CHARS = 200  # behind a value: two texts that share these are one template
+_WORTH_A_BLOCK_CHARS = 2048  # about the shortest prefix that any provider caches
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_TIME = re.compile(
-    r"\d{4}[-/]\d\d?[-/]\d\d?([T ]\d\d?:\d\d(:\d\d([.,]\d+)?)?)?"
-    r"|\b\d\d?[/.]\d\d?[/.]\d{2,4}\b|\b\d\d?:\d\d(:\d\d(\.\d+)?)?"
+_CLOCK = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[ap]m\b)?"
+_TIME = (
+    rf"(?i:\d{{4}}[-/]\d\d?[-/]\d\d?([T ]{_CLOCK})?|\b\d\d?[/.]\d\d?[/.]\d{{2,4}}\b|\b{_CLOCK}"
     rf"|\b1[5-9]\d{{8}}(\d{{3}}|\.\d+)?\b|\b{_MONTH} \d\d?\b|\b\d\d? {_MONTH}"
-    r"|\b(mon|tues|wednes|thurs|fri|satur|sun)day\b",
-    re.IGNORECASE,
+    r"|\b(mon|tues|wednes|thurs|fri|satur|sun)day\b)"
 )
+# What shows a value to be of a kind, and what any value in the same place can be: a random id may lack a digit.
 _KINDS = (
-    (TIMESTAMP, _TIME),
-    (ID, re.compile(r"(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{6,}|\d{5,}", re.ASCII)),
-    (NUMBER, re.compile(r"\d+")),
+    (TIMESTAMP, re.compile(_TIME), _TIME),
+    (ID, re.compile(r"(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{6,}|\d{5,}", re.ASCII), r"(?a:[\w-]+)"),
+    (NUMBER, re.compile(r"\d+"), r"\d+"),
 )
+
+Edit = Callable[[Request], Request]  # returns the request itself if there is nothing to edit
 
 
 class Change(NamedTuple):
@@ -36,11 +50,37 @@ class Change(NamedTuple):
     kind: str
 
 
+class _Found(NamedTuple):
+    """A change, and the edit that undoes it. Edits are made in the order of their places."""
+
+    change: Change
+    place: tuple[int, int] = (0, 0)  # the block, and the character in it
+    edit: Edit | None = None
+    name: Hashable = None  # equal for edits that would do the same
+
+
 class ChangeFinder:
-    """Compares a request with the one before it in its conversation, or else in its workload."""
+    """Compares a request with the one before it in its conversation, or else in its workload.
+
+    From each change it learns an edit, which gives later requests the value that came first. Earlier ones need none.
+    """
 
     def __init__(self) -> None:
         self._last: dict[Hashable, Request] = {}
+        self._learned: dict[Hashable, list[_Found]] = {}
+        self._fruitless: Counter[Hashable] = Counter()
+
+    def repairs(self, workload: Hashable, request: Request) -> list[tuple[tuple[Change, ...], Request]]:
+        """The request without each combination of the known changes that it shows. The last lacks them all."""
+        if not (learned := self._learned.get(workload)):
+            return []
+        steady, shown = _edited(request, learned)
+        if len(shown) > _MOST_CHANGES:
+            steady, shown = _edited(request, [one for one in learned if one.change in shown[:_MOST_CHANGES]])
+        return [
+            *((some, _edited(request, [one for one in learned if one.change in some])[0]) for some in _subsets(shown)),
+            *([(shown, steady)] if shown else ()),
+        ]
 
     def add(self, workload: Hashable, conversation: int, request: Request, sent_before: int) -> Change | None:
         """Note a request, of which so many blocks repeat an earlier one, and return how it broke its prefix."""
@@ -49,14 +89,43 @@ class ChangeFinder:
         last[conversation] = last[workload] = request
         if len(last) > _REMEMBERED:
             self._last = dict(list(last.items())[_REMEMBERED // 2 :])
-        # The last block is the next question, and so is all that follows the previous turn.
-        reusable = request.prefixes.earlier or len(request.blocks) - 1
+        # The last block is the next question, unless it has room for instructions too. So is all after the last turn.
+        blocks = request.blocks
+        reusable = request.prefixes.earlier or len(blocks) - (blocks[-1].size_bytes < _WORTH_A_BLOCK_CHARS)
         if sent_before >= reusable or not (before := turn or neighbour):
             return None
-        return _first_change(before, request, same_conversation=turn is not None)
+        self._fruitless[workload] = tries = self._fruitless[workload] + 1
+        if not turn and tries > _PATIENCE and tries % _THEN_EVERY:
+            return None
+        learned, first = self._learned.setdefault(workload, []), None
+        while found := _first_change(before, request, same_conversation=turn is not None):
+            first = first or found.change
+            if not found.edit or len(learned) == _MOST_EDITS or any(one.name == found.name for one in learned):
+                break
+            learned[:] = sorted([*learned, found], key=lambda one: one.place)
+            self._fruitless[workload] = 0
+            before, request = found.edit(before), found.edit(request)
+            self._last[conversation] = self._last[workload] = request
+        return first
+
+    def edits(self, workload: Hashable) -> int:
+        """How many edits a workload has so far."""
+        return len(self._learned.get(workload, ()))
 
 
-def _first_change(before: Request, after: Request, *, same_conversation: bool) -> Change | None:
+def _subsets(changes: tuple[Change, ...]) -> Iterator[tuple[Change, ...]]:
+    return (some for count in range(1, len(changes)) for some in combinations(changes, count))
+
+
+def _edited(request: Request, learned: list[_Found]) -> tuple[Request, tuple[Change, ...]]:
+    shown = {}
+    for change, _, edit, _ in learned:
+        if edit and (edited := edit(request)) is not request:
+            request, shown[change] = edited, None
+    return request, tuple(shown)
+
+
+def _first_change(before: Request, after: Request, *, same_conversation: bool) -> _Found | None:
     """The first change that a cache would notice, unless it is merely another conversation."""
     old, new = before.prefixes.digests, after.prefixes.digests
     at = next((count - 1 for count in range(1, min(len(old), len(new))) if old[count] != new[count]), None)
@@ -64,40 +133,150 @@ def _first_change(before: Request, after: Request, *, same_conversation: bool) -
         return None
     was, block = before.blocks[at], after.blocks[at]
     if was.digest == block.digest:
-        names = [name for name in KEY_SETTINGS if before.body.get(name) != after.body.get(name)]
-        return Change(block.segment, f"root['{names[0]}']", SETTING) if names else None
-    kind = _kind_of_change(before.blocks, after.blocks, at)
-    block = min(block, was, key=lambda one: SEGMENTS.index(one.segment))
-    # Two conversations differ in their histories as a matter of course, and two questions in their documents.
-    by_design = after.prefixes.earlier or not _goes_on_alike(before.blocks, after.blocks, at)
-    if block.segment == "messages" and not same_conversation and by_design:
+        name = next((name for name in KEY_SETTINGS if before.body.get(name) != after.body.get(name)), None)
+        change = Change(block.segment, f"root['{name}']", SETTING)
+        return _Found(change, (at, 0), _keep_setting(name, before.body.get(name)), name) if name else None
+    # Two conversations differ in their histories as a matter of course.
+    is_message = was.segment == block.segment == "messages" and not same_conversation
+    if is_message and after.prefixes.earlier:
         return None
-    return Change(block.segment, block.path, kind)
+    if was.path != block.path or not block.path:
+        block = min(block, was, key=lambda one: SEGMENTS.index(one.segment))
+        return None if is_message else _Found(Change(block.segment, block.path, OTHER))
+    if block.text is None and (kind := _reordering(before.blocks, after.blocks, at)):
+        # Where the order of a list is random, so is the first item that is out of place.
+        change = Change(block.segment, re.sub(r"\[\d+\].*", "", block.path), kind)
+        return _Found(change, (-1, 0), _keep_order(before, block.segment, kind), change)
+    return _changed_text(before, after, at, must_go_on=is_message or at + 1 == len(after.blocks))
 
 
-def _kind_of_change(old: list[Block], new: list[Block], at: int) -> str:
-    if new[at].segment == "tools":
-        tools = [sorted(block.digest for block in blocks if block.segment == "tools") for blocks in (old, new)]
-        if tools[0] == tools[1]:
-            return TOOL_ORDER
-    if without_marker(old[at].value) == without_marker(new[at].value):  # dicts are equal in any order
-        return KEY_ORDER
-    before, after = _as_text(old[at]), _as_text(new[at])
+def _reordering(old: list[Block], new: list[Block], at: int) -> str | None:
+    if _in_any_order(old[at]) == _in_any_order(new[at]):
+        return TOOL_ORDER if _declared(old[at]) != _declared(new[at]) else KEY_ORDER
+    is_tool = new[at].segment == "tools"
+    elsewhere = is_tool and _in_any_order(new[at]) in (_in_any_order(one) for one in old if one.segment == "tools")
+    # A tool that is merely missing shifts the others too.
+    return TOOL_ORDER if elsewhere and _in_any_order(old[at]) in map(_in_any_order, new[at:]) else None
+
+
+def _changed_text(earlier: Request, request: Request, at: int, *, must_go_on: bool) -> _Found | None:
+    """A value that varies in a text which goes on alike, or else the point from which a long text varies."""
+    old, new = earlier.blocks, request.blocks
+    block, before, after = new[at], old[at].content, new[at].content
     place = common_start(before, after)
-    start = max(0, place - _CONTEXT_CHARS)
-    for kind, pattern in _KINDS:
-        windows = (text[start : place + _CONTEXT_CHARS] for text in (before, after))
-        if all(any(m.start() <= place - start <= m.end() for m in pattern.finditer(window)) for window in windows):
-            return kind
-    return OTHER
-
-
-def _goes_on_alike(old: list[Block], new: list[Block], at: int) -> bool:
-    """Whether one small edit separates two prompts: the second half of the block, or the next block, is the same."""
-    text = _as_text(new[at])
+    can_split = place >= _WORTH_A_BLOCK_CHARS and bool(block.text) and not model_facts(request.model).automatic
+    # In a question, an id or a number is what is asked about, unless the question is the whole prompt.
+    is_question = 0 < at == len(new) - 1
     same_next = at + 2 < min(len(old), len(new)) and old[at + 1].digest == new[at + 1].digest
-    return same_next or _as_text(old[at]).endswith(text[len(text) // 2 :])
+    for kind, pattern, any_value in _KINDS[:1] if is_question else _KINDS:
+        if not ((was := _around(pattern, before, place)) and (now := _around(pattern, after, place))):
+            continue
+        rest = after[now.end() : now.end() + _ALIKE_CHARS]
+        is_alike = before.startswith(rest, was.end()) or before.endswith(after[(len(after) + now.end()) // 2 :])
+        # Two questions differ in their numbers too, and what follows those is worth nothing to a cache.
+        if must_go_on and not (same_next or (is_alike and len(rest) == _ALIKE_CHARS)):
+            break
+        if is_alike or not can_split:
+            label = after[max(0, now.start() - _LABEL_CHARS) : now.start()]
+            edit = _keep_value(block.path, now.start() - len(label), label, any_value, was[0])
+            return _Found(Change(block.segment, block.path, kind), (at, now.start()), edit, (block.path, label, kind))
+        break
+    if can_split:
+        start = after[: max(after.rfind(" ", 0, place), after.rfind("\n", 0, place), place - _CONTEXT_CHARS)]
+        change = Change(block.segment, block.path, TAIL)
+        return _Found(change, (at, len(start)), _split(block.path, len(start)), len(start))
+    return None if must_go_on else _Found(Change(block.segment, block.path, OTHER))
 
 
-def _as_text(block: Block) -> str:
-    return block.text or orjson.dumps(block.value).decode()
+def _around(pattern: re.Pattern[str], text: str, place: int) -> re.Match[str] | None:
+    matches = pattern.finditer(text, max(0, place - _CONTEXT_CHARS), place + _CONTEXT_CHARS)
+    return next((match for match in matches if match.start() <= place <= match.end()), None)
+
+
+def _place_of(request: Request, path: str) -> int | None:
+    return next((at for at, block in enumerate(request.blocks) if block.path == path), None)
+
+
+def _keep_value(path: str, offset: int, label: str, any_value: str, first: str) -> Edit:
+    pattern = re.compile(rf"{re.escape(label) or '^'}({any_value})")
+
+    def edit(request: Request) -> Request:
+        if (at := _place_of(request, path)) is None:
+            return request
+        text = request.blocks[at].content
+        if not (match := pattern.match(text, offset) or (label and pattern.search(text))) or match[1] == first:
+            return request
+        blocks = request.blocks.copy()
+        blocks[at] = blocks[at].holding(text[: match.start(1)] + first + text[match.end(1) :])
+        return request.with_blocks(blocks)
+
+    return edit
+
+
+def _split(path: str, length: int) -> Edit:
+    """Make a block of the start of a text, so that a marker can end there."""
+
+    def edit(request: Request) -> Request:
+        if (at := _place_of(request, path)) is None or len(text := request.blocks[at].text or "") <= length:
+            return request
+        blocks, block = request.blocks.copy(), request.blocks[at]
+        blocks[at : at + 1] = replace(block.holding(text[:length]), ttl_s=None), block.holding(text[length:])
+        blocks[at + 1].path = ""
+        return request.with_blocks(blocks)
+
+    return edit
+
+
+def _keep_setting(name: str, first: Any) -> Edit:
+    def edit(request: Request) -> Request:
+        if request.body.get(name) == first:
+            return request
+        others = {key: value for key, value in request.body.items() if key != name}
+        return request.with_blocks(request.blocks, others if first is None else others | {name: first})
+
+    return edit
+
+
+def _keep_order(first: Request, segment: str, kind: str) -> Edit:
+    """Give the tools, or the keys of each block, the order that they had in the first request."""
+    known: dict[int, tuple[int, int]] = {}  # by digest, in one order or any: a rank, and the digest that came first
+
+    def first_seen(block: Block) -> tuple[int, int]:
+        if (found := known.get(block.digest)) is None:
+            found = known.get(content := _in_any_order(block), (len(known), block.digest))
+            if len(known) < _REMEMBERED_BLOCKS:
+                known[block.digest] = known[content] = found
+        return found
+
+    def edit(request: Request) -> Request:
+        places = [at for at, block in enumerate(request.blocks) if block.segment == segment and block.text is None]
+        sent = [request.blocks[at] for at in places]
+        own = sorted(sent, key=first_seen) if kind == TOOL_ORDER else sent
+        digests = [first_seen(one)[1] if kind == KEY_ORDER or _functions(one.value) else one.digest for one in own]
+        if digests == [block.digest for block in sent]:
+            return request
+        blocks = request.blocks.copy()
+        for at, block, digest in zip(places, own, digests, strict=True):
+            blocks[at] = replace(block, digest=digest, path=blocks[at].path, ttl_s=blocks[at].ttl_s)
+        return request.with_blocks(blocks)
+
+    edit(first)
+    return edit
+
+
+def _declared(block: Block) -> list[Any]:
+    """The names of Gemini's functions, which share one block."""
+    return [one.get("name") for one in _functions(block.value)]
+
+
+def _functions(tool: Any) -> list[dict[str, Any]]:
+    listed = isinstance(tool, dict) and (tool.get("functionDeclarations") or tool.get("function_declarations"))
+    return [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+
+
+def _in_any_order(block: Block) -> int:
+    """A digest of a block's content to which the order of keys, and of functions, makes no difference."""
+    if block.text is not None:
+        return block.digest
+    value = sorted(_functions(block.value), key=lambda one: str(one.get("name"))) or block.bare
+    return xxh3_64_intdigest(orjson.dumps(value, option=orjson.OPT_SORT_KEYS))

@@ -24,10 +24,17 @@ def write_summary(
 ) -> Path:
     """Write summary.json. Pass only counts, money, times and capkit's own words."""
     path = Path(run_dir or ".", SUMMARY)
+    write_json(path, summary_of(simulated, routes, findings, **more))
+    return path
+
+
+def summary_of(
+    simulated: bool, routes: Mapping[str, Mapping[str, Any]], findings: Iterable[Finding], **more: Any
+) -> dict[str, Any]:
+    """What summary.json holds."""
     listed = [{key: value for key, value in asdict(one).items() if key != "rows"} for one in rank(findings)]
     summary = {"format": FORMAT, "simulated": simulated, "routes": routes, "findings": listed, **more}
-    write_json(path, msgspec.to_builtins(summary, enc_hook=lambda number: number.item(), str_keys=True))
-    return path
+    return msgspec.to_builtins(summary, enc_hook=lambda number: number.item(), str_keys=True)
 
 
 def route_stats(calls: "pd.DataFrame", routes: Iterable[str], *, stopped: bool = False) -> dict[str, dict[str, Any]]:

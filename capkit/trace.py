@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import islice
 from math import nan
@@ -59,6 +59,8 @@ _FACTS = [
     ("change", "i4"),  # which of the trace's changes broke its prefix; -1 if none did
 ]
 _PREFIXES = ("end", "head", "tools", "earlier")  # where these parts of the prompt end; see apis.prompt.Prefixes
+PREFIX_FIELDS = (*_PREFIXES, "markers")
+_TREE = ("parent", "size_bytes", "position")
 _VARIANTS = ("attribution", "later_system")  # numbers that are equal where those blocks are; 0 if it has none
 
 
@@ -70,6 +72,7 @@ def _record(number: str) -> np.dtype:
 CALL, _CALL_WITH_DIGESTS = _record("i4"), _record("i8")
 _pack_facts = struct.Struct("=2d11f2h3i").pack
 _pack_prompt = struct.Struct(f"=6q{MAX_MARKERS}q{MAX_MARKERS}b{MAX_MARKERS}?").pack
+_pack_prefix = struct.Struct("=4q").pack
 _NO_PROMPT = _pack_prompt(*[0] * (6 + 3 * MAX_MARKERS))
 
 
@@ -86,6 +89,14 @@ class Group(NamedTuple):
     premiums: tuple[str, ...] = ()
 
 
+class Repair(NamedTuple):
+    """Some of a trace's changes, undone in one workload's prompts."""
+
+    route: str
+    workload: str
+    changes: tuple[int, ...]
+
+
 class Trace(Struct, frozen=True, dict=True):
     """Calls, and the tree of their prefixes. Along any prompt, a longer prefix has a higher number."""
 
@@ -95,6 +106,9 @@ class Trace(Struct, frozen=True, dict=True):
     parent: Array  # by prefix: the next shorter one at which a prompt ends, is marked or parts from another,
     size_bytes: Array  # its text,
     position: Array  # and how far a provider's look-back counts it to be from the start
+    # The tree also holds the prompts as they would be without their changes. No call sent those.
+    repairs: list[Repair] = []
+    repaired: Array = field(default_factory=lambda: np.zeros((0, 3), np.int32))  # a repair, a prefix, what it becomes
     # The cache model adds these two, which are not stored.
     rules: list[Model] = []  # by group
     tokens: Array = field(default_factory=lambda: np.zeros(0))  # by prefix
@@ -112,7 +126,7 @@ class Trace(Struct, frozen=True, dict=True):
         """For each prefix, the longest one, itself included, at which prompts part company or several end."""
         count = len(self.parent)
         ends, branches = np.bincount(self.calls["end"], minlength=count), np.bincount(self.parent, minlength=count)
-        return _nearest(self.parent, (ends > 1) | (branches > 1) | (np.arange(count) == 0))
+        return nearest(self.parent, (ends > 1) | (branches > 1) | (np.arange(count) == 0))
 
     def per_call(self, by_group: Iterable[Any]) -> Array:
         """One value for each group, spread over the calls."""
@@ -128,6 +142,19 @@ class Trace(Struct, frozen=True, dict=True):
         calls["group"] = number[calls["group"]]
         rules = [self.rules[at] for at in chosen] if self.rules else []
         return replace(self, calls=calls, groups=[self.groups[at] for at in chosen], rules=rules)
+
+    def without(self, changes: Collection[int], route: str, workload: str) -> "Trace":
+        """The trace in which one workload's prompts lack these changes."""
+        becomes = np.arange(len(self.parent), dtype=np.int32)
+        # A call is listed under every combination of its changes, so the fullest one that applies goes last.
+        for at, repair in sorted(enumerate(self.repairs), key=lambda pair: len(pair[1].changes)):
+            if repair[:2] == (route, workload) and all(one in changes for one in repair.changes):
+                _, prefix, other = self.repaired[self.repaired[:, 0] == at].T
+                becomes[prefix] = other
+        calls, own = self.calls.copy(), self.per_call(group[:2] == (route, workload) for group in self.groups)
+        for name in PREFIX_FIELDS:
+            calls[name][own] = becomes[calls[name][own]]
+        return replace(self, calls=calls)
 
     def in_order(self, ids: list[str] | None = None) -> "Trace":
         """The calls by time, and their `ids` likewise. The rest stand for a few without a time; more void all times."""
@@ -159,6 +186,8 @@ class Tracer:
         self._groups: dict[tuple[Any, ...], int] = {}
         self._changes: dict[Change, int] = {}
         self._finder = ChangeFinder()
+        self._repairs: dict[tuple[str, str, tuple[Change, ...]], int] = {}
+        self._repaired = array("q")  # repair, digest, the digest that it becomes; repair...
         self._positions: dict[int, int] = {}  # of recent prefixes, by digest
         self._prefixes = array("q")  # digest, parent's digest, size, position; digest...
         self._open: dict[Any, Conversation] = {}
@@ -182,8 +211,7 @@ class Tracer:
         conversation = self._follow(row, request)
         prompt, change = _NO_PROMPT, None
         if request and request.blocks:
-            sent_before = self._add_prefixes(request)
-            prompt, change = _prompt(request), self._finder.add(key[:3], conversation.number, request, sent_before)
+            prompt, change = _prompt(request), self._add_prompt(key[:3], conversation.number, request)
         changed = self._changes.setdefault(change, len(self._changes)) if change else -1
         self._calls += _facts(row.timestamp_s, row.weight, call, group, conversation.number, changed)
         self._calls += prompt
@@ -216,26 +244,45 @@ class Tracer:
         self._conversations += 1
         return Conversation(self._conversations)
 
+    def _add_prompt(self, workload: tuple[str, ...], conversation: int, request: Request) -> Change | None:
+        """Add a request's prefixes, and those that it would have without its changes. Return the first of those."""
+        finder, sent_before = self._finder, self._add_prefixes(request)
+        repairs = finder.repairs(workload, request)
+        shown, steady = repairs[-1] if repairs else ((), request)
+        edits = finder.edits(workload)
+        found = finder.add(workload, conversation, steady, self._add_prefixes(steady) if repairs else sent_before)
+        if found and finder.edits(workload) > edits:
+            repairs = finder.repairs(workload, request)
+        for changes, other in repairs:
+            if other is not steady:
+                self._add_prefixes(other)
+            number = self._repairs.setdefault((workload[0], workload[1], changes), len(self._repairs))
+            for digest, becomes in dict(zip(_landmarks(request), _landmarks(other), strict=False)).items():
+                if digest != becomes:
+                    self._repaired.extend((number, digest, becomes))
+        return shown[0] if shown else found
+
     def _add_prefixes(self, request: Request) -> int:
         """Add those that are new, and return how many of its blocks were sent before."""
         if len(self._positions) > _REMEMBERED_PREFIXES:
             self._positions.clear()
-        blocks, digests, sizes = request.blocks, request.prefixes.digests, request.prefixes.sizes
-        sent_before = len(blocks)
-        while sent_before and digests[sent_before] not in self._positions:
+        blocks, chain, positions = request.blocks, request.prefixes, self._positions
+        digests, sizes, sent_before = chain.digests, chain.sizes, len(blocks)
+        while sent_before and digests[sent_before] not in positions:
             sent_before -= 1
         caches = model_facts(request.model).caches
-        parent, position = digests[sent_before], self._positions.get(digests[sent_before], 0)
+        cuts = caches in (None, "any prefix")
+        parent, position = digests[sent_before], positions.get(digests[sent_before], 0)
         for at in range(sent_before, len(blocks)):
-            block = blocks[at]
-            if sizes[at + 1] == sizes[at] and digests[at + 1] == parent:  # the provider ignores it
+            block, digest = blocks[at], digests[at + 1]
+            if digest == parent:  # the provider ignores it
                 continue
             position += not at or _counts_apart(blocks[at - 1], block, caches)
-            if caches in (None, "any prefix") and block.text and len(block.text) > _CUT_CHARS:
+            if cuts and block.text and len(block.text) > _CUT_CHARS:
                 parent = self._cut(request, block, parent, sizes[at], position)
-            self._positions[digests[at + 1]] = position
-            self._prefixes.extend((digests[at + 1], parent, sizes[at + 1], position))
-            parent = digests[at + 1]
+            positions[digest] = position
+            self._prefixes.frombytes(_pack_prefix(digest, parent, sizes[at + 1], position))
+            parent = digest
         return sent_before
 
     def _cut(self, request: Request, block: Block, parent: int, size_bytes: int, position: int) -> int:
@@ -246,7 +293,7 @@ class Tracer:
             digest = hash((parent, settings, xxh3_64_intdigest(data[end - _CUT_CHARS : end])))
             if digest not in self._positions:
                 self._positions[digest] = position
-                self._prefixes.extend((digest, parent, size_bytes + end, position))
+                self._prefixes.frombytes(_pack_prefix(digest, parent, size_bytes + end, position))
             parent = digest
         return parent
 
@@ -268,17 +315,26 @@ class Tracer:
         kept[0] = True
         calls = np.empty(len(added), CALL)
         for name in CALL.names or ():
-            calls[name] = number(added[name]) if name in (*_PREFIXES, "markers") else added[name]
-            if name in (*_PREFIXES, "markers"):
+            calls[name] = number(added[name]) if name in PREFIX_FIELDS else added[name]
+            if name in PREFIX_FIELDS:
                 kept[calls[name]] = True
         for name in _VARIANTS:
             calls[name] = np.where(added[name], np.unique(added[name], return_inverse=True)[1] + 1, 0)
+        repair, *moved = np.frombuffer(self._repaired, np.int64).reshape(-1, 3).T
+        moved = [number(each) for each in moved]
+        kept[moved[1]] = True
         renumbered = np.cumsum(kept, dtype=np.int32) - 1
-        for name in (*_PREFIXES, "markers"):
+        repaired = np.column_stack([repair.astype(np.int32), *(renumbered[each] for each in moved)])
+        repairs = [
+            Repair(route, workload, tuple(self._changes.setdefault(one, len(self._changes)) for one in changes))
+            for route, workload, changes in self._repairs
+        ]
+        for name in PREFIX_FIELDS:
             calls[name] = renumbered[calls[name]]
-        parent = renumbered[_nearest(parent, kept)[parent[kept]]]
+        parent = renumbered[nearest(parent, kept)[parent[kept]]]
         size_bytes, position = (np.append(0, values[kept[1:]]).astype(np.int32) for values in (sizes, positions))
-        return Trace(calls, [Group(*key) for key in self._groups], list(self._changes), parent, size_bytes, position)
+        groups = [Group(*key) for key in self._groups]
+        return Trace(calls, groups, list(self._changes), parent, size_bytes, position, repairs, repaired)
 
 
 def _facts(time_s: float | None, weight: float, call: Call | None, *numbers: int) -> bytes:
@@ -300,6 +356,12 @@ def _facts(time_s: float | None, weight: float, call: Call | None, *numbers: int
     )
     problem = PROBLEMS.index(usage.problem) if usage.problem else -1
     return _pack_facts(*[nan if amount is None else amount for amount in amounts], usage.server_work, problem, *numbers)
+
+
+def _landmarks(request: Request) -> list[int]:
+    """The digests of the prefixes that a call's record names."""
+    chain = request.prefixes
+    return [chain.digests[count] for count in (-1, chain.head, chain.tools, chain.earlier, *chain.marked)]
 
 
 def _prompt(request: Request) -> bytes:
@@ -326,15 +388,15 @@ def _counts_apart(before: Block, block: Block, caches: str | None) -> bool:
     """Whether a look-back counts a block apart from the one before. OpenAI counts messages; Anthropic joins runs."""
     if caches == "at messages":
         return block.role != before.role
-    return not (block.kind == before.kind and block.kind in ("tool_use", "tool_result"))
+    return block.text is not None or not (block.kind in ("tool_use", "tool_result") and block.kind == before.kind)
 
 
-def _nearest(parent: Array, marked: Array) -> Array:
+def nearest(parent: Array, marked: Array) -> Array:
     """For each prefix, itself if it is marked, or else the longest marked one that it starts with. 0 must be marked."""
-    nearest = np.where(marked, np.arange(len(parent), dtype=np.int32), parent)
-    while not marked[nearest].all():
-        nearest = nearest[nearest]
-    return nearest
+    found = np.where(marked, np.arange(len(parent), dtype=np.int32), parent)
+    while not marked[found].all():
+        found = found[found]
+    return found
 
 
 def trace_rows(rows: list[Row], route: str = "") -> Trace:
@@ -365,6 +427,7 @@ class _Header(Struct):
     format: int
     groups: list[Group]
     changes: list[Change]
+    repairs: list[Repair] = []
 
 
 def trace_beside(sample: StrPath) -> Path:
@@ -374,8 +437,8 @@ def trace_beside(sample: StrPath) -> Path:
 
 def write_trace(trace: Trace, path: StrPath) -> None:
     """Store a trace as NumPy arrays that only their owner can read."""
-    header = msgspec.json.encode(_Header(FORMAT, trace.groups, trace.changes))
-    arrays: dict[str, Any] = {name: getattr(trace, name) for name in ("calls", "parent", "size_bytes", "position")}
+    header = msgspec.json.encode(_Header(FORMAT, trace.groups, trace.changes, trace.repairs))
+    arrays: dict[str, Any] = {name: getattr(trace, name) for name in ("calls", *_TREE, "repaired")}
     with replacing(path, OWNER_ONLY) as file:
         np.savez(file, header=np.frombuffer(header, np.uint8), **arrays)
 
@@ -387,8 +450,9 @@ def read_trace(path: StrPath) -> Trace:
             fields = msgspec.json.decode(stored["header"].tobytes())
             check_format(fields, path)
             header = msgspec.convert(fields, _Header)
-            tree = (stored[name] for name in ("parent", "size_bytes", "position"))
-            return Trace(stored["calls"].astype(CALL, copy=False), header.groups, header.changes, *tree)
+            tree = (stored[name] for name in _TREE)
+            trace = Trace(stored["calls"].astype(CALL, copy=False), header.groups, header.changes, *tree)
+            return replace(trace, repairs=header.repairs, repaired=stored["repaired"]) if header.repairs else trace
     except FileNotFoundError:
         raise CapkitError(f"{path}: no such file. `capkit sample` writes a trace beside the sample.") from None
     except (OSError, EOFError, KeyError, TypeError, ValueError, BadZipFile, msgspec.MsgspecError):

@@ -1,6 +1,7 @@
 """The cache model against a naive provider that shares no code with it, and the trace that the model plays."""
 
 import random
+from itertools import combinations
 import stat
 import sys
 from types import SimpleNamespace
@@ -117,22 +118,30 @@ def test_a_stored_trace_comes_back_the_same_and_its_tree_holds_each_prompts_size
     assert (trace.parent[1:] < np.arange(1, len(trace.parent))).all()
 
 
+def shared_bytes_by_pair(trace):
+    """The size of the longest prefix that each two calls have in common."""
+
+    def prefixes(end):
+        return {end} | prefixes(trace.parent[end]) if end else {0}
+
+    chains = [prefixes(end) for end in trace.calls["end"]]
+    return [trace.size_bytes[max(one & other)] for one, other in combinations(chains, 2)]
+
+
 @pytest.mark.parametrize("model", [CLAUDE, OLDER_GPT])
 def test_forgetting_prefixes_to_bound_memory_changes_no_prefix(tmp_path, monkeypatch, model):
     log = log_of(random_calls(random.Random(0), model))
     whole = traced(log, tmp_path)
     monkeypatch.setattr(tracing, "_REMEMBERED_PREFIXES", 10)
     forgetful = traced(log, tmp_path)
-    assert forgetful.parent.tolist() == whole.parent.tolist()
-    assert forgetful.calls["end"].tolist() == whole.calls["end"].tolist()
+    assert shared_bytes_by_pair(forgetful) == shared_bytes_by_pair(whole)
 
 
 @pytest.mark.parametrize(("setting", "shared_bytes"), [("user", 4096), ("prompt_cache_key", 0)])
 def test_a_setting_that_keys_the_cache_parts_prompts_inside_a_block_too(tmp_path, setting, shared_bytes):
     bodies = (chat_request(number, 1024) | {setting: f"k{number}"} for number in range(2))
     trace = traced(log_of(every(10, bodies)), tmp_path)
-    forks = trace.fork[trace.calls["head"]]
-    assert trace.size_bytes[forks].tolist() == [shared_bytes] * 2
+    assert shared_bytes_by_pair(trace) == [shared_bytes]
 
 
 def test_the_trace_holds_no_text_and_no_digest_of_text(tmp_path):

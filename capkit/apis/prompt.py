@@ -1,6 +1,7 @@
 """A request as a prompt cache sees it: its blocks in order, the prefixes that they make, and its markers."""
 
 from bisect import bisect_left
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -64,6 +65,27 @@ class Block(Struct, gc=False):
         return self.value.get("type") if isinstance(self.value, dict) else None
 
     @property
+    def bare(self) -> Any:
+        """Its value without markers."""
+        return _bare(self.value, [])
+
+    @property
+    def content(self) -> str:
+        """What its digest was taken of."""
+        return orjson.dumps(self.bare).decode() if self.text is None else self.text
+
+    def holding(self, content: str) -> "Block":
+        """The same block, had it this content."""
+        data = content.encode()
+        digest = xxh3_64_intdigest(data, _role_digest(self.role))
+        block = Block(self.segment, self.path, self.role, digest, len(data), self.ttl_s, self.value, content)
+        if self.text is None:
+            block.text = None
+            with suppress(orjson.JSONDecodeError):
+                block.value = orjson.loads(data)
+        return block
+
+    @property
     def text_bytes(self) -> int:
         """Its size as a stand-in for its tokens: an inline image or PDF counts for far less than its bytes."""
         if self.size_bytes <= _IMAGE_BYTES or not isinstance(self.value, dict):
@@ -109,6 +131,12 @@ class Request:
     def __repr__(self) -> str:
         return f"<Request in {self.api} with {len(self.blocks)} blocks>"
 
+    def with_blocks(self, blocks: list[Block], body: Body | None = None) -> "Request":
+        """The request with another prompt, which its body does not show, and perhaps with other settings."""
+        other = Request(self.api, body or self.body, self.model)
+        other.blocks = blocks
+        return other
+
     @cached_property
     def blocks(self) -> list[Block]:
         """The prompt in the order that providers cache it: tools, system, messages."""
@@ -134,30 +162,32 @@ class Request:
     def prefixes(self) -> Prefixes:
         """Every prefix that ends with a block. Model and settings count from the segment that they affect."""
         blocks = self.blocks
-        digest, size, segment = xxh3_64_intdigest(str(self.model).encode()) >> 1, 0, ""
-        chain = Prefixes([digest], [0], 0, 0, _sent_before(blocks), [], 0, 0)
+        digest, size, segment = _role_digest(str(self.model)) >> 1, 0, ""
+        digests, sizes, marked = [digest], [0], list[int]()
+        tools = head = attribution = later_system = 0
         has_settings = not KEY_SETTINGS.keys().isdisjoint(self.body)
-        for count, block in enumerate(blocks, 1):
-            opens_segment = block.segment is not segment
-            if opens_segment:
+        for block in blocks:
+            is_ignored = False
+            if block.segment is not segment:
                 segment = block.segment
                 if has_settings and (settings := self._settings_up_to(segment)):
                     digest = hash((digest, *settings))
+                is_ignored = segment == "system" and self._ignores(block)
             if segment != "messages":
-                chain.head = count
-                chain.tools += segment == "tools"
+                head = len(sizes)
+                tools += segment == "tools"
             elif block.role in SYSTEM_ROLES:
-                chain.later_system = hash((chain.later_system, block.digest))
-            if opens_segment and segment == "system" and self._ignores(block):
-                chain.attribution = block.digest >> 1
+                later_system = hash((later_system, block.digest))
+            if is_ignored:
+                attribution = block.digest >> 1
             else:
                 digest = hash((digest, block.digest))
-                size += block.size_bytes if block.text else block.text_bytes
-            chain.digests.append(digest)
-            chain.sizes.append(size)
+                size += block.size_bytes if block.text or block.size_bytes <= _IMAGE_BYTES else block.text_bytes
             if block.ttl_s:
-                chain.marked.append(count)
-        return chain
+                marked.append(len(sizes))
+            digests.append(digest)
+            sizes.append(size)
+        return Prefixes(digests, sizes, tools, head, _sent_before(blocks), marked, attribution, later_system)
 
     def _ignores(self, first_system: Block) -> bool:
         return is_attribution(first_system.text) and model_facts(str(self.model)).ignores_attribution
@@ -220,11 +250,6 @@ def common_start(one: str, other: str) -> int:
     """How many characters two texts start with in common."""
     lengths = range(1, min(len(one), len(other)) + 1)
     return bisect_left(lengths, True, key=lambda length: not one.startswith(other[:length]))
-
-
-def without_marker(value: Any) -> Any:
-    """A block's value without a Messages marker of its own."""
-    return {key: item for key, item in value.items() if key != "cache_control"} if isinstance(value, dict) else value
 
 
 def _sent_before(blocks: list[Block]) -> int:

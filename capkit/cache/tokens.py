@@ -52,6 +52,8 @@ def count_tokens(traces: Sequence[Trace], tree: Trace, tokens_per_byte: Array | 
         _fill(counted, plain["end"], plain["input_tokens"])
     tokens = counted.copy()
     _fill(tokens, tree.calls["end"], tree.size_bytes[tree.calls["end"]] * tokens_per_byte)
+    _, prefix, repaired = tree.repaired.T
+    _fill(tokens, repaired, tokens[prefix])
     tokens = _shared_out(tree, tokens)
 
     is_end = ~np.isnan(counted)
@@ -66,13 +68,16 @@ def count_tokens(traces: Sequence[Trace], tree: Trace, tokens_per_byte: Array | 
         cached[play.prefix[total > TEMPLATE_TOKENS]] = True
         silent = total <= TEMPLATE_TOKENS
         doubted[play.prefix[silent]] = play.by_rule(lambda rule: rule.min_tokens)[play.call[silent]]
+    for known in (counted, tails):
+        _fill(known, repaired, known[prefix])
+    cached[repaired[cached[prefix]]] = True
     tokens = np.where(np.isnan(counted), tokens, counted - np.nan_to_num(tails))
     return np.where(~cached & (tokens < SURELY_ENOUGH * doubted), np.minimum(tokens, doubted - 1), tokens)
 
 
 def _fill(tokens: Array, prefix: Array, counts: Array) -> None:
     """Give the prefixes that have no size yet the median of their counts."""
-    unknown = np.isnan(tokens[prefix])
+    unknown = np.isnan(tokens[prefix]) & ~np.isnan(counts)
     medians = pd.Series(counts[unknown]).groupby(prefix[unknown]).median()
     tokens[medians.index] = medians
 

@@ -1,6 +1,7 @@
 """The calls that a month's cost is worked out over: production's trace, or else the sample standing in for it."""
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ from capkit.trace import Array, Group, Trace
 _SPARSEST = 1e-3  # times the log's rate; nothing outlives such pauses, and a workload may be given no share at all
 
 
-class Demand(Struct, frozen=True):
+class Demand(Struct, frozen=True, dict=True):
     """A trace that is ready to be played, in which each call weighs as many calls as it stands for in the period."""
 
     production: Production
@@ -34,12 +35,29 @@ class Demand(Struct, frozen=True):
     period_s: Array | None = None  # by call, if the trace is less than a day of production: when it starts over,
     rounds: Array | None = None  # and how often a day
 
+    @cached_property
+    def line(self) -> Array:
+        """Each call's place among the lines."""
+        return self.line_of[self.trace.calls["group"]]
+
+    @property
+    def logged_s(self) -> float:
+        """How long the log ran."""
+        return self.production.arrivals.span_s if self.production.arrivals else 0.0
+
+    def of_groups(self, chosen: list[int]) -> "Demand":
+        """Only these groups, and their calls. The lines stay the same."""
+        if len(chosen) == len(self.trace.groups):
+            return self
+        own = np.isin(self.trace.calls["group"], chosen)
+        period_s, rounds = (None if each is None else each[own] for each in (self.period_s, self.rounds))
+        trace, order = self.trace.of_groups(chosen), np.arange(len(own))[self.order][own]
+        return replace(self, trace=trace, line_of=self.line_of[chosen], order=order, period_s=period_s, rounds=rounds)
+
     def by_line(self, values: Array | float) -> Array:
         """The period's sum of something that each call has, for each workload and model."""
         weight = self.trace.calls["weight"].astype(float)
-        return np.bincount(
-            self.line_of[self.trace.calls["group"]], np.where(weight, values * weight, 0), len(self.lines)
-        )
+        return np.bincount(self.line, np.where(weight, values * weight, 0), len(self.lines))
 
 
 def with_outputs(trace: Trace, measured: Trace) -> Trace:

@@ -1,6 +1,6 @@
 """What a log's own counters show: the route that served it, what that billed, and prompts that change by accident."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,19 +11,20 @@ from capkit.cache.evidence import Evidence
 from capkit.cache.findings import describe
 from capkit.cache.judge import Judged, judge
 from capkit.cache.model import Behaviour
-from capkit.changes import KEY_ORDER, OTHER, TIMESTAMP, TOOL_ORDER
+from capkit.changes import TAIL
+from capkit.cost import edits
 from capkit.cost.demand import Demand, unweighed
-from capkit.cost.model import RouteModel, line_costs
+from capkit.cost.edits import Edit
+from capkit.cost.model import RouteModel, line_usd
 from capkit.cost.production import Production
-from capkit.findings import CODES, MAX_EXAMPLES, Finding
+from capkit.findings import Finding, finding_in
 from capkit.groups import grouped
 from capkit.prices import Rates
-from capkit.trace import Array, Trace
+from capkit.trace import Array, Group, Trace
 
 FITTED_CALLS = 50_000  # of a replay's log: the fit plays them some sixty times, and more would show nothing new
 UNSURE_S = 10.0  # how long a write may take to become readable, where a log has no time to first token
 MATERIAL = 0.05  # of a cost: a smaller saving is no finding, and a smaller doubt does not void a figure
-NEVER_REUSED = 0.98  # of a workload's prompts: ids that are this new are not tenants, and the rest are retries
 
 
 class LoggedBill(NamedTuple):
@@ -80,9 +81,7 @@ def fit_log(production: Production, trace: Trace, rates: list[Rates | None]) -> 
         calls = own.calls.copy()
         calls["weight"] = compared = (usd > 0) & (calls["end"] > 0) & ~np.isnan(calls["cache_read_tokens"])
         billed += usd[compared].sum()
-        modelled += line_costs(unweighed(production, replace(own, calls=calls)), model_of_log(judged))[
-            "total_usd"
-        ].sum()
+        modelled += np.nansum(line_usd(unweighed(production, replace(own, calls=calls)), model_of_log(judged)))
         departures += [clause for one in judged.behaviours for clause in describe(one, Behaviour())]
         if (calls["cache_read_tokens"][compared] > TEMPLATE_TOKENS).any():  # only reads show a lifetime
             ttls_s[own.groups[0].model] = judged.behaviours[np.bincount(calls["group"]).argmax()].ttl_s
@@ -90,51 +89,37 @@ def fit_log(production: Production, trace: Trace, rates: list[Rates | None]) -> 
 
 
 def changed_prompts(demand: Demand, route: RouteModel, name: str, ids: Array | None = None) -> list[Finding]:
-    """Where the application's own prompts change by accident, priced by playing the trace with that part held still."""
-    trace, calls = demand.trace, demand.trace.calls
-    lines, changed, findings = demand.line_of[calls["group"]], calls["change"] >= 0, []
-    for line, change in np.unique(np.column_stack([lines, calls["change"]])[changed], axis=0).tolist():
-        segment, path, kind = trace.changes[change]
-        chosen = (lines == line) & (calls["end"] > 0)
-        broken = np.flatnonzero(chosen & (calls["change"] == change))
-        if kind == OTHER or len(broken) < 2:
+    """Where the application's own prompts change by accident, priced by playing the trace without those changes."""
+    trace, findings = demand.trace, list[Finding]()
+    usd = line_usd(demand, route) if trace.repairs else np.zeros(0)
+    for group in {group[:2]: group for group in trace.groups}.values():
+        accidents = [edit for edit in edits.repairs(trace, group) if edits.is_accident(trace, group, edit)]
+        if not accidents or not (steady := edits.corrected(trace, group, accidents)):
             continue
-        opening = _opening(calls, segment)
-        # A prompt for each tenant differs by a name, an id or a setting too, but it comes back.
-        uses = np.unique(np.column_stack([opening, calls["conversation"]])[chosen], axis=0)
-        if kind not in (TIMESTAMP, TOOL_ORDER, KEY_ORDER) and len(np.unique(uses[:, 0])) < NEVER_REUSED * len(uses):
-            continue
-        steady = replace(demand, trace=_held_still(trace, chosen, opening))
-        now, then = (line_costs(one, route).iloc[line] for one in (demand, steady))
-        if then["read_tokens"] <= now["read_tokens"] or then["total_usd"] > (1 - MATERIAL) * now["total_usd"]:
-            continue
-        message = (
-            f"Our own prompt changes before its cached part ends: the first difference is {kind}, in the {segment} "
-            "segment. No route could cache past it."
-        )
-        rows = () if ids is None else tuple(ids[broken].tolist())
-        where: dict[str, Any] = {"examples": rows[:MAX_EXAMPLES], "rows": rows, "workloads": (demand.lines[line][0],)}
-        finding = Finding(
-            "cache_prefix_changed", name, "review", message, len(broken), int(chosen.sum()), path, **where
-        )
-        saving_usd = now["total_usd"] - then["total_usd"] if demand.production.calls_per_day else None
-        findings.append(replace(finding, remedy=CODES[finding.code].remedy).costing(saving_usd))
+        own = np.unique(demand.line[edits.calls_of(trace, group)])
+        saving_usd = np.nansum((usd - line_usd(replace(demand, trace=steady), route))[own])
+        if saving_usd > MATERIAL * np.nansum(usd[own]):
+            findings += changed_prompt(demand, group, accidents, saving_usd, name, ids)
     return findings
 
 
-def _opening(calls: Array, segment: str) -> Array:
-    """Each call's prefix up to the end of the part that changed: its head, or its first marker among the messages."""
-    later = np.where(calls["markers"] > calls["head"][:, None], calls["markers"], calls["end"][:, None])
-    return later.min(axis=1) if segment == "messages" else calls["head"]
-
-
-def _held_still(trace: Trace, chosen: Array, opening: Array) -> Trace:
-    """The trace in which the chosen calls all start as the first of them does."""
-    calls, parent = trace.calls.copy(), trace.parent.copy()
-    first, steady = calls[chosen][np.argmin(opening[chosen])], opening[chosen].min()
-    parent[np.isin(parent, opening[chosen])] = steady
-    for name in ("markers", "head", "tools"):
-        own = calls[name][chosen]
-        within = (opening[chosen] >= own.T).T & (own > 0)
-        calls[name][chosen] = np.where(within, np.minimum(first[name], steady), own)
-    return replace(trace, calls=calls, parent=parent)
+def changed_prompt(
+    demand: Demand, group: Group, made: list[Edit], saving_usd: float, name: str, ids: Array | None
+) -> list[Finding]:
+    """The finding for the first change that these edits undo, if they undo any."""
+    trace, own = demand.trace, edits.calls_of(demand.trace, group)
+    changes = [edit.change for edit in made if edit.change is not None and trace.changes[edit.change].kind != TAIL]
+    if not changes:
+        return []
+    segment, path, kind = trace.changes[changes[0]]
+    broken = np.flatnonzero(trace.without(changes, *group[:2]).calls["end"] != trace.calls["end"])
+    if len(broken) < 2:
+        return []
+    message = (
+        f"Our own prompt changes before its cached part ends: the first difference is {kind}, in the {segment} "
+        "segment. No route could cache past it."
+    )
+    rows = () if ids is None else ids[broken].tolist()
+    more = {"count": len(broken), "of": int(own.sum()), "path": path, "workloads": (group.workload,)}
+    finding = finding_in("cache_prefix_changed", name, "review", message, rows, **more)
+    return [finding.costing(saving_usd if demand.production.calls_per_day else None)]

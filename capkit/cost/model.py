@@ -1,5 +1,6 @@
 """The cost model: production's calls under each route's behaviour, from TTL windows to tokens and dollars."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +13,7 @@ from capkit.cache.charges import bill_of, priced
 from capkit.cache.model import Behaviour, Play
 from capkit.cost.demand import Demand
 from capkit.cost.windows import route_windows
+from capkit.findings import PARTS
 from capkit.groups import grouped
 from capkit.prices import Bill, Rates, break_even_hit_rate
 from capkit.trace import LONG_TTL_S, Array
@@ -36,6 +38,11 @@ class RouteModel(Struct, frozen=True):
     def behaving(self, **changes: object) -> "RouteModel":
         """The same route, were its behaviour different."""
         return replace(self, behaviours=[replace(one, **changes) for one in self.behaviours])
+
+    def of_groups(self, chosen: list[int]) -> "RouteModel":
+        """The same route, for only these groups."""
+        lists = {name: [getattr(self, name)[at] for at in chosen] for name in ("behaviours", "rules", "rates")}
+        return replace(self, **lists)
 
     def with_rules(self, **changes: object) -> "RouteModel":
         """The same route, were its providers' rules different."""
@@ -130,22 +137,46 @@ def asking_for(demand: Demand, lifetime: Lifetime) -> Demand:
 
 def line_costs(demand: Demand, route: RouteModel, windows: pd.DataFrame | None = None) -> pd.DataFrame:
     """The period's calls, tokens and USD for each workload and model. Without `windows`, they are worked out."""
+    bill, usd = _bills(demand, route, windows)
+    sums = [demand.by_line(each) for each in (1.0, *bill[:-1], *usd)]
+    total = np.sum(sums[-len(USD_COLUMNS) :], axis=0)
+    return pd.DataFrame(
+        np.transpose([*sums, total]), demand.lines, ["calls", *TOKEN_COLUMNS, *USD_COLUMNS, "total_usd"]
+    )
+
+
+def line_usd(demand: Demand, route: RouteModel) -> Array:
+    """Their total alone."""
+    return demand.by_line(call_usd(demand, route))
+
+
+def call_usd(demand: Demand, route: RouteModel) -> Array:
+    """What each call costs."""
+    return sum(_bills(demand, route)[1])
+
+
+def gap_parts(usual: RouteModel, route: RouteModel, usd: Callable[[RouteModel], Array]) -> dict[str, Array]:
+    """Change one route into another a part at a time, and return what each step costs."""
+    steps = [one.steps_to(other) for one, other in zip(usual.behaviours, route.behaviours, strict=True)]
+    between = [replace(usual, behaviours=[own[part] for own in steps], rules=route.rules) for part in PARTS[:-1]]
+    return dict(zip(PARTS, np.diff([usd(one) for one in (usual, *between, route)], axis=0), strict=True))
+
+
+def _bills(demand: Demand, route: RouteModel, windows: pd.DataFrame | None = None) -> tuple[Bill, Bill]:
+    """Each call's tokens of each kind, and their cost."""
     trace, calls = demand.trace, demand.trace.calls
     read, written, long = _by_call(_windows(demand, route) if windows is None else windows, len(calls))
-    for line in np.unique(demand.line_of[calls["group"][calls["end"] == 0]]):
+    for line in np.unique(demand.line[calls["end"] == 0]):
         _add_unlogged(demand, route, line, read, written, long)
 
     # A cache that matches any prefix has no writes to bill.
     pays = trace.per_call(rule.caches != "any prefix" for rule in route.rules)
     factor, added = trace.per_call((one.token_factor, one.added_tokens) for one in route.behaviours).T
     bill = bill_of(calls, read, written * pays, long * pays, calls["input_tokens"] * factor + added)
-    margin = trace.per_call(one.price_factor for one in route.behaviours)
-    sums = [demand.by_line(each) for each in (1.0, *bill[:-1])]
-    sums += [demand.by_line(each * margin) for each in priced(trace, bill, route.rates)]
-    total = np.sum(sums[-len(USD_COLUMNS) :], axis=0)
-    return pd.DataFrame(
-        np.transpose([*sums, total]), demand.lines, ["calls", *TOKEN_COLUMNS, *USD_COLUMNS, "total_usd"]
-    )
+    margin, usd = trace.per_call(one.price_factor for one in route.behaviours), priced(trace, bill, route.rates)
+    for each in usd:
+        each *= margin
+    return bill, usd
 
 
 def _by_call(windows: pd.DataFrame, count: int) -> list[Array]:
@@ -164,12 +195,15 @@ def _windows(demand: Demand, route: RouteModel) -> pd.DataFrame:
 def _add_unlogged(demand: Demand, route: RouteModel, line: int, read: Array, written: Array, long: Array) -> None:
     """A line's calls without a prompt keep their logged counts, scaled as the route scales those of calls like them."""
     calls = demand.trace.calls
-    lines, prompted = demand.line_of[calls["group"]], calls["end"] > 0
+    lines, prompted = demand.line, calls["end"] > 0
     chosen, like = ~prompted & (lines == line), prompted & (lines == line)
     if not like.any():
         like = prompted & (demand.lines.codes[1][lines] == demand.lines.codes[1][line])
     inputs, logged_read = np.nan_to_num(calls["input_tokens"]), np.nan_to_num(calls["cache_read_tokens"])
     logged_stored = logged_read + np.nan_to_num(calls["cache_write_tokens"])
+
+    if logged_stored[chosen].any() and not (logged_stored + read + written)[like].any():
+        like = np.zeros_like(like)  # those never ask for caching, and these did
 
     def scaled(logged: Array, modelled: Array) -> Array:
         if not like.any():
@@ -180,9 +214,8 @@ def _add_unlogged(demand: Demand, route: RouteModel, line: int, read: Array, wri
     reads, stored = scaled(logged_read, read), np.minimum(scaled(logged_stored, read + written), inputs[chosen])
     if route.unlogged_read_share is not None:
         reads, stored = logged_read[chosen] * route.unlogged_read_share, logged_stored[chosen]
-    long_share = (
-        long[like].sum() / written[like].sum() if written[like].any() else calls["long_write_tokens"][chosen] > 0
-    )
+    logged_long = np.nan_to_num(calls["long_write_tokens"] / calls["cache_write_tokens"].clip(min=1))[chosen]
+    long_share = long[like].sum() / written[like].sum() if written[like].any() else logged_long
     read[chosen] = np.minimum(reads, stored)
     written[chosen] = stored - read[chosen]
     long[chosen] = written[chosen] * long_share

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from capkit.config.sections import Traffic
 from capkit.cost.logged import MATERIAL, changed_prompts
-from capkit.cost.model import RouteModel, line_costs
+from capkit.cost.model import RouteModel, gap_parts, line_costs
 from capkit.cost.replayed import ReplayModel
 from capkit.findings import CODES, PARTS, Finding, rank
 from capkit.logs.names import shown_model
@@ -86,13 +86,6 @@ def study(model: ReplayModel, costs: pd.DataFrame) -> Study:
     ]
     columns = ["route", "workload", "model", *(f"{part.replace(' ', '_')}_usd" for part in PARTS)]
     return Study(model, rank(findings), routes, workloads, pd.DataFrame(lines, columns=columns))
-
-
-def gap_parts(usual: RouteModel, route: RouteModel, usd: Pricer) -> dict[str, Array]:
-    """Change one route into another a part at a time, and return what each step costs."""
-    steps = [one.steps_to(other) for one, other in zip(usual.behaviours, route.behaviours, strict=True)]
-    between = [replace(usual, behaviours=[own[part] for own in steps], rules=route.rules) for part in PARTS[:-1]]
-    return dict(zip(PARTS, np.diff([usd(one) for one in (usual, *between, route)], axis=0), strict=True))
 
 
 def _pricer(model: ReplayModel, costs: pd.DataFrame) -> Pricer:

@@ -2,58 +2,66 @@
 
 import pandas as pd
 
+from capkit.cost.answer import answer_of, billed_calls, period_of, route_costs
 from capkit.cost.audit import Audit
 from capkit.files import file_sha256, now_text
-from capkit.logs import skipped_lines
 from capkit.show import costs, page
-from capkit.text import counted, usd
+
+_MOST_FIXES = 3  # on the first screen
 
 
 def verdict(found: Audit) -> None:
     """The first screen: whether caching is delivered, what the log's traffic costs, and what to do."""
-    losses = [finding for finding in found.findings if finding.severity == "loss"]
-    if losses:
-        routes, total = len({finding.route for finding in losses}), sum(finding.monthly_usd or 0 for finding in losses)
-        cost = f", at {usd(total)} a month" * (total > 0)
-        headline = f"Caching or money is being lost on {routes:,} of {counted(len(found.routes), 'route')}{cost}."
-    elif any(finding.severity == "review" for finding in found.findings):
-        headline = "No route is shown to lose caching, but some of it is wasted or cannot be checked."
-    elif found.behaviours["cacheable"].any():
-        headline = "The caching that these calls ask for is delivered."
-    else:
-        headline = "No logged prompt both asks for caching and is long enough for it."
-    asked = sum(route["asked"] for route in found.routes.values())
-    figures = {
-        f"spent {found.models[0].period}": usd(_totals(found)["billed_usd"].sum(skipna=False)),
-        f"of {_calls(found):,} calls asked for caching": f"{asked:,}",
-    }
-    steps = [finding.remedy for finding in page.most_important(found.findings) if finding.remedy]
-    if found.production.calls_per_day is None:
-        steps.append("For monthly figures, use a log of a whole day, or set `calls_per_day` under `[traffic]`.")
-    steps += skipped_lines(found.files.skipped)
-    page.answer(headline, figures, found.findings, list(dict.fromkeys(steps)), found.simulated)
+    answer = answer_of(found)
+    steps = [f"{text} That saves {amount} {period_of(found)}." for amount, text in answer.fixes[:_MOST_FIXES]]
+    if (others := len(answer.fixes) - _MOST_FIXES) > 0:
+        steps.append(f"See the table of fixes below for {others:,} more.")
+    steps += [finding.remedy for finding in page.most_important(answer.findings) if finding.remedy]
+    steps = list(dict.fromkeys(steps))
+    page.answer(answer.headline, answer.figures, answer.findings, steps, found.simulated, " ".join(answer.notes))
+
+
+def fixes(found: Audit) -> None:
+    """Each fix with its saving, and their total."""
+    if not found.advice:
+        return page.say("No fix would save 5% of any workload's cost, as far as this log can show.")
+    frame = _in_period(found, found.fixes, "saving_usd").rename(columns={"message": "what to change"})
+    total = pd.DataFrame({"workload": ["total"], "saving_usd": [frame["saving_usd"].sum()]})
+    page.say(f"The saving {period_of(found)}. Each fix is priced after those above it, so they add up.")
+    page.table(pd.concat([frame, total])[[*_names(found), "what to change", "saving_usd"]], missing="")
+
+
+def misses(found: Audit) -> None:
+    """Why calls that were logged with usage alone missed, and what each cause costs."""
+    frame = _in_period(found, found.misses, "extra_cost_usd").query("calls > 0")
+    if not frame.empty:
+        page.say(
+            "These workloads were logged with usage alone, so the causes come from their conversations, pauses and "
+            "counters. A prefix was rebuilt if a turn cached it again while its entry should have been alive. Calls "
+            f"and tokens are those in the log. The extra cost is beyond that of a read, {period_of(found)}."
+        )
+        page.table(frame[[*_names(found), "cause", "calls", "tokens", "extra_cost_usd"]])
+
+
+def _in_period(found: Audit, frame: pd.DataFrame, name: str) -> pd.DataFrame:
+    return frame.rename(columns={"monthly_usd" if found.production.calls_per_day else "usd_per_1000_calls": name})
+
+
+def _names(found: Audit) -> list[str]:
+    return ["route", "workload"] if len(found.routes) > 1 else ["workload"]
 
 
 def bills(found: Audit) -> None:
     """Each route's bill, beside what the model makes of it, and what full delivery or no caching would cost."""
     page.say(
-        f"The cost {found.models[0].period}. Billed is the logged tokens times their prices. Modelled is the same "
+        f"The cost {period_of(found)}. Billed is the logged tokens times their prices. Modelled is the same "
         "calls played through the cache model under the route's fitted behaviour: the closer the two, the more the "
-        "other columns can be trusted."
+        "other columns can be trusted. Only prompts show what was asked for."
     )
-    page.table(_totals(found))
-
-
-def _totals(found: Audit) -> pd.DataFrame:
-    lines = {}
-    for name, served in found.served.items():
-        figures, thousands = found.routes[name], served.demand.by_line(1.0).sum() / 1000
-        each = {"billed_usd": figures["usd_per_1000_calls"], "modelled_usd": figures["usd_per_1000_calls_modelled"]}
-        lines[name] = {column: amount and amount * thousands for column, amount in each.items()} | {
-            "as_asked_usd": served.usd(served.as_asked).sum() if each["modelled_usd"] else None,
-            "no_cache_usd": served.usd(served.model.behaving(read_share=0, stored_share=0)).sum(),
-        }
-    return pd.DataFrame.from_dict(lines, "index", dtype=float).rename_axis("route")
+    keys = {"billed_usd": "", "modelled_usd": "_modelled", "as_asked_usd": "_as_asked"}
+    columns = {name: route_costs(found, f"usd_per_1000_calls{key}") for name, key in keys.items()}
+    columns["no_cache_usd"] = {name: served.uncached.sum() for name, served in found.served.items()}
+    page.table(pd.DataFrame(columns, dtype=float).rename_axis("route"))
 
 
 def provenance(found: Audit) -> None:
@@ -64,8 +72,4 @@ def provenance(found: Audit) -> None:
     costs.assumptions(found.models)
     names = "; ".join(f"{file.name}, SHA-256 `{file_sha256(file)}`" for file in found.files[:3])
     more = f"; and {len(found.files) - 3:,} more" * (len(found.files) > 3)
-    page.provenance({"Log": names + more, "Calls": f"{_calls(found):,}", "Analysed": now_text()})
-
-
-def _calls(found: Audit) -> int:
-    return sum(route["calls"] - route["errors"] for route in found.routes.values())
+    page.provenance({"Log": names + more, "Calls": f"{billed_calls(found):,}", "Analysed": now_text()})

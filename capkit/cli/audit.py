@@ -1,0 +1,34 @@
+"""`capkit audit`: the answer of cache.ipynb in the terminal."""
+
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("logs", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--config",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="For [prices] and [traffic]. Default: capkit.toml, if there is one.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the summary.json that cache.ipynb would write.")
+def audit(logs: tuple[Path, ...], config: Path | None, as_json: bool) -> None:
+    """Say what the calls in production LOGS cost, what to change about their caching, and what that saves.
+
+    Nothing is sent, and no file is written. The exit code is 0 whatever is found.
+    """
+    import orjson
+
+    from capkit.config import load_config
+    from capkit.cost.answer import answer_of
+    from capkit.cost.audit import audit_logs
+    from capkit.logs import skipped_lines
+
+    found = audit_logs(logs, load_config(config))
+    if as_json:
+        click.echo(orjson.dumps(found.summary, option=orjson.OPT_INDENT_2))
+        for line in skipped_lines(found.files.skipped):
+            click.echo(line, err=True)
+    else:
+        click.echo("\n".join("".join(filter(str.isprintable, line)) for line in answer_of(found).lines()))

@@ -1,0 +1,226 @@
+"""What an application could change about its requests, each as a correction of the trace and a sentence."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from capkit.apis.models import Model
+from capkit.apis.prompt import PLACES
+from capkit.changes import ID, KEY_ORDER, NUMBER, SETTING, TAIL, TIMESTAMP, TOOL_ORDER
+from capkit.cost.inferred import REBUILT
+from capkit.text import duration
+from capkit.trace import LONG_TTL_S, MOSTLY, Array, Group, Trace, nearest
+
+NEVER_REUSED = 0.98  # of a workload's prompts: ids that are this new are not tenants, and the rest are retries
+_MOST_PLACES = 2  # for a marker, beside the end of the system prompt
+
+_MAYBE_MORE = " Another marker, lifetime or prompt may save far more, but only whole requests can show that."
+_BEHIND = "It changes the prompt ahead of what could be cached."
+_REPAIRS = {
+    TIMESTAMP: ("move_timestamp", f"Move the timestamp in `{{path}}` behind the shared part of the prompt. {_BEHIND}"),
+    ID: ("move_id", f"Move the id in `{{path}}` behind the shared part of the prompt. {_BEHIND}"),
+    NUMBER: ("move_id", f"Move the number that varies in `{{path}}` behind the shared part of the prompt. {_BEHIND}"),
+    TOOL_ORDER: ("fix_tool_order", "Send the tools in `{path}` in the same order on every call."),
+    KEY_ORDER: ("fix_key_order", "Serialise the keys in `{path}` in the same order on every call."),
+    SETTING: ("keep_setting", "Keep `{path}` the same from call to call. It is part of the cache's key."),
+    TAIL: ("move_marker", "Split `{path}` into two blocks, at the point where its text begins to vary."),
+    REBUILT.kind: (
+        "stop_rebuilds",
+        "Keep each conversation's prefix the same between turns. It is cached again while its entry is still alive: "
+        "log whole requests to see what changes it.",
+    ),
+}
+
+
+class Edit(NamedTuple):
+    """One thing to change in a workload."""
+
+    code: str
+    message: str
+    path: str | None = None
+    change: int | None = None  # which of the trace's changes it undoes, or else
+    apply: Callable[[Trace], Trace] | None = None  # what it does, which returns the trace itself if that is nothing
+
+
+def corrected(trace: Trace, group: Group, edits: list[Edit]) -> Trace | None:
+    """The trace in which a group's workload has these edits. None if one of them changes nothing."""
+    if changes := [edit.change for edit in edits if edit.change is not None]:
+        trace = trace.without(changes, group.route, group.workload)
+    for edit in edits:
+        if edit.apply and trace is (trace := edit.apply(trace)):
+            return None
+    return trace
+
+
+def calls_of(trace: Trace, group: Group) -> Array:
+    """Which calls are of a group's workload, and have prefixes."""
+    return trace.per_call(one[:2] == group[:2] for one in trace.groups) & (trace.calls["end"] > 0)
+
+
+def repairs(trace: Trace, group: Group) -> list[Edit]:
+    """An edit for each change in a workload's prompts."""
+    own = (at for repair in trace.repairs if repair[:2] == group[:2] for at in repair.changes)
+    edits = []
+    for at in dict.fromkeys(own):
+        _, path, kind = trace.changes[at]
+        code, message = _REPAIRS[kind]
+        edits.append(Edit(code, message.format(path=path), path or None, at))
+    return edits
+
+
+def is_accident(trace: Trace, group: Group, edit: Edit) -> bool:
+    """Whether a change is surely not meant. A prompt for each tenant differs by an id too, but it comes back."""
+    segment, _, kind = trace.changes[edit.change or 0]
+    if kind not in (ID, NUMBER, SETTING):
+        return True
+    others = [one for one in repairs(trace, group) if one != edit]
+    calls = (corrected(trace, group, others) or trace).calls[calls_of(trace, group)]
+    opening = calls["head"]
+    if segment == "messages":
+        opening = np.where(calls["markers"] > opening[:, None], calls["markers"], calls["end"][:, None]).min(axis=1)
+    uses = np.unique(opening.astype(np.int64) << 32 | calls["conversation"])
+    return len(np.unique(uses >> 32)) >= NEVER_REUSED * len(uses)
+
+
+def markers(trace: Trace, group: Group, rule: Model, *, has_prompts: bool) -> Iterator[Edit]:
+    """Markers to add or move, given the trace in which the prompts are steady."""
+    own = calls_of(trace, group)
+    calls, spelt = trace.calls[own], _spelling(group, rule)
+    if rule.caches == "any prefix" or (rule.caches is None and not calls["markers"].any()):
+        return
+    is_implied = rule.automatic and not group.explicit
+    places = [None, *_shared_positions(trace, calls, rule)] if has_prompts and not rule.automatic else [None]
+    for position in places:
+        prefix = _prefix_at(trace, calls, position)
+        if not (trace.tokens[prefix] >= rule.min_tokens).any():
+            continue
+        place = _place_in_words(trace, calls, prefix) if has_prompts else "the part that calls share"
+        is_marked = (calls["markers"] == prefix[:, None]).any(axis=1)[prefix > 0].mean() >= MOSTLY
+        if has_prompts and not is_marked and not is_implied:
+            yield Edit("add_marker", f"Put {spelt} at the end of {place}.", apply=partial(_marking, group, position))
+        # A read saves more than a write wastes, so markers that are read as much as written are worth keeping.
+        beyond = np.nansum((calls["cache_read_tokens"] - trace.tokens[prefix]).clip(min=0))
+        if beyond <= np.nansum(calls["cache_write_tokens"]):
+            message = f"Move {spelt} back to the end of {place}, and leave none behind it. What follows is seldom read."
+            if is_marked:
+                message = f"Remove the markers that come after {place}. What they write is seldom read."
+            message += _MAYBE_MORE * (not has_prompts)
+            message += " Set `prompt_cache_options.mode` to `explicit`." * rule.automatic
+            yield Edit("move_marker", message, apply=partial(_marking, group, position, alone=True))
+    if not is_implied and (calls["earlier"] > 0).any():
+        message = f"Put {spelt} on the last block of the newest message, in every turn, so that the history is cached."
+        yield Edit("mark_history", message, apply=partial(_marking_history, group))
+
+
+def lifetimes(group: Group, rule: Model, *, may_shorten: bool) -> Iterator[Edit]:
+    """The other lifetime, where there is one."""
+    if not rule.long_ttl_s or (rule.automatic and group.api != "responses"):  # only that API of OpenAI's offers it
+        return
+    where = "in `prompt_cache_options.ttl`" if rule.automatic else "in the `ttl` of every marker"
+    message = f"Ask for a lifetime of {duration(rule.long_ttl_s)}, {where}. Entries expire in the pauses between calls."
+    yield Edit("lengthen_lifetime", message, apply=partial(_lasting, group, long=True))
+    if may_shorten:
+        message = f"Ask for a lifetime of {duration(rule.ttl_s)}, {where}. The longer one costs more than it saves."
+        yield Edit("shorten_lifetime", message, apply=partial(_lasting, group, long=False))
+
+
+def no_cache(group: Group, rule: Model, *, has_prompts: bool) -> Edit:
+    """No caching at all."""
+    how = (
+        "set `prompt_cache_options.mode` to `explicit`, with no breakpoint" if rule.automatic else "remove the markers"
+    )
+    message = f"Stop caching: {how}. Too few writes are read to repay their price."
+    message += _MAYBE_MORE * (not has_prompts)
+    return Edit("stop_caching", message, apply=partial(_unmarked, group))
+
+
+def _spelling(group: Group, rule: Model) -> str:
+    if rule.automatic:
+        return "a `prompt_cache_breakpoint`"
+    return "a `cachePoint`" if group.api == "converse" else "a `cache_control` marker"
+
+
+def _shared_positions(trace: Trace, calls: Array, rule: Model) -> list[int]:
+    """Where conversations part company most, other than at the end of the system prompt."""
+    opening = calls[calls["earlier"] == 0]
+    shared = trace.fork[trace.parent[opening["end"]]]
+    shared = shared[(shared != opening["head"]) & (trace.tokens[shared] >= rule.min_tokens)]
+    at_stake = np.bincount(trace.position[shared], trace.tokens[shared])
+    return [at for at in np.argsort(-at_stake)[:_MOST_PLACES].tolist() if at_stake[at]]
+
+
+def _prefix_at(trace: Trace, calls: Array, position: int | None) -> Array:
+    """Each call's head, or its prefix of so many blocks. One that nothing shares is kept only as part of a longer."""
+    if position is None:
+        return calls["head"]
+    return nearest(trace.parent, (trace.position <= position) | (trace.position[trace.parent] < position))[calls["end"]]
+
+
+def _place_in_words(trace: Trace, calls: Array, prefix: Array) -> str:
+    def typical(of: Array) -> int:
+        return int(np.bincount(trace.position[of]).argmax())
+
+    at, tools, head = typical(prefix), typical(calls["tools"]), typical(calls["head"])
+    if at <= tools:
+        return "the tools" if at == tools else f"tool {at}"
+    if at <= head:
+        return "the system prompt" if at == head else f"block {at - tools} of the system prompt"
+    return f"block {at - head} of the messages"
+
+
+def _marking(group: Group, position: int | None, trace: Trace, *, alone: bool = False) -> Trace:
+    prefix, own, marked = _prefix_at(trace, trace.calls, position), calls_of(trace, group), trace.calls["markers"]
+    is_long = (trace.calls["long"] & (marked >= prefix[:, None])).any(axis=1)
+    if alone and trace is (trace := _unmarked(group, trace, behind=prefix)):
+        return trace
+    return _with_marker(trace, prefix * own, "system", is_long)
+
+
+def _marking_history(group: Group, trace: Trace) -> Trace:
+    return _with_marker(
+        trace, trace.calls["end"] * calls_of(trace, group), "messages", np.zeros(len(trace.calls), bool)
+    )
+
+
+def _with_marker(trace: Trace, prefix: Array, place: str, is_long: Array) -> Trace:
+    """Where a request has no marker to spare, its first gives way."""
+    at = np.flatnonzero((prefix > 0) & (trace.calls["markers"] != prefix[:, None]).all(axis=1))
+    if not len(at):
+        return trace
+    calls = trace.calls.copy()
+    slot = calls["markers"][at].argmin(axis=1)
+    for name, value in (("markers", prefix[at]), ("places", PLACES.index(place)), ("long", is_long[at])):
+        calls[name][at, slot] = value
+    return replace(trace, calls=calls)
+
+
+def _unmarked(group: Group, trace: Trace, behind: Array | None = None) -> Trace:
+    """Without markers, or those behind a prefix, and without the breakpoints that a provider implies."""
+    dropped = (trace.calls["markers"] > (0 if behind is None else behind[:, None])) & calls_of(trace, group)[:, None]
+    groups = [
+        one._replace(explicit=True) if one[:2] == group[:2] and rule.caches == "at messages" else one
+        for one, rule in zip(trace.groups, trace.rules, strict=True)
+    ]
+    if not dropped.any() and groups == trace.groups:
+        return trace
+    calls = trace.calls.copy()
+    calls["markers"][dropped] = calls["long"][dropped] = 0
+    return replace(trace, calls=calls, groups=groups)
+
+
+def _lasting(group: Group, trace: Trace, *, long: bool) -> Trace:
+    changed = (trace.calls["markers"] > 0) & (trace.calls["long"] != long) & calls_of(trace, group)[:, None]
+    groups = [
+        one._replace(ttl_s=LONG_TTL_S if long else None)
+        if one[:2] == group[:2] and rule.automatic and ((one.ttl_s or 0) >= LONG_TTL_S) != long
+        else one
+        for one, rule in zip(trace.groups, trace.rules, strict=True)
+    ]
+    if not changed.any() and groups == trace.groups:
+        return trace
+    calls = trace.calls.copy()
+    calls["long"][changed] = long
+    return replace(trace, calls=calls, groups=groups)

@@ -1,0 +1,184 @@
+"""Advice, priced: the edits that make a workload cheapest under the cache model, and what each of them saves."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from capkit.cost import edits
+from capkit.cost.demand import Demand
+from capkit.cost.edits import Edit
+from capkit.cost.inferred import Inferred
+from capkit.cost.logged import MATERIAL
+from capkit.cost.model import RouteModel, call_usd, line_usd
+from capkit.trace import Array, Group, nearest
+
+FEWEST_CALLS = 5  # with fewer, a log may simply have ended before the first read
+
+Chosen = frozenset[Edit]
+
+
+class Fix(Struct, frozen=True):
+    """Something to change in one workload. Every field is safe to share."""
+
+    workload: str
+    fix: str  # the code of its first step
+    message: str
+    monthly_usd: float | None  # the saving, once the fixes above it are made; None if the volume is unknown
+    usd_per_1000_calls: float  # the same, for each 1,000 calls of the whole log
+    route: str
+    steps: tuple[str, ...]  # several where they pay only together
+    paths: tuple[str, ...]  # of the blocks to change
+
+
+class Saving(NamedTuple):
+    """Edits of one workload, and what they save in the period."""
+
+    group: Group
+    edits: list[Edit]
+    usd: float
+
+    def as_fix(self, demand: Demand) -> Fix:
+        """The saving in the terms of summary.json."""
+        production, steps = demand.production, tuple(dict.fromkeys(edit.code for edit in self.edits))
+        return Fix(
+            self.group.workload,
+            steps[0],
+            " Also: ".join(edit.message for edit in self.edits),
+            round(self.usd, 2) if production.calls_per_day else None,
+            round(1000 * self.usd / production.period_calls, 4),
+            self.group.route,
+            steps,
+            tuple(dict.fromkeys(edit.path for edit in self.edits if edit.path)),
+        )
+
+
+def savings(
+    demand: Demand, route: RouteModel, usd: Array, lines: list[int], inferred: dict[int, Inferred]
+) -> Iterator[Saving]:
+    """What to change in these workloads of one route, which cost `usd` as they are. Each is priced after the last."""
+    if not lines:
+        return
+    neighbours = _neighbours(demand, route)
+    for line in sorted(lines, key=lambda line: -usd[line]):
+        together = np.flatnonzero(np.isin(demand.line_of, neighbours[line])).tolist()
+        part = demand.of_groups(together)
+        options = _options(part, int(np.argmax(part.line_of == line)), inferred.get(line))
+        costs = cache(partial(_costs, part, route.of_groups(together), options))
+        cost = partial(_own_cost, costs, usd[line], usd[neighbours[line]].sum())
+        best = _cheapest(options, cost)
+        if not _is_more_than_chance(part, route.of_groups(together), options, best):
+            best = _cheapest(options._replace(lifetimes=()), cost)
+        if best:
+            for step, saved_usd in _steps(best, options, cost):
+                yield Saving(options.group, options.in_order(step), saved_usd)
+            demand = replace(demand, trace=edits.corrected(demand.trace, options.group, options.in_order(best)))
+            usd = np.where(np.isin(np.arange(len(usd)), neighbours[line]), costs(best), usd)
+
+
+class _Options(NamedTuple):
+    """The edits that are open to a workload."""
+
+    group: Group
+    repairs: Sequence[Edit] = ()
+    markers: Sequence[Edit] = ()
+    lifetimes: Sequence[Edit] = ()
+    no_cache: Sequence[Edit] = ()
+
+    def in_order(self, chosen: Chosen) -> list[Edit]:
+        return [edit for edit in (*self.repairs, *self.markers, *self.lifetimes, *self.no_cache) if edit in chosen]
+
+
+def _costs(demand: Demand, route: RouteModel, options: _Options, chosen: Chosen) -> Array:
+    """Each workload's cost with these edits. It is infinite if one of them is idle, so that none such is chosen."""
+    trace = edits.corrected(demand.trace, options.group, options.in_order(chosen))
+    return np.full(len(demand.lines), np.inf) if trace is None else line_usd(replace(demand, trace=trace), route)
+
+
+def _own_cost(costs: Callable[[Chosen], Array], own_usd: float, together_usd: float, chosen: Chosen) -> float:
+    """A workload's cost with some edits, and whatever those do to the workloads that share its prefixes."""
+    return float(own_usd + costs(chosen).sum() - together_usd if chosen else own_usd)
+
+
+def _neighbours(demand: Demand, route: RouteModel) -> list[Array]:
+    """For each workload, itself and those that start with the same cacheable prefix, and so keep its entries alive."""
+    trace, count = demand.trace, len(demand.lines)
+    if count == 1:
+        return [np.zeros(1, int)]
+    start = nearest(trace.parent, trace.tokens[trace.parent] < min(rule.min_tokens for rule in route.rules))
+    start, line = np.divmod(np.unique(start[trace.calls["end"]].astype(np.int64) * count + demand.line), count)
+    start, line = start[start > 0], line[start > 0]
+    return [np.union1d(line[np.isin(start, start[line == own])], [own]) for own in range(count)]
+
+
+def _options(demand: Demand, at: int, inferred: Inferred | None) -> _Options:
+    trace, has_prompts = demand.trace, inferred is None
+    group, rule = trace.groups[at], trace.rules[at]
+    calls = trace.calls[edits.calls_of(trace, group)]
+    if len(calls) < FEWEST_CALLS:
+        return _Options(group)
+    # An id that comes back names a tenant, whose prompt is its own, unless too few calls find that prompt cached.
+    is_cold = (calls["cache_read_tokens"] > trace.tokens[calls["head"]] / 2).mean() < 1 / 2
+    repairs = [edit for edit in edits.repairs(trace, group) if is_cold or edits.is_accident(trace, group, edit)]
+    steady = edits.corrected(trace, group, repairs) or trace
+    markers = list(edits.markers(steady, group, rule, has_prompts=has_prompts))
+    shows_pauses = demand.is_played and demand.logged_s >= (rule.long_ttl_s or 0)
+    lifetimes = edits.lifetimes(group, rule, may_shorten=not inferred or inferred.knows_pauses) if shows_pauses else ()
+    is_wasteful = np.nansum(calls["cache_write_tokens"]) > np.nansum(calls["cache_read_tokens"])
+    no_cache = [edits.no_cache(group, rule, has_prompts=has_prompts)] * bool(is_wasteful)
+    return _Options(group, repairs, markers, list(lifetimes), no_cache)
+
+
+def _cheapest(options: _Options, cost: Callable[[Chosen], float]) -> Chosen:
+    """The cheapest edits, of which each must save a material share.
+
+    Some pay only together, so the search starts with every repair made, and tries each marker with either lifetime.
+    """
+
+    def score(chosen: Chosen) -> float:
+        return cost(chosen) / (1 - MATERIAL) ** len(chosen)
+
+    def nearby(chosen: Chosen) -> Iterator[Chosen]:
+        yield chosen
+        yield from (chosen ^ {edit} for edit in (*options.repairs, *options.markers))
+        plain = chosen.difference(options.lifetimes)
+        for lifetime in options.lifetimes:
+            yield plain | ({lifetime} - chosen)
+            yield from (plain | {lifetime, marker} for marker in options.markers)
+
+    best = frozenset(options.repairs)
+    while best != (best := min(nearby(best), key=score)):
+        pass
+    return min(frozenset(), best, frozenset(options.no_cache), key=score)
+
+
+def _is_more_than_chance(demand: Demand, route: RouteModel, options: _Options, chosen: Chosen) -> bool:
+    """Whether another lifetime, if one is chosen, makes enough calls cheaper. A pause or two may be this day's alone."""
+    if chosen.isdisjoint(options.lifetimes):
+        return True
+    traces = (
+        edits.corrected(demand.trace, options.group, options.in_order(some))
+        for some in (chosen.difference(options.lifetimes), chosen)
+    )
+    before, after = (call_usd(replace(demand, trace=trace or demand.trace), route) for trace in traces)
+    return bool((after < before).sum() >= FEWEST_CALLS)
+
+
+def _steps(best: Chosen, options: _Options, cost: Callable[[Chosen], float]) -> list[tuple[Chosen, float]]:
+    """The edits from the largest saving down. One that saves more than the step which it needs joins that step."""
+    steps: list[tuple[Chosen, float]] = []
+    made: Chosen = frozenset()
+    usd = cost(made)
+    while left := [made | {edit} for edit in options.in_order(best - made)]:
+        following = min(left, key=cost)
+        step, made = following - made, following
+        saved = usd - cost(made) if np.isfinite(cost(made)) else 0.0
+        usd -= saved
+        while steps and steps[-1][1] < saved:
+            earlier, its_saving = steps.pop()
+            step, saved = step | earlier, saved + its_saving
+        steps.append((step, saved))
+    return steps

@@ -1,0 +1,112 @@
+"""What calls that were logged with usage alone paid for each cause of a miss, and what such a log leaves unknown."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from capkit.apis.usage import TEMPLATE_TOKENS
+from capkit.cache.charges import bill_of, total_usd
+from capkit.cost.inferred import CAUSES
+from capkit.cost.logged import MATERIAL
+from capkit.cost.served import UNTIMED, Served, why_unclear
+from capkit.findings import Finding, Severity, finding_in
+from capkit.trace import Array
+
+LOG_PROMPTS = "Log whole requests for a while, for instance through `capkit record`."
+
+
+class Miss(Struct, frozen=True):
+    """One cause of misses in one workload, over the logged calls. Every field is safe to share."""
+
+    route: str
+    workload: str
+    cause: str
+    calls: int
+    tokens: int  # that were cached, where they might have been read
+    monthly_usd: float | None  # what those cost beyond a read; None if the volume or a price is unknown
+    usd_per_1000_calls: float | None  # the same, for each 1,000 calls of the whole log
+
+
+def misses(served: Served) -> Iterator[Miss]:
+    """Price each cause at the logged counts."""
+    trace, demand, production = served.judged.evidence.trace, served.demand, served.demand.production
+    if not served.inferred:
+        return
+    line_of = demand.line_of[trace.calls["group"]]
+    cached = np.zeros(len(line_of))
+    for line, inferred in served.inferred.items():
+        cached[line_of == line] = inferred.tokens.sum(axis=0)
+    all_read = bill_of(trace.calls, np.nan_to_num(trace.calls["cache_read_tokens"]) + cached, 0 * cached, 0 * cached)
+    weight = np.empty(len(cached))
+    weight[demand.order] = demand.trace.calls["weight"]
+    token_usd = weight * (served.logged.call_usd - total_usd(trace, all_read, served.model.rates)) / cached.clip(min=1)
+    for line, inferred in served.inferred.items():
+        for cause, tokens in zip(CAUSES, inferred.tokens, strict=True):
+            usd = float(token_usd[line_of == line][tokens > 0] @ tokens[tokens > 0])
+            yield Miss(
+                served.judged.route,
+                demand.lines[line][0],
+                cause,
+                int(np.count_nonzero(tokens)),
+                int(tokens.sum(dtype=float)),
+                round(usd, 2) if production.calls_per_day and not np.isnan(usd) else None,
+                None if np.isnan(usd) else round(1000 * usd / production.period_calls, 4),
+            )
+
+
+def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
+    """What the counters of workloads without prompts show to be wrong, and what they cannot show."""
+    judged, demand, fits = served.judged, served.demand, served.fits_its_bill()
+    calls, rule = judged.evidence.trace.calls, judged.evidence.trace.rules[0]
+    for line in np.flatnonzero(served.unprompted).tolist():
+        groups, workload = np.flatnonzero(demand.line_of == line).tolist(), demand.lines[line][0]
+        own = judged.calls_of(groups)
+        large = own & (calls["input_tokens"] >= rule.min_tokens)
+        unclear, inferred = why_unclear(judged, groups), served.inferred.get(line)
+        cached = np.fmax(calls["cache_read_tokens"], calls["cache_write_tokens"])[own]
+        if large.any() and unclear and unclear != UNTIMED:
+            yield _finding(served, line, "cache_unreported", "review", f"{unclear}.", large)
+        elif large.any() and not (cached > TEMPLATE_TOKENS).any():
+            doubt = "changes their start" if rule.automatic else "drops their markers, if they have any"
+            message = (
+                "These prompts are long enough to cache, and none was read or written. Usage alone cannot show whether "
+                f"they repeat, or whether the route {doubt}."
+            )
+            code = "cache_never_read" if rule.automatic else "cache_not_asked"
+            yield _finding(served, line, code, "review", message, large)
+        for miss in found:
+            usd = (miss.usd_per_1000_calls or 0) * demand.production.period_calls / 1000
+            if (
+                inferred
+                and (miss.workload, miss.cause) == (workload, "rebuilt")
+                and usd > MATERIAL * served.billed[line]
+            ):
+                message = (
+                    "Turns of a conversation cached their prefix again while its entry should have been alive. Usage "
+                    "alone cannot show whether the prompt changed, the route lost the entry or the provider evicted it."
+                )
+                showing = np.zeros(len(own), bool)
+                showing[own] = inferred.tokens[CAUSES.index("rebuilt")] > 0
+                yield _finding(served, line, "cache_partial", "review", message, showing).costing(miss.monthly_usd)
+        message = (
+            "These calls were logged with usage alone, which cannot show what they asked for, whether the route "
+            "delivered it, or where a marker belongs."
+        )
+        if unclear:
+            message += f" {unclear}."
+        elif inferred and not inferred.has_conversations:
+            message += " They name no conversation, so a turn that missed counts as a first use."
+        if inferred and not fits[line]:
+            message += " The cache model does not reproduce their bill, so no fix is priced."
+        yield _finding(served, line, "prompts_unrecorded", "info", message, own, rows=False)
+
+
+def _finding(
+    served: Served, line: int, code: str, severity: Severity, message: str, showing: Array, *, rows: bool = True
+) -> Finding:
+    judged, demand = served.judged, served.demand
+    counts = {"count": int(showing.sum()), "of": int((demand.line == line).sum())}
+    named = judged.ids[showing].tolist() if rows else ()
+    workloads = (demand.lines[line][0],)
+    return finding_in(code, judged.route, severity, message, named, remedy=LOG_PROMPTS, workloads=workloads, **counts)
