@@ -20,7 +20,7 @@ _REMEMBERED = 256  # requests held for comparison, which bounds the prompt text 
 _REMEMBERED_BLOCKS = 100_000
 _MOST_EDITS = 8  # of a workload
 _MOST_CHANGES = 3  # in one request: it is traced again without every combination of them
-_PATIENCE, _THEN_EVERY = 200, 8  # after so many comparisons that taught nothing, new conversations get fewer
+_PATIENCE, _THEN_EVERY = 200, 32  # after so many comparisons that taught nothing, new conversations get fewer
 _CONTEXT_CHARS = 48  # on each side of a difference; enough for the longest date
 _LABEL_CHARS = 8  # ahead of a value, by which it is found again; more could take in a tenant's name
 _ALIKE_CHARS = 200  # behind a value: two texts that share these are one template
@@ -68,6 +68,7 @@ class ChangeFinder:
     def __init__(self) -> None:
         self._last: dict[Hashable, Request] = {}
         self._learned: dict[Hashable, list[_Found]] = {}
+        self.edits = 0  # how many it has learned
         self._fruitless: Counter[Hashable] = Counter()
 
     def repairs(self, workload: Hashable, request: Request) -> list[tuple[tuple[Change, ...], Request]]:
@@ -75,11 +76,13 @@ class ChangeFinder:
         if not (learned := self._learned.get(workload)):
             return []
         steady, shown = _edited(request, learned)
+        if len(shown) < 2:
+            return [(shown, steady)] * len(shown)
         if len(shown) > _MOST_CHANGES:
             steady, shown = _edited(request, [one for one in learned if one.change in shown[:_MOST_CHANGES]])
         return [
             *((some, _edited(request, [one for one in learned if one.change in some])[0]) for some in _subsets(shown)),
-            *([(shown, steady)] if shown else ()),
+            (shown, steady),
         ]
 
     def add(self, workload: Hashable, conversation: int, request: Request, sent_before: int) -> Change | None:
@@ -103,14 +106,10 @@ class ChangeFinder:
             if not found.edit or len(learned) == _MOST_EDITS or any(one.name == found.name for one in learned):
                 break
             learned[:] = sorted([*learned, found], key=lambda one: one.place)
-            self._fruitless[workload] = 0
+            self._fruitless[workload], self.edits = 0, self.edits + 1
             before, request = found.edit(before), found.edit(request)
             self._last[conversation] = self._last[workload] = request
         return first
-
-    def edits(self, workload: Hashable) -> int:
-        """How many edits a workload has so far."""
-        return len(self._learned.get(workload, ()))
 
 
 def _subsets(changes: tuple[Change, ...]) -> Iterator[tuple[Change, ...]]:
@@ -118,7 +117,7 @@ def _subsets(changes: tuple[Change, ...]) -> Iterator[tuple[Change, ...]]:
 
 
 def _edited(request: Request, learned: list[_Found]) -> tuple[Request, tuple[Change, ...]]:
-    shown = {}
+    shown: dict[Change, None] = {}
     for change, _, edit, _ in learned:
         if edit and (edited := edit(request)) is not request:
             request, shown[change] = edited, None
@@ -194,7 +193,10 @@ def _around(pattern: re.Pattern[str], text: str, place: int) -> re.Match[str] | 
 
 
 def _place_of(request: Request, path: str) -> int | None:
-    return next((at for at, block in enumerate(request.blocks) if block.path == path), None)
+    for at, block in enumerate(request.blocks):
+        if block.path == path:
+            return at
+    return None
 
 
 def _keep_value(path: str, offset: int, label: str, any_value: str, first: str) -> Edit:

@@ -72,7 +72,7 @@ def _record(number: str) -> np.dtype:
 CALL, _CALL_WITH_DIGESTS = _record("i4"), _record("i8")
 _pack_facts = struct.Struct("=2d11f2h3i").pack
 _pack_prompt = struct.Struct(f"=6q{MAX_MARKERS}q{MAX_MARKERS}b{MAX_MARKERS}?").pack
-_pack_prefix = struct.Struct("=4q").pack
+_pack_prefix, _pack_repaired = struct.Struct("=4q").pack, struct.Struct("=3q").pack
 _NO_PROMPT = _pack_prompt(*[0] * (6 + 3 * MAX_MARKERS))
 
 
@@ -130,7 +130,10 @@ class Trace(Struct, frozen=True, dict=True):
 
     def per_call(self, by_group: Iterable[Any]) -> Array:
         """One value for each group, spread over the calls."""
-        return np.array(list(by_group))[self.calls["group"]]
+        values = np.array(list(by_group))
+        if values.ndim == 1 and len(values) and (values == values[0]).all():
+            return np.full(len(self.calls), values[0], values.dtype)
+        return values.take(self.calls["group"], axis=0)
 
     def of_groups(self, chosen: list[int]) -> "Trace":
         """Only these groups, and their calls."""
@@ -138,7 +141,7 @@ class Trace(Struct, frozen=True, dict=True):
             return self
         number = np.full(len(self.groups), -1, np.int32)
         number[chosen] = np.arange(len(chosen))
-        calls = self.calls[number[self.calls["group"]] >= 0]
+        calls = copy_of(self.calls, number[self.calls["group"]] >= 0)
         calls["group"] = number[calls["group"]]
         rules = [self.rules[at] for at in chosen] if self.rules else []
         return replace(self, calls=calls, groups=[self.groups[at] for at in chosen], rules=rules)
@@ -151,7 +154,7 @@ class Trace(Struct, frozen=True, dict=True):
             if repair[:2] == (route, workload) and all(one in changes for one in repair.changes):
                 _, prefix, other = self.repaired[self.repaired[:, 0] == at].T
                 becomes[prefix] = other
-        calls, own = self.calls.copy(), self.per_call(group[:2] == (route, workload) for group in self.groups)
+        calls, own = copy_of(self.calls), self.per_call(group[:2] == (route, workload) for group in self.groups)
         for name in PREFIX_FIELDS:
             calls[name][own] = becomes[calls[name][own]]
         return replace(self, calls=calls)
@@ -164,7 +167,7 @@ class Trace(Struct, frozen=True, dict=True):
             calls["time_s"] = nan
         elif not (timed.all() and (np.diff(calls["time_s"]) >= 0).all()):
             order = np.argsort(calls["time_s"], kind="stable")[: timed.sum()]
-            calls = calls[order]
+            calls = copy_of(calls, order)
             calls["weight"] /= timed.mean()
             if ids:
                 ids[:] = [ids[at] for at in order.tolist()]
@@ -249,9 +252,9 @@ class Tracer:
         finder, sent_before = self._finder, self._add_prefixes(request)
         repairs = finder.repairs(workload, request)
         shown, steady = repairs[-1] if repairs else ((), request)
-        edits = finder.edits(workload)
+        edits = finder.edits
         found = finder.add(workload, conversation, steady, self._add_prefixes(steady) if repairs else sent_before)
-        if found and finder.edits(workload) > edits:
+        if found and finder.edits > edits:
             repairs = finder.repairs(workload, request)
         for changes, other in repairs:
             if other is not steady:
@@ -259,7 +262,7 @@ class Tracer:
             number = self._repairs.setdefault((workload[0], workload[1], changes), len(self._repairs))
             for digest, becomes in dict(zip(_landmarks(request), _landmarks(other), strict=False)).items():
                 if digest != becomes:
-                    self._repaired.extend((number, digest, becomes))
+                    self._repaired.frombytes(_pack_repaired(number, digest, becomes))
         return shown[0] if shown else found
 
     def _add_prefixes(self, request: Request) -> int:
@@ -361,13 +364,15 @@ def _facts(time_s: float | None, weight: float, call: Call | None, *numbers: int
 def _landmarks(request: Request) -> list[int]:
     """The digests of the prefixes that a call's record names."""
     chain = request.prefixes
-    return [chain.digests[count] for count in (-1, chain.head, chain.tools, chain.earlier, *chain.marked)]
+    return list(map(chain.digests.__getitem__, (-1, chain.head, chain.tools, chain.earlier, *chain.marked)))
 
 
 def _prompt(request: Request) -> bytes:
     chain = request.prefixes
-    digests, marked = chain.digests, chain.marked[-MAX_MARKERS:]
-    spare = [0] * (MAX_MARKERS - len(marked))
+    digests, markers = chain.digests, [0] * (3 * MAX_MARKERS)  # their digests, their places, and which are long
+    for slot, count in enumerate(chain.marked[-MAX_MARKERS:]):
+        is_long = (request.blocks[count - 1].ttl_s or 0) >= LONG_TTL_S
+        markers[slot::MAX_MARKERS] = digests[count], PLACES.index(request.marker_place(count)), is_long
     return _pack_prompt(
         digests[-1],
         digests[chain.head],
@@ -375,12 +380,7 @@ def _prompt(request: Request) -> bytes:
         digests[chain.earlier],
         chain.attribution,
         chain.later_system,
-        *[digests[count] for count in marked],
-        *spare,
-        *[PLACES.index(request.marker_place(count)) for count in marked],
-        *spare,
-        *[(request.blocks[count - 1].ttl_s or 0) >= LONG_TTL_S for count in marked],
-        *spare,
+        *markers,
     )
 
 
@@ -389,6 +389,12 @@ def _counts_apart(before: Block, block: Block, caches: str | None) -> bool:
     if caches == "at messages":
         return block.role != before.role
     return block.text is not None or not (block.kind in ("tool_use", "tool_result") and block.kind == before.kind)
+
+
+def copy_of(calls: Array, chosen: Array | slice = slice(None)) -> Array:
+    """A copy of these calls, or of some. As bytes, that is several times quicker than field by field."""
+    whole = calls.view(np.dtype((np.void, calls.itemsize)))[chosen]
+    return (whole.copy() if isinstance(chosen, slice) else whole).view(calls.dtype)
 
 
 def nearest(parent: Array, marked: Array) -> Array:

@@ -1,9 +1,9 @@
 """The cache model against a naive provider that shares no code with it, and the trace that the model plays."""
 
 import random
-from itertools import combinations
 import stat
 import sys
+from itertools import combinations
 from types import SimpleNamespace
 
 import numpy as np

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import orjson
@@ -19,6 +20,7 @@ PLACES = ("tools", "system", "messages", "tool results", "top level")  # where a
 ATTRIBUTION = "x-anthropic-billing-header:"  # Anthropic drops a first system block that starts with this
 BYTES_PER_TOKEN = 4  # of English text; for estimates where nothing was counted
 
+_digest_of = attrgetter("digest")
 _IMAGE_BYTES = 6000  # text that costs about as many tokens as an image
 _PDF_BYTES_PER_TEXT_BYTE = 12  # a page is about 100 KB of base64, and 2,000 tokens
 _RETENTIONS_S = {"in_memory": 300, "in-memory": 300, "24h": 1800}  # what each promises
@@ -127,6 +129,9 @@ class Request:
     def __init__(self, api: str, body: Body, model: str | None = None) -> None:
         self.api, self.body = api, body
         self.model = model or body.get("model") or body.get("modelId")
+        # functools.cached_property takes a lock on Python 3.11, which a log of short prompts would notice.
+        self._blocks: list[Block] | None = None
+        self._prefixes: Prefixes | None = None
 
     def __repr__(self) -> str:
         return f"<Request in {self.api} with {len(self.blocks)} blocks>"
@@ -134,13 +139,26 @@ class Request:
     def with_blocks(self, blocks: list[Block], body: Body | None = None) -> "Request":
         """The request with another prompt, which its body does not show, and perhaps with other settings."""
         other = Request(self.api, body or self.body, self.model)
-        other.blocks = blocks
+        other._blocks = blocks
         return other
 
-    @cached_property
+    @property
     def blocks(self) -> list[Block]:
         """The prompt in the order that providers cache it: tools, system, messages."""
-        body, blocks = self.body, list[Block]()
+        if self._blocks is None:
+            self._blocks = self._read_blocks()
+        return self._blocks
+
+    @property
+    def prefixes(self) -> Prefixes:
+        """Every prefix that ends with a block. Model and settings count from the segment that they affect."""
+        if self._prefixes is None:
+            self._prefixes = self._chain()
+        return self._prefixes
+
+    def _read_blocks(self) -> list[Block]:
+        blocks: list[Block] = []
+        body = self.body
         if self.api == "converse" and "toolConfig" in body:
             _add(blocks, "tools", "root['toolConfig']['tools']", "tool", as_dict(body["toolConfig"]).get("tools"))
         for key in ("tools", "functions"):
@@ -158,12 +176,10 @@ class Request:
             _mark_last(blocks, body["cache_control"])
         return blocks
 
-    @cached_property
-    def prefixes(self) -> Prefixes:
-        """Every prefix that ends with a block. Model and settings count from the segment that they affect."""
+    def _chain(self) -> Prefixes:
         blocks = self.blocks
         digest, size, segment = _role_digest(str(self.model)) >> 1, 0, ""
-        digests, sizes, marked = [digest], [0], list[int]()
+        digests, sizes, marked = [digest], [0], []
         tools = head = attribution = later_system = 0
         has_settings = not KEY_SETTINGS.keys().isdisjoint(self.body)
         for block in blocks:
@@ -198,8 +214,8 @@ class Request:
         Only messages count, so a conversation is followed even if its system prompt changes.
         """
         chain = self.prefixes
-        said = [block.digest for block in self.blocks[chain.head :]]
-        return hash(tuple(said)), hash(tuple(said[: chain.earlier - chain.head])) if chain.earlier else None
+        said = tuple(map(_digest_of, self.blocks[chain.head :]))
+        return hash(said), hash(said[: chain.earlier - chain.head]) if chain.earlier else None
 
     def shared_digest(self) -> int:
         """The prefix that other conversations may share: the marked tools and system prompt, or a marked document."""
@@ -272,7 +288,7 @@ def _add_messages(blocks: list[Block], key: str, messages: list[Any]) -> None:
             _add_one(blocks, segment, f"root['{key}'][{index}]", "item", message)
             continue
         content = "parts" if "parts" in message else "content"
-        value, path = message.get(content), f"root['{key}'][{index}]['{content}']"
+        value, path = message.get(content), _content_path(key, index, content)
         if value and type(value) is str:  # most turns of a long conversation
             data = value.encode()
             blocks.append(
@@ -313,6 +329,11 @@ def _add_one(blocks: list[Block], segment: str, path: str, role: str, value: Any
         ttl_s = inner_ttls_s[-1] if inner_ttls_s else None
     digest = xxh3_64_intdigest(data, _role_digest(role))
     blocks.append(Block(segment, path, role, digest, len(data), ttl_s, value, text))
+
+
+@lru_cache(maxsize=4096)
+def _content_path(key: str, index: int, content: str) -> str:
+    return f"root['{key}'][{index}]['{content}']"
 
 
 @lru_cache(maxsize=64)

@@ -1,6 +1,6 @@
 """The cache model: what each call of a trace reads and writes, under its provider's rule and its route's behaviour."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -19,6 +19,7 @@ Unstable = Literal["start", "tools", "system", "messages", "later system", "attr
 _KEPT, _DROPPED, _SHORT, _LONG = range(4)
 _AS_SENT: tuple[Fate, ...] = get_args(Fate)[:1] * len(PLACES)
 _STORES_LONG, _STORES, _LOOKS_UP = _USES = range(3)  # of a prefix by a call; the first that applies
+_PACKED_BITS = 62
 _BATCH = 200_000  # breakpoints that are searched at once, which bounds memory
 
 
@@ -64,6 +65,7 @@ class Play:
         self.trace, self.behaviours = trace, behaviours
         self._factor = self.by_behaviour(lambda one: one.token_factor)
         self._in_front = self.by_behaviour(lambda one: one.added_tokens * one.adds_in_front)
+        self._alters_sizes = any(one.token_factor != 1 or one.adds_in_front for one in behaviours)
         self._step = self.by_rule(lambda rule: rule.step_tokens)
         any_prefix = self.by_rule(lambda rule: rule.caches == "any prefix")
         # Anthropic's count includes the breakpoint itself, and OpenAI's does not.
@@ -97,7 +99,8 @@ class Play:
 
     def tokens(self, prefix: Array, call: Array | slice = slice(None)) -> Array:
         """The tokens that the provider counts as cached in these prefixes of these calls, or of every call."""
-        return self._unrounded(call, prefix) // self._step[call] * self._step[call]
+        tokens = self._unrounded(call, prefix)
+        return tokens // self._step[call] * self._step[call] if (self._step > 1).any() else tokens
 
     def input_tokens(self) -> Array:
         """Each call's whole input on this route."""
@@ -106,25 +109,33 @@ class Play:
 
     def key(self, prefix: Array, call: Array, cache: Array) -> Array:
         """What a call looks a prefix up by: the prefix, the call's cache, and whatever its route made unstable."""
+        if not (self.variant.any() or cache.any()):
+            return prefix.astype(np.int64)
         variant = np.where(prefix > self.stable[call], self.variant[call], 0)
         return (variant * (int(cache.max()) + 1) + cache[call]) * len(self.trace.parent) + prefix
 
     def _unrounded(self, call: Array | slice, prefix: Array) -> Array:
-        return np.where(prefix, np.rint(self.trace.tokens[prefix] * self._factor[call] + self._in_front[call]), 0)
+        tokens = self.trace.tokens[prefix]
+        if self._alters_sizes:
+            tokens = tokens * self._factor[call] + self._in_front[call]
+        return np.where(prefix, np.rint(tokens), 0)
 
     def _candidates(self) -> tuple[Array, Array, Array]:
         """Each call's breakpoints and the prefixes that it may look up, once each, with its use of them."""
-        marked, long = self._breakpoints()
-        stride, call = len(self.trace.parent), np.nonzero(marked)[0]
-        packed = [(call * stride + marked[marked > 0]) * len(_USES) + np.where(long[marked > 0], _STORES_LONG, _STORES)]
-        packed += [(call * stride + prefix) * len(_USES) + _LOOKS_UP for call, prefix in self._looked_up(marked.max(1))]
+        stride, last, packed = len(self.trace.parent), np.zeros(len(self.trace.calls), np.int32), []
+        for marked, long in self._breakpoints():
+            call = np.flatnonzero(marked)
+            packed.append((call * stride + marked[call]) * len(_USES) + np.where(long[call], _STORES_LONG, _STORES))
+            last = np.maximum(last, marked)
+        packed += [(call * stride + prefix) * len(_USES) + _LOOKS_UP for call, prefix in self._looked_up(last)]
         keys = np.concatenate(packed)
-        del packed, marked, call
+        del packed
         keys.sort()
         keys = keys[starts_a_run(keys // len(_USES))]
-        use = (keys % len(_USES)).astype(np.int8)
+        use = (keys - keys // len(_USES) * len(_USES)).astype(np.int8)  # NumPy divides quickly, but not for a remainder
         keys //= len(_USES)
-        return (keys // stride).astype(np.int32), (keys % stride).astype(np.int32), use
+        call = keys // stride
+        return call.astype(np.int32), (keys - call * stride).astype(np.int32), use
 
     def _within_reach(self, call: Array, prefix: Array, is_breakpoint: Array) -> Array:
         """A lookup belongs to the next breakpoint, and counts only within that one's look-back."""
@@ -132,26 +143,36 @@ class Play:
         owner = np.minimum.accumulate(np.where(is_breakpoint, index, len(call) - 1)[::-1])[::-1]
         return position[owner] - position < self.look_back[call]
 
-    def _breakpoints(self) -> tuple[Array, Array]:
-        """For each call, the prefixes that reach the provider marked (0 for none), and which ask to live long."""
+    def _breakpoints(self) -> Iterator[tuple[Array, Array]]:
+        """Each kind of breakpoint: the prefix that each call has marked (0 for none), and if it asks to live long."""
         trace, calls = self.trace, self.trace.calls
         fates = np.array([[get_args(Fate).index(fate) for fate in one.markers] for one in self.behaviours], np.int8)
-        fate = fates[calls["group"][:, None], calls["places"]]
         # A lifetime that the request asks for as a whole shares the fate of a top-level marker.
         asked_long = np.array([(group.ttl_s or 0) >= LONG_TTL_S for group in trace.groups])
         all_long = trace.per_call(np.where(fates[:, -1] == _KEPT, asked_long, fates[:, -1] == _LONG))
-        marked = np.where(fate == _DROPPED, 0, calls["markers"])
-        long = np.where(fate == _KEPT, calls["long"], fate == _LONG) & (marked > 0)
+        all_long &= self.by_rule(lambda rule: rule.automatic)
+        can_be_long, moves = (
+            self.by_rule(lambda rule: rule.long_ttl_s is not None),
+            self.by_behaviour(lambda one: one.moved),
+        )
+        any_marked, any_long = np.zeros((2, len(calls)), bool)
+        for slot, (marked, long) in enumerate(zip(calls["markers"].T.copy(), calls["long"].T, strict=True)):
+            if not marked.any():
+                continue
+            if (fates != _KEPT).any():
+                fate = fates[calls["group"], calls["places"][:, slot]]
+                marked, long = marked * (fate != _DROPPED), np.where(fate == _KEPT, long, fate == _LONG)
+            long = long & (marked > 0)
+            any_marked |= marked > 0
+            any_long |= long
+            yield marked * ~moves, (long | all_long) & can_be_long
 
         implicit = trace.per_call(rule.automatic and not group.explicit for group, rule in _with_rules(trace))
-        moved = self.by_behaviour(lambda one: one.moved) & marked.any(axis=1)
         at_head = self.by_behaviour(lambda one: "system" in one.added)
         at_head |= implicit & self.by_rule(lambda rule: rule.caches == "at messages")
-        at_end = self.by_behaviour(lambda one: "last block" in one.added) | implicit | moved
-        marked = np.column_stack([marked * ~moved[:, None], calls["head"] * at_head, calls["end"] * at_end])
-        long = np.column_stack([long, np.zeros_like(moved), moved & long.any(axis=1)])
-        long |= (all_long & self.by_rule(lambda rule: rule.automatic))[:, None]
-        return marked, long & self.by_rule(lambda rule: rule.long_ttl_s is not None)[:, None]
+        at_end = self.by_behaviour(lambda one: "last block" in one.added) | implicit | (moves & any_marked)
+        yield calls["head"] * at_head, all_long & can_be_long
+        yield calls["end"] * at_end, (all_long | (moves & any_long)) & can_be_long
 
     def _looked_up(self, last: Array) -> list[tuple[Array, Array]]:
         """The calls and prefixes, short of each last breakpoint, that another call may need kept alive."""
@@ -191,8 +212,28 @@ def starts_a_run(values: Array) -> Array:
     return np.append(True, values[1:] != values[:-1])[: len(values)]
 
 
+def stable_order(values: Array) -> Array:
+    """The stable argsort of whole numbers. Sorting them with their places packed in is several times quicker."""
+    bits = len(values).bit_length()
+    if not len(values) or int(np.abs(values).max()).bit_length() + bits > _PACKED_BITS:
+        return np.argsort(values, kind="stable")
+    packed = values.astype(np.int64) << bits
+    packed |= np.arange(len(values))
+    packed.sort()
+    packed &= (1 << bits) - 1
+    return packed
+
+
 def _with_rules(trace: Trace) -> zip:
     return zip(trace.groups, trace.rules, strict=True)
+
+
+def _first_after(ticks: Array, call: Array, shift_s: Array) -> Array:
+    """The first call that comes this long after each of these, or later. A call's uses mostly share one search."""
+    moments = np.rint(np.multiply(shift_s, TICKS_PER_S, dtype=float))
+    moments += ticks[call]
+    is_new = starts_a_run(moments)
+    return np.searchsorted(ticks, moments[is_new]).astype(np.int32)[np.cumsum(is_new, dtype=np.int32) - 1]
 
 
 class Cache:
@@ -210,22 +251,18 @@ class Cache:
         self._stride = count + 1
         # Uses are ordered by key and then by call, and packed into one number, so that one search serves every key.
         base = play.key(play.prefix, play.call, cache)
-        self._order = order = np.argsort(base, kind="stable").astype(np.int32)
+        self._order = order = stable_order(base).astype(np.int32)
         base, call = base[order], play.call[order]
         self._keys = base[is_new := starts_a_run(base)]
         base = (np.cumsum(is_new) - 1) * self._stride
         # Calls without times come one after another, too quickly for anything to expire.
         ticks = np.rint(trace.calls["time_s"] * TICKS_PER_S) if trace.is_timed else np.arange(count, dtype=float)
-        readable = np.searchsorted(ticks, ticks + np.rint(delay_s * TICKS_PER_S * trace.is_timed))
-        self._opens = base + np.maximum(readable, np.arange(1, count + 1))[call]
+        readable = np.arange(1, count + 1)
+        if delay_s.any() and trace.is_timed:
+            readable = np.maximum(readable, np.searchsorted(ticks, ticks + np.rint(delay_s * TICKS_PER_S)))
+        self._opens = base + readable[call]
 
-        def first_after(shift_s: Array, chosen: Array | slice = slice(None)) -> Array:
-            """The first call that comes this long after each chosen use, or later."""
-            moments = np.rint(np.multiply(shift_s, TICKS_PER_S, dtype=float))
-            moments += ticks[play.call[chosen]]
-            return np.searchsorted(ticks, moments).astype(np.int32)
-
-        self._ends = first_after(play.ttl_s)[order] + base
+        self._ends = _first_after(ticks, play.call, play.ttl_s)[order] + base
         np.maximum(self._ends, self._opens, out=self._ends)
         base += call  # in place, as each of these arrays is several times as long as the trace
         kept = self._takes_effect(base, self._ends)
@@ -234,8 +271,8 @@ class Cache:
         if period_s is not None and shared is not None:
             again = kept & shared[order]
             uses, back_s, base = order[again], period_s[call[again]], base[again] - call[again]
-            self._starts = np.append(self._starts, base + first_after(-back_s, uses))
-            self._ends = np.append(self._ends, base + first_after(play.ttl_s[uses] - back_s, uses))
+            self._starts = np.append(self._starts, base + _first_after(ticks, play.call[uses], -back_s))
+            self._ends = np.append(self._ends, base + _first_after(ticks, play.call[uses], play.ttl_s[uses] - back_s))
         self._starts.sort()
         self._ends.sort()
 
@@ -272,10 +309,12 @@ class Cache:
         play, trace = self.play, self.play.trace
         call, prefix = play.call[play.stores], play.prefix[play.stores]
         # The search from a breakpoint ends at the one before it, which has its own.
-        shortest = np.where(starts_a_run(call), 0, np.roll(prefix, 1))
+        shortest = np.zeros_like(play.prefix)
+        shortest[play.stores] = np.where(starts_a_run(call), 0, np.roll(prefix, 1))
         hit = np.zeros(len(trace.calls), np.int32)
-        for start in range(0, len(call), _BATCH):
-            self._search(hit, *(each[start : start + _BATCH] for each in (call, prefix, shortest)))
+        order = self._order[play.stores[self._order]]  # searches in the order of their keys are several times quicker
+        for start in range(0, len(order), _BATCH):
+            self._search(hit, *(each[order[start : start + _BATCH]] for each in (play.call, play.prefix, shortest)))
         return hit
 
     def _search(self, hit: Array, call: Array, prefix: Array, shortest: Array) -> None:

@@ -1,5 +1,7 @@
 """`capkit audit`: the answer of cache.ipynb in the terminal."""
 
+import gc
+import os
 from pathlib import Path
 
 import click
@@ -18,6 +20,9 @@ def audit(logs: tuple[Path, ...], config: Path | None, as_json: bool) -> None:
 
     Nothing is sent, and no file is written. The exit code is 0 whatever is found.
     """
+    # Nothing here multiplies matrices, and idle threads or collections of modules would take a fifth of the time.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()
     import orjson
 
     from capkit.config import load_config
@@ -25,6 +30,8 @@ def audit(logs: tuple[Path, ...], config: Path | None, as_json: bool) -> None:
     from capkit.cost.audit import audit_logs
     from capkit.logs import skipped_lines
 
+    gc.freeze()
+    gc.enable()
     found = audit_logs(logs, load_config(config))
     if as_json:
         click.echo(orjson.dumps(found.summary, option=orjson.OPT_INDENT_2))

@@ -153,7 +153,7 @@ def _savings(served: Served) -> list[Saving]:
     choices = zip(served.demand.line_of, served.model.behaviours, served.as_asked.behaviours, strict=True)
     route = replace(served.model, behaviours=[own if helps[line] else asked for line, own, asked in choices])
     lines = np.flatnonzero(served.fits_its_bill() & (served.usd(route) > 0)).tolist()
-    return list(savings(served.demand, route, served.usd(route), lines, served.inferred))
+    return list(savings(served.demand, route, served.modelled_usd(route), lines, served.inferred))
 
 
 def _route_findings(served: Served, everyone: dict[str, Served]) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ from capkit.cache.arrivals import Arrivals, arrivals_of
 from capkit.cache.expected import DAY_S
 from capkit.cost.production import Production
 from capkit.logs.names import shown_model
-from capkit.trace import Array, Group, Trace
+from capkit.trace import Array, Group, Trace, copy_of
 
 _SPARSEST = 1e-3  # times the log's rate; nothing outlives such pauses, and a workload may be given no share at all
 
@@ -57,14 +57,15 @@ class Demand(Struct, frozen=True, dict=True):
     def by_line(self, values: Array | float) -> Array:
         """The period's sum of something that each call has, for each workload and model."""
         weight = self.trace.calls["weight"].astype(float)
-        return np.bincount(self.line, np.where(weight, values * weight, 0), len(self.lines))
+        weighed = values * weight if weight.all() else np.where(weight, values * weight, 0)
+        return weighed.sum(keepdims=True) if len(self.lines) == 1 else np.bincount(self.line, weighed, len(self.lines))
 
 
 def with_outputs(trace: Trace, measured: Trace) -> Trace:
     """Give calls that have no output count the mean of those like them, here or among the `measured` calls."""
     if not (unknown := np.isnan(trace.calls["output_tokens"])).any():
         return trace
-    calls = trace.calls.copy()
+    calls = copy_of(trace.calls)
     calls["output_tokens"][unknown] = _typical(trace, measured, lambda of: of.calls["output_tokens"])[unknown]
     return replace(trace, calls=calls)
 
@@ -104,7 +105,7 @@ def unweighed(production: Production, trace: Trace) -> Demand:
 
 def demand_of(production: Production, trace: Trace, *, is_logged: bool) -> Demand:
     """Weigh calls by production's volume and shares. They are the sample's rows, or all or part of the logged calls."""
-    calls = trace.calls.copy()
+    calls = copy_of(trace.calls)
     demand = unweighed(production, replace(trace, calls=calls))
     uncounted = ~(calls["input_tokens"] > 0) & (calls["end"] > 0)
     calls["input_tokens"][uncounted] = trace.tokens[calls["end"][uncounted]]
@@ -167,7 +168,13 @@ def _as_dense_as_production(demand: Demand, arrivals: Arrivals, denser: Array) -
             f"That is {float(f'{production.denser:.3g}'):,g} times the log's rate. Conversations start that much "
             "closer together, with the same pauses inside each and the same shared prefixes.",
         )
-    demand = replace(demand, trace=replace(demand.trace, calls=calls[order]), notes=notes, is_played=True, order=order)
+    demand = replace(
+        demand,
+        trace=replace(demand.trace, calls=calls if isinstance(order, slice) else copy_of(calls, order)),
+        notes=notes,
+        is_played=True,
+        order=order,
+    )
     if np.max(rounds) < 1.001:  # weights are single precision
         return demand
     rounds = np.maximum(rounds, np.ones(len(calls)))

@@ -12,9 +12,10 @@ from capkit.apis.prompt import PLACES
 from capkit.changes import ID, KEY_ORDER, NUMBER, SETTING, TAIL, TIMESTAMP, TOOL_ORDER
 from capkit.cost.inferred import REBUILT
 from capkit.text import duration
-from capkit.trace import LONG_TTL_S, MOSTLY, Array, Group, Trace, nearest
+from capkit.trace import LONG_TTL_S, MOSTLY, Array, Group, Trace, copy_of, nearest
 
 NEVER_REUSED = 0.98  # of a workload's prompts: ids that are this new are not tenants, and the rest are retries
+_REPEATED = -1  # in place of a position: wherever the next turn parts from this one
 _MOST_PLACES = 2  # for a marker, beside the end of the system prompt
 
 _MAYBE_MORE = " Another marker, lifetime or prompt may save far more, but only whole requests can show that."
@@ -85,19 +86,25 @@ def is_accident(trace: Trace, group: Group, edit: Edit) -> bool:
     return len(np.unique(uses >> 32)) >= NEVER_REUSED * len(uses)
 
 
+def takes_markers(calls: Array, rule: Model) -> bool:
+    """Whether it is known how these calls' requests can say what to cache."""
+    if rule.caches is None:
+        return bool(calls["markers"].any())
+    return rule.caches == "at markers" or (rule.caches == "at messages" and rule.vendor is not None)
+
+
 def markers(trace: Trace, group: Group, rule: Model, *, has_prompts: bool) -> Iterator[Edit]:
     """Markers to add or move, given the trace in which the prompts are steady."""
     own = calls_of(trace, group)
-    calls, spelt = trace.calls[own], _spelling(group, rule)
-    if rule.caches == "any prefix" or (rule.caches is None and not calls["markers"].any()):
-        return
-    is_implied = rule.automatic and not group.explicit
+    calls, spelt = copy_of(trace.calls, own), _spelling(group, rule)
+    is_implied = rule.automatic and not (group.explicit and has_prompts)
     places = [None, *_shared_positions(trace, calls, rule)] if has_prompts and not rule.automatic else [None]
     for position in places:
         prefix = _prefix_at(trace, calls, position)
         if not (trace.tokens[prefix] >= rule.min_tokens).any():
             continue
         place = _place_in_words(trace, calls, prefix) if has_prompts else "the part that calls share"
+        place = "what the next turn sends again unchanged" if position == _REPEATED else place
         is_marked = (calls["markers"] == prefix[:, None]).any(axis=1)[prefix > 0].mean() >= MOSTLY
         if has_prompts and not is_marked and not is_implied:
             yield Edit("add_marker", f"Put {spelt} at the end of {place}.", apply=partial(_marking, group, position))
@@ -112,6 +119,7 @@ def markers(trace: Trace, group: Group, rule: Model, *, has_prompts: bool) -> It
             yield Edit("move_marker", message, apply=partial(_marking, group, position, alone=True))
     if not is_implied and (calls["earlier"] > 0).any():
         message = f"Put {spelt} on the last block of the newest message, in every turn, so that the history is cached."
+        message += " This takes each turn to repeat the last, which usage alone cannot show." * (not has_prompts)
         yield Edit("mark_history", message, apply=partial(_marking_history, group))
 
 
@@ -149,13 +157,18 @@ def _shared_positions(trace: Trace, calls: Array, rule: Model) -> list[int]:
     shared = trace.fork[trace.parent[opening["end"]]]
     shared = shared[(shared != opening["head"]) & (trace.tokens[shared] >= rule.min_tokens)]
     at_stake = np.bincount(trace.position[shared], trace.tokens[shared])
-    return [at for at in np.argsort(-at_stake)[:_MOST_PLACES].tolist() if at_stake[at]]
+    positions = [at for at in np.argsort(-at_stake)[:_MOST_PLACES].tolist() if at_stake[at]]
+    # Some applications add something to the newest message that they leave out of the history.
+    earlier = calls["earlier"][calls["earlier"] > 0]
+    return positions + [_REPEATED] * bool(2 * np.isin(earlier, calls["end"]).sum() < len(earlier))
 
 
 def _prefix_at(trace: Trace, calls: Array, position: int | None) -> Array:
     """Each call's head, or its prefix of so many blocks. One that nothing shares is kept only as part of a longer."""
     if position is None:
         return calls["head"]
+    if position == _REPEATED:
+        return np.maximum(trace.fork[trace.parent[calls["end"]]] * (calls["earlier"] > 0), calls["head"])
     return nearest(trace.parent, (trace.position <= position) | (trace.position[trace.parent] < position))[calls["end"]]
 
 
@@ -190,7 +203,7 @@ def _with_marker(trace: Trace, prefix: Array, place: str, is_long: Array) -> Tra
     at = np.flatnonzero((prefix > 0) & (trace.calls["markers"] != prefix[:, None]).all(axis=1))
     if not len(at):
         return trace
-    calls = trace.calls.copy()
+    calls = copy_of(trace.calls)
     slot = calls["markers"][at].argmin(axis=1)
     for name, value in (("markers", prefix[at]), ("places", PLACES.index(place)), ("long", is_long[at])):
         calls[name][at, slot] = value
@@ -206,7 +219,7 @@ def _unmarked(group: Group, trace: Trace, behind: Array | None = None) -> Trace:
     ]
     if not dropped.any() and groups == trace.groups:
         return trace
-    calls = trace.calls.copy()
+    calls = copy_of(trace.calls)
     calls["markers"][dropped] = calls["long"][dropped] = 0
     return replace(trace, calls=calls, groups=groups)
 
@@ -221,6 +234,6 @@ def _lasting(group: Group, trace: Trace, *, long: bool) -> Trace:
     ]
     if not changed.any() and groups == trace.groups:
         return trace
-    calls = trace.calls.copy()
+    calls = copy_of(trace.calls)
     calls["long"][changed] = long
     return replace(trace, calls=calls, groups=groups)

@@ -1,7 +1,6 @@
 """Advice, priced: the edits that make a workload cheapest under the cache model, and what each of them saves."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +12,8 @@ from capkit.cost.demand import Demand
 from capkit.cost.edits import Edit
 from capkit.cost.inferred import Inferred
 from capkit.cost.logged import MATERIAL
-from capkit.cost.model import RouteModel, call_usd, line_usd
-from capkit.trace import Array, Group, nearest
+from capkit.cost.model import RouteModel, call_usd
+from capkit.trace import Array, Group, copy_of, nearest
 
 FEWEST_CALLS = 5  # with fewer, a log may simply have ended before the first read
 
@@ -59,24 +58,23 @@ class Saving(NamedTuple):
 def savings(
     demand: Demand, route: RouteModel, usd: Array, lines: list[int], inferred: dict[int, Inferred]
 ) -> Iterator[Saving]:
-    """What to change in these workloads of one route, which cost `usd` as they are. Each is priced after the last."""
-    if not lines:
-        return
-    neighbours = _neighbours(demand, route)
-    for line in sorted(lines, key=lambda line: -usd[line]):
+    """What to change in these workloads of one route, whose calls cost `usd`. Each saving is priced after the last."""
+    neighbours, totals, usd = _neighbours(demand, route), demand.by_line(usd), usd.copy()
+    for line in sorted(lines, key=lambda line: -totals[line]):
         together = np.flatnonzero(np.isin(demand.line_of, neighbours[line])).tolist()
-        part = demand.of_groups(together)
+        part, in_part = demand.of_groups(together), np.isin(demand.line, neighbours[line])
         options = _options(part, int(np.argmax(part.line_of == line)), inferred.get(line))
-        costs = cache(partial(_costs, part, route.of_groups(together), options))
-        cost = partial(_own_cost, costs, usd[line], usd[neighbours[line]].sum())
-        best = _cheapest(options, cost)
-        if not _is_more_than_chance(part, route.of_groups(together), options, best):
-            best = _cheapest(options._replace(lifetimes=()), cost)
-        if best:
-            for step, saved_usd in _steps(best, options, cost):
-                yield Saving(options.group, options.in_order(step), saved_usd)
+        costs = _Costs(part, route.of_groups(together), options, line, usd[in_part])
+        best = _cheapest(options, costs.total)
+        # A pause or two that another lifetime would bridge may be this day's alone.
+        plain = best.difference(options.lifetimes)
+        if plain != best and (costs.by_call(best) < costs.by_call(plain)).sum() < FEWEST_CALLS:
+            best = _cheapest(options._replace(lifetimes=()), costs.total)
+        for step, saved_usd in _steps(best, options, costs.total):
+            yield Saving(options.group, options.in_order(step), saved_usd)
+        if best and len(neighbours[line]) > 1:
             demand = replace(demand, trace=edits.corrected(demand.trace, options.group, options.in_order(best)))
-            usd = np.where(np.isin(np.arange(len(usd)), neighbours[line]), costs(best), usd)
+            usd[in_part] = costs.by_call(best)
 
 
 class _Options(NamedTuple):
@@ -92,15 +90,31 @@ class _Options(NamedTuple):
         return [edit for edit in (*self.repairs, *self.markers, *self.lifetimes, *self.no_cache) if edit in chosen]
 
 
-def _costs(demand: Demand, route: RouteModel, options: _Options, chosen: Chosen) -> Array:
-    """Each workload's cost with these edits. It is infinite if one of them is idle, so that none such is chosen."""
-    trace = edits.corrected(demand.trace, options.group, options.in_order(chosen))
-    return np.full(len(demand.lines), np.inf) if trace is None else line_usd(replace(demand, trace=trace), route)
+class _Costs:
+    """What a workload costs with some edits, counting whatever those do to the workloads that share its prefixes."""
 
+    def __init__(self, demand: Demand, route: RouteModel, options: _Options, line: int, usd: Array) -> None:
+        self._demand, self._route, self._options = demand, route, options
+        self._by_call: dict[Chosen, Array] = {frozenset(): usd}
+        self._totals: dict[Chosen, float] = {}
+        self._others_usd = float(np.delete(demand.by_line(usd), line).sum())
 
-def _own_cost(costs: Callable[[Chosen], Array], own_usd: float, together_usd: float, chosen: Chosen) -> float:
-    """A workload's cost with some edits, and whatever those do to the workloads that share its prefixes."""
-    return float(own_usd + costs(chosen).sum() - together_usd if chosen else own_usd)
+    def by_call(self, chosen: Chosen) -> Array:
+        """Infinite if an edit changes nothing, so that none such is chosen."""
+        if chosen not in self._by_call:
+            trace = edits.corrected(self._demand.trace, self._options.group, self._options.in_order(chosen))
+            if trace is None:
+                return np.array(np.inf)
+            self._by_call[chosen] = call_usd(replace(self._demand, trace=trace), self._route)
+        return self._by_call[chosen]
+
+    def total(self, chosen: Chosen) -> float:
+        """In the period. An edit that needs a rate which is unknown is not chosen either."""
+        if chosen not in self._totals:
+            usd = self.by_call(chosen)
+            total = self._demand.by_line(usd).sum() - self._others_usd if usd.ndim else np.inf
+            self._totals[chosen] = np.inf if np.isnan(total) else float(total)
+        return self._totals[chosen]
 
 
 def _neighbours(demand: Demand, route: RouteModel) -> list[Array]:
@@ -117,12 +131,14 @@ def _neighbours(demand: Demand, route: RouteModel) -> list[Array]:
 def _options(demand: Demand, at: int, inferred: Inferred | None) -> _Options:
     trace, has_prompts = demand.trace, inferred is None
     group, rule = trace.groups[at], trace.rules[at]
-    calls = trace.calls[edits.calls_of(trace, group)]
+    calls = copy_of(trace.calls, edits.calls_of(trace, group))
     if len(calls) < FEWEST_CALLS:
         return _Options(group)
     # An id that comes back names a tenant, whose prompt is its own, unless too few calls find that prompt cached.
     is_cold = (calls["cache_read_tokens"] > trace.tokens[calls["head"]] / 2).mean() < 1 / 2
     repairs = [edit for edit in edits.repairs(trace, group) if is_cold or edits.is_accident(trace, group, edit)]
+    if not edits.takes_markers(calls, rule):
+        return _Options(group, repairs)
     steady = edits.corrected(trace, group, repairs) or trace
     markers = list(edits.markers(steady, group, rule, has_prompts=has_prompts))
     shows_pauses = demand.is_played and demand.logged_s >= (rule.long_ttl_s or 0)
@@ -153,18 +169,6 @@ def _cheapest(options: _Options, cost: Callable[[Chosen], float]) -> Chosen:
     while best != (best := min(nearby(best), key=score)):
         pass
     return min(frozenset(), best, frozenset(options.no_cache), key=score)
-
-
-def _is_more_than_chance(demand: Demand, route: RouteModel, options: _Options, chosen: Chosen) -> bool:
-    """Whether another lifetime, if one is chosen, makes enough calls cheaper. A pause or two may be this day's alone."""
-    if chosen.isdisjoint(options.lifetimes):
-        return True
-    traces = (
-        edits.corrected(demand.trace, options.group, options.in_order(some))
-        for some in (chosen.difference(options.lifetimes), chosen)
-    )
-    before, after = (call_usd(replace(demand, trace=trace or demand.trace), route) for trace in traces)
-    return bool((after < before).sum() >= FEWEST_CALLS)
 
 
 def _steps(best: Chosen, options: _Options, cost: Callable[[Chosen], float]) -> list[tuple[Chosen, float]]:

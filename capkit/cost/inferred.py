@@ -11,16 +11,16 @@ from capkit.apis.prompt import PLACES
 from capkit.apis.usage import TEMPLATE_TOKENS
 from capkit.cache.evidence import ROUNDING_TOKENS, USUAL_MISS_RATE
 from capkit.cache.fit import BEST_EFFORT_MISS_RATE, BEST_EFFORT_TTLS_S
-from capkit.cache.model import starts_a_run
+from capkit.cache.model import stable_order, starts_a_run
 from capkit.changes import Change
-from capkit.trace import MOSTLY, Array, Repair, Trace, nearest
+from capkit.trace import MOSTLY, Array, Repair, Trace, copy_of, nearest
 
 REBUILT = Change("messages", "", "a rebuilt prefix")
 CAUSES = ("first use", "expired", "rebuilt")
 GROWING = 0.8  # of turns: prompts of unrelated sizes grow half of the time, and a history until it is compacted
 NEARLY = 0.9  # of a read: an entry that explains this much of it is taken for its source
 
-_MOST_TOKENS = 2**30
+_MOST_TOKENS = 2**26  # in a prompt; far above any context window
 
 
 class Inferred(NamedTuple):
@@ -55,7 +55,7 @@ class _Links(NamedTuple):
 def with_inferred_prefixes(trace: Trace, groups: list[int]) -> tuple[Trace, Inferred]:
     """Give one workload's calls, in place, the simplest prefixes and markers that would produce their counters."""
     own, rule = np.flatnonzero(np.isin(trace.calls["group"], groups)), trace.rules[groups[0]]
-    calls = trace.calls if len(own) == len(trace.calls) else trace.calls[own]
+    calls = trace.calls if len(own) == len(trace.calls) else copy_of(trace.calls, own)
     counts = _counts(calls, rule)
     links = _links(counts, rule)
     source, before, read, stored = links.source, links.before, counts.read, counts.stored
@@ -103,7 +103,7 @@ def with_inferred_prefixes(trace: Trace, groups: list[int]) -> tuple[Trace, Infe
         tokens.astype(np.float32),
         ttl_s if ttl_s != rule.ttl_s else None,
         bool(guessed <= (1 - MOSTLY) * read.sum()),
-        len(np.unique(counts.conversation)) < len(calls),
+        bool(np.bincount(counts.conversation).max() > 1),
     )
 
 
@@ -175,7 +175,7 @@ def _missed_turns(counts: _Counts, before: Array, unexplained: Array) -> tuple[A
 
 def _last_alike(keys: Array) -> Array:
     """For each call, the last before it with the same key."""
-    order, last = np.argsort(keys, kind="stable"), np.empty(len(keys), np.int64)
+    order, last = stable_order(keys), np.empty(len(keys), np.int64)
     last[order] = np.where(starts_a_run(keys[order]), -1, np.roll(order, 1))
     return last
 
@@ -184,7 +184,7 @@ def _latest(keys: Array, wanted: Array, at: Array) -> Array:
     """The last call before each of `at` that has the wanted key, or else the last with the next lower key."""
     if not len(at):
         return at
-    order, count = np.argsort(keys, kind="stable"), len(keys)
+    order, count = stable_order(keys), len(keys)
     keys = keys[order]
     start = np.searchsorted(keys, wanted)
     packed = np.maximum.accumulate(np.arange(count) * starts_a_run(keys)) * count + order
@@ -253,7 +253,7 @@ def _heads(counts: _Counts, root: Array, sizes: Array, ttl_s: Array, usual_rate:
 def _with_histories(
     trace: Trace, counts: _Counts, links: _Links, follows: Array, head: Array, rule: Model
 ) -> tuple[Trace, Array]:
-    """Add what each call stored, and its whole prompt. Return those prefixes, and the one that its last turn sent."""
+    """Add what each call stored, and its whole prompt. Return those prefixes, and its unmarked history."""
     _, _, inputs, _, stored, slack = counts
     first, before = len(trace.parent), links.before
     marked = first + 2 * np.arange(len(head))
@@ -266,7 +266,7 @@ def _with_histories(
     is_kept = np.append(np.ones(first, bool), np.column_stack([adds, has_tail | continues]))
     number = (np.cumsum(is_kept, dtype=np.int32) - 1)[nearest(parent, is_kept)]
     new, kept = is_kept[first:], np.flatnonzero(is_kept)[first:]
-    earlier = np.where(continues, marked[before] + 1, base * (follows >= 0))
+    earlier = (marked[before] + 1) * continues
     prefixes = number[np.stack([marked, marked + 1, earlier])]
     parent = number[parent[kept]]
     # A turn is known to find the one before it, and nothing shows that it would find an older one.

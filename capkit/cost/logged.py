@@ -6,9 +6,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from capkit.apis.usage import TEMPLATE_TOKENS
-from capkit.cache.charges import reported_bill, total_usd
+from capkit.cache.charges import check_charges, reported_bill, total_usd
 from capkit.cache.evidence import Evidence
 from capkit.cache.findings import describe
+from capkit.cache.fit import Fit
 from capkit.cache.judge import Judged, judge
 from capkit.cache.model import Behaviour
 from capkit.changes import TAIL
@@ -49,9 +50,15 @@ def judge_log(trace: Trace, rates: list[Rates | None], ids: Array | None = None)
     for (route, _), groups in routes.items():
         part = trace.of_groups(groups)
         every = np.ones(len(part.calls), bool)
-        evidence = Evidence(part, np.zeros(len(every), np.int32), np.nan_to_num(part.calls["ttft_s"], nan=UNSURE_S))
+        delay_s = np.nan_to_num(part.calls["ttft_s"], nan=UNSURE_S)
+        evidence = Evidence(part, np.zeros(len(every), np.int32), delay_s)
         own_ids = every if ids is None else ids[np.isin(trace.calls["group"], groups)]
-        judged.append(judge(route, evidence, own_ids, every, [rates[at] for at in groups], every))
+        own_rates = [rates[at] for at in groups]
+        if part.calls["end"].any():
+            judged.append(judge(route, evidence, own_ids, every, own_rates, every))
+        else:  # with no prompt, nothing says what was asked, and only the charges can be wrong
+            charges = check_charges(evidence.asked, own_rates, every)
+            judged.append(Judged(route, evidence, own_ids, every, own_rates, [Fit()] * len(groups), {}, charges))
     return judged
 
 

@@ -46,7 +46,7 @@ def misses(served: Served) -> Iterator[Miss]:
             usd = float(token_usd[line_of == line][tokens > 0] @ tokens[tokens > 0])
             yield Miss(
                 served.judged.route,
-                demand.lines[line][0],
+                str(demand.lines[line][0]),
                 cause,
                 int(np.count_nonzero(tokens)),
                 int(tokens.sum(dtype=float)),

@@ -16,7 +16,7 @@ from capkit.cost.windows import route_windows
 from capkit.findings import PARTS
 from capkit.groups import grouped
 from capkit.prices import Bill, Rates, break_even_hit_rate
-from capkit.trace import LONG_TTL_S, Array
+from capkit.trace import LONG_TTL_S, Array, copy_of
 
 KINDS = Bill._fields[:-1]  # of token
 TOKEN_COLUMNS = [f"{kind}_tokens" for kind in KINDS]
@@ -129,7 +129,7 @@ def lifetime_costs(model: CostModel) -> pd.DataFrame:
 
 def asking_for(demand: Demand, lifetime: Lifetime) -> Demand:
     """The same calls, had every request asked for this lifetime."""
-    calls, is_long = demand.trace.calls.copy(), lifetime == "long"
+    calls, is_long = copy_of(demand.trace.calls), lifetime == "long"
     calls["long"] = is_long
     groups = [group._replace(ttl_s=LONG_TTL_S if is_long else None) for group in demand.trace.groups]
     return replace(demand, trace=replace(demand.trace, calls=calls, groups=groups))
@@ -147,12 +147,12 @@ def line_costs(demand: Demand, route: RouteModel, windows: pd.DataFrame | None =
 
 def line_usd(demand: Demand, route: RouteModel) -> Array:
     """Their total alone."""
-    return demand.by_line(call_usd(demand, route))
+    return demand.by_line(sum(_bills(demand, route)[1]))
 
 
 def call_usd(demand: Demand, route: RouteModel) -> Array:
-    """What each call costs."""
-    return sum(_bills(demand, route)[1])
+    """What each call costs, in single precision: a search keeps many of these."""
+    return np.asarray(sum(_bills(demand, route)[1]), np.float32)
 
 
 def gap_parts(usual: RouteModel, route: RouteModel, usd: Callable[[RouteModel], Array]) -> dict[str, Array]:
@@ -171,7 +171,8 @@ def _bills(demand: Demand, route: RouteModel, windows: pd.DataFrame | None = Non
 
     # A cache that matches any prefix has no writes to bill.
     pays = trace.per_call(rule.caches != "any prefix" for rule in route.rules)
-    factor, added = trace.per_call((one.token_factor, one.added_tokens) for one in route.behaviours).T
+    factor = trace.per_call(one.token_factor for one in route.behaviours)
+    added = trace.per_call(one.added_tokens for one in route.behaviours)
     bill = bill_of(calls, read, written * pays, long * pays, calls["input_tokens"] * factor + added)
     margin, usd = trace.per_call(one.price_factor for one in route.behaviours), priced(trace, bill, route.rates)
     for each in usd:
@@ -197,13 +198,13 @@ def _add_unlogged(demand: Demand, route: RouteModel, line: int, read: Array, wri
     calls = demand.trace.calls
     lines, prompted = demand.line, calls["end"] > 0
     chosen, like = ~prompted & (lines == line), prompted & (lines == line)
-    if not like.any():
-        like = prompted & (demand.lines.codes[1][lines] == demand.lines.codes[1][line])
     inputs, logged_read = np.nan_to_num(calls["input_tokens"]), np.nan_to_num(calls["cache_read_tokens"])
     logged_stored = logged_read + np.nan_to_num(calls["cache_write_tokens"])
 
-    if logged_stored[chosen].any() and not (logged_stored + read + written)[like].any():
-        like = np.zeros_like(like)  # those never ask for caching, and these did
+    if not like.any():
+        like = prompted & (demand.lines.codes[1][lines] == demand.lines.codes[1][line])
+        # Calls that were never cached say nothing of those that were.
+        like &= logged_stored[like].any() or not logged_stored[chosen].any()
 
     def scaled(logged: Array, modelled: Array) -> Array:
         if not like.any():

@@ -16,13 +16,13 @@ from capkit.config import Config
 from capkit.cost.demand import Demand, demand_of, tokens_per_byte, with_outputs
 from capkit.cost.inferred import Inferred, with_inferred_prefixes
 from capkit.cost.logged import billed_usd, judge_log, model_of_log
-from capkit.cost.model import RouteModel, line_usd
+from capkit.cost.model import RouteModel, call_usd, line_usd
 from capkit.cost.production import Production
 from capkit.frames import logged_calls_frame
 from capkit.groups import grouped
 from capkit.logs.tracing import Traced
 from capkit.prices import freeze_prices
-from capkit.trace import PREFIX_FIELDS, Array
+from capkit.trace import PREFIX_FIELDS, Array, copy_of
 
 UNTIMED = "The log lacks times, so an expiry looks like any other miss"
 CLOSE_ENOUGH = 0.1  # of a bill: a model that is further from it cannot price a change
@@ -67,13 +67,17 @@ class Served(Struct, frozen=True, dict=True):
 
     def usd(self, model: RouteModel) -> Array:
         """The cost if the route behaved like this."""
+        return self.demand.by_line(self.modelled_usd(model))
+
+    def modelled_usd(self, model: RouteModel) -> Array:
+        """The same for each call."""
         if (key := tuple(model.behaviours)) not in self._played:
-            self._played[key] = line_usd(self.demand, model)
+            self._played[key] = call_usd(self.demand, model)
         return self._played[key]
 
-    def at_logged_counts(self, call_usd: Array) -> Array:
+    def at_logged_counts(self, each_usd: Array) -> Array:
         """Add up a cost of each logged call. Calls without counts are taken to cost what the others do."""
-        demand, usd = self.demand, call_usd[self.demand.order]
+        demand, usd = self.demand, each_usd[self.demand.order]
         counted = demand.by_line(~np.isnan(usd))
         return demand.by_line(np.nan_to_num(usd)) * demand.by_line(1.0) / np.where(counted, counted, np.nan)
 
@@ -132,14 +136,15 @@ def logged_routes(traced: Traced, production: Production, config: Config) -> Ite
 
 def serve(logged: Logged, production: Production) -> Served:
     """Model a route's calls. A workload with few prompts gets the prefixes that its counters imply, if those fit."""
-    trace, model, inferred = logged.judged.evidence.trace, model_of_log(logged.judged), {}
+    trace, model, inferred = logged.judged.evidence.trace, model_of_log(logged.judged), dict[int, Inferred]()
     by_workload = sorted(grouped(range(len(trace.groups)), lambda at: trace.groups[at].workload).items())
     unprompted, behaviours = np.zeros(len(by_workload), bool), list(model.behaviours)
     for line, (_, groups) in enumerate(by_workload):
         own, calls = logged.judged.calls_of(groups), logged.judged.evidence.trace.calls
-        unprompted[line] = (calls["end"][own] == 0).mean() > 1 / 2
+        shows_a_fault = any(logged.judged.fits[at].severity for at in groups)  # which its few prompts then price
+        unprompted[line] = (calls["end"][own] == 0).mean() > 1 / 2 and not shows_a_fault
         if unprompted[line] and not why_unclear(logged.judged, groups):
-            trace = trace if inferred else replace(trace, calls=calls.copy())
+            trace = trace if inferred else replace(trace, calls=copy_of(calls))
             trace, inferred[line] = with_inferred_prefixes(trace, groups)
             for at in groups:
                 behaviours[at] = Behaviour(ttl_s=production.traffic.ttl_s or inferred[line].ttl_s)

@@ -24,7 +24,7 @@ def verdict(found: Audit) -> None:
 def fixes(found: Audit) -> None:
     """Each fix with its saving, and their total."""
     if not found.advice:
-        return page.say("No fix would save 5% of any workload's cost, as far as this log can show.")
+        return page.say("This log shows no fix that would save 5% of a priced workload's cost.")
     frame = _in_period(found, found.fixes, "saving_usd").rename(columns={"message": "what to change"})
     total = pd.DataFrame({"workload": ["total"], "saving_usd": [frame["saving_usd"].sum()]})
     page.say(f"The saving {period_of(found)}. Each fix is priced after those above it, so they add up.")

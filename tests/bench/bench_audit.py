@@ -64,8 +64,11 @@ def session(number, turns=100):
         name = f"{number:012}{turn:04}"
         message = {"id": f"msg_{name}", "type": "message", "role": "assistant", "model": MODEL}
         message |= {"content": [{"type": "text", "text": "Done."}], "usage": usage(3, read, stored - read)}
-        fields = {"type": "assistant", "sessionId": f"session-{number}", "uuid": name, "requestId": f"req_{name}"}
-        yield fields | {"isSidechain": False, "version": "2.0.46", "timestamp": iso(time_s), "message": message}
+        fields = {"isSidechain": False, "userType": "external", "cwd": "/home/project", "gitBranch": "main"}
+        fields |= {"sessionId": f"session-{number}", "version": "2.0.46", "timestamp": iso(time_s)}
+        result = {"type": "tool_result", "tool_use_id": f"toolu_{name}", "content": "All tests passed. " * 20}
+        yield fields | {"type": "user", "uuid": f"{name}-0", "message": {"role": "user", "content": [result]}}
+        yield fields | {"type": "assistant", "uuid": f"{name}-1", "requestId": f"req_{name}", "message": message}
 
 
 def write_log(path, entries):

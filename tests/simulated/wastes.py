@@ -1,6 +1,5 @@
 """An application whose caching can be wasteful in each known way, and the same application once fixes are made."""
 
-import json
 import random
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -10,7 +9,9 @@ from uuid import UUID
 from simulated.days import DAY_S, START_S, call
 from simulated.provider import CHARACTERS_PER_TOKEN, CLAUDE
 
-WORDS = "the order of a refund is shipped within thirty days and we answer each customer by policy or account".split()
+GEMINI = "gemini-2.5-flash"
+TEXT = "the order of a refund is shipped within thirty days and we answer each customer by policy or account"
+WORDS = TEXT.split()
 
 
 @cache
@@ -27,13 +28,14 @@ class App:
     hours: float = 1.5  # in which the visits start
     turns: int = 1
     pauses_s: tuple = (10, 60)
-    marks: tuple = ("system",)  # or "instructions", "last"
+    marks: tuple = ("system",)  # or "instructions", "question", "last"
     ttl: str | None = None
     varying: tuple = ()  # "timestamp", "id", "tools", "keys"
     tenants: int = 1
     shared_tokens: int = 2000
     notes: str | None = None  # each visit's own, after the instructions: in "a block" or "the same block"
     question_tokens: int = 40
+    reminder: bool = False  # a last block of the newest message, which the history leaves out
 
     def fixed(self, code):
         """What an engineer would make of each piece of advice."""
@@ -42,7 +44,10 @@ class App:
             return replace(self, varying=tuple(one for one in self.varying if one != steady[code]))
         changes = {
             "add_marker": {"marks": (*self.marks, "instructions")},
-            "move_marker": {"marks": ("instructions",), "notes": self.notes and "a block"},
+            "move_marker": {
+                "marks": ("instructions", *["question"] * self.reminder),
+                "notes": self.notes and "a block",
+            },
             "mark_history": {"marks": (*self.marks, "last")},
             "lengthen_lifetime": {"ttl": "1h"},
             "shorten_lifetime": {"ttl": None},
@@ -75,7 +80,10 @@ class App:
         system = [_block(one) for one in (["\n".join(texts)] if self.notes == "the same block" else texts)]
         said = [prose(self.question_tokens, f"{workload} {visit} {number}") for number in range(2 * turn + 1)]
         messages = [{"role": ("user", "assistant")[at % 2], "content": [_block(one)]} for at, one in enumerate(said)]
-        for place, block in (("instructions", system[0]), ("system", system[-1]), ("last", messages[-1]["content"][0])):
+        newest = messages[-1]["content"]
+        newest += [_block(prose(30, f"reminder {visit} {turn}"))] * self.reminder
+        blocks = {"instructions": system[0], "system": system[-1], "question": newest[0], "last": newest[-1]}
+        for place, block in blocks.items():
             if place in self.marks and self.model == CLAUDE:
                 block["cache_control"] = {"type": "ephemeral"} | ({"ttl": self.ttl} if self.ttl else {})
         tools = [self._tool(f"{workload}_{number}", rng) for number in range(5)]
@@ -146,13 +154,31 @@ def in_chat(line):
     body = line["request"]
     if "tools" not in body:
         return line
-    tools = [
-        {"type": "function", "function": json.loads(json.dumps(tool).replace("input_schema", "parameters"))}
-        for tool in body["tools"]
-    ]
+    tools = [{"type": "function", "function": tool} for tool in body["tools"]]
     request = {
         "model": CLAUDE,
         "tools": tools,
         "messages": [{"role": "system", "content": body["system"]}, *body["messages"]],
     }
     return line | {"url": "https://api.example.com/v1/chat/completions", "request": request}
+
+
+def in_gemini(line):
+    """A line of a Chat log, as Gemini's API would have it."""
+    body = line["request"]
+    if "tools" not in body:
+        return line
+    system, *messages = body["messages"]
+    roles, usage = {"user": "user", "assistant": "model"}, line["response"]["usage"]
+    request = {
+        "tools": [{"functionDeclarations": [tool["function"] for tool in body["tools"]]}],
+        "systemInstruction": {"parts": [{"text": part["text"]} for part in system["content"]]},
+        "contents": [{"role": roles[one["role"]], "parts": [{"text": one["content"][0]["text"]}]} for one in messages],
+    }
+    counts = {
+        "promptTokenCount": usage["prompt_tokens"],
+        "cachedContentTokenCount": usage["prompt_tokens_details"]["cached_tokens"],
+        "candidatesTokenCount": usage["completion_tokens"],
+    }
+    url = f"https://api.example.com/v1beta/models/{GEMINI}:generateContent"
+    return line | {"url": url, "request": request, "response": {"candidates": [], "usageMetadata": counts}}
