@@ -164,10 +164,10 @@ def _changed_text(earlier: Request, request: Request, at: int, *, must_go_on: bo
     block, before, after = new[at], old[at].content, new[at].content
     place = common_start(before, after)
     can_split = place >= _WORTH_A_BLOCK_CHARS and bool(block.text) and not model_facts(request.model).automatic
-    # In a question, an id or a number is what is asked about, unless the question is the whole prompt.
-    is_question = 0 < at == len(new) - 1
+    # In a question, an id or a number is what is asked about. Only an id that opens the whole prompt is not.
+    kinds = _KINDS if at + 1 < len(new) else _KINDS[: 2 if not at and place < _WORTH_A_BLOCK_CHARS else 1]
     same_next = at + 2 < min(len(old), len(new)) and old[at + 1].digest == new[at + 1].digest
-    for kind, pattern, any_value in _KINDS[:1] if is_question else _KINDS:
+    for kind, pattern, any_value in kinds:
         if not ((was := _around(pattern, before, place)) and (now := _around(pattern, after, place))):
             continue
         rest = after[now.end() : now.end() + _ALIKE_CHARS]

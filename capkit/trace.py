@@ -106,12 +106,12 @@ class Trace(Struct, frozen=True, dict=True):
     parent: Array  # by prefix: the next shorter one at which a prompt ends, is marked or parts from another,
     size_bytes: Array  # its text,
     position: Array  # and how far a provider's look-back counts it to be from the start
-    # The tree also holds the prompts as they would be without their changes. No call sent those.
-    repairs: list[Repair] = []
-    repaired: Array = field(default_factory=lambda: np.zeros((0, 3), np.int32))  # a repair, a prefix, what it becomes
     # The cache model adds these two, which are not stored.
     rules: list[Model] = []  # by group
     tokens: Array = field(default_factory=lambda: np.zeros(0))  # by prefix
+    # The tree also holds the prompts as they would be without their changes. No call sent those.
+    repairs: list[Repair] = []
+    repaired: Array = field(default_factory=lambda: np.zeros((0, 3), np.int32))  # a repair, a prefix, what it becomes
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self.calls):,} calls over {len(self.parent) - 1:,} prefixes>"
@@ -337,7 +337,9 @@ class Tracer:
         parent = renumbered[nearest(parent, kept)[parent[kept]]]
         size_bytes, position = (np.append(0, values[kept[1:]]).astype(np.int32) for values in (sizes, positions))
         groups = [Group(*key) for key in self._groups]
-        return Trace(calls, groups, list(self._changes), parent, size_bytes, position, repairs, repaired)
+        return Trace(
+            calls, groups, list(self._changes), parent, size_bytes, position, repairs=repairs, repaired=repaired
+        )
 
 
 def _facts(time_s: float | None, weight: float, call: Call | None, *numbers: int) -> bytes:
@@ -398,10 +400,10 @@ def copy_of(calls: Array, chosen: Array | slice = slice(None)) -> Array:
 
 
 def nearest(parent: Array, marked: Array) -> Array:
-    """For each prefix, itself if it is marked, or else the longest marked one that it starts with. 0 must be marked."""
+    """For each prefix, itself if it is marked, or else the longest marked one that it starts with. Or else 0."""
     found = np.where(marked, np.arange(len(parent), dtype=np.int32), parent)
-    while not marked[found].all():
-        found = found[found]
+    while not np.array_equal(found, further := found[found]):
+        found = further
     return found
 
 

@@ -72,6 +72,7 @@ def count_tokens(traces: Sequence[Trace], tree: Trace, tokens_per_byte: Array | 
         _fill(known, repaired, known[prefix])
     cached[repaired[cached[prefix]]] = True
     tokens = np.where(np.isnan(counted), tokens, counted - np.nan_to_num(tails))
+    tokens[0] = 0  # calls without a prompt end there
     return np.where(~cached & (tokens < SURELY_ENOUGH * doubted), np.minimum(tokens, doubted - 1), tokens)
 
 

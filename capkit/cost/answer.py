@@ -18,7 +18,9 @@ from capkit.text import counted, listed, percent, usd
 
 _WIDTH = 100
 _MOST_FIXES, _MOST_FINDINGS = 10, 5
-_FIXED_BY_ADVICE = ("cache_prefix_changed", "cache_never_read", "cache_not_asked")
+# The findings that a fix says again.
+_OWN_WASTE = ("cache_prefix_changed", "cache_never_read", "cache_not_asked")
+_EXPLAINS = {"stop_rebuilds": (*_OWN_WASTE, "cache_partial")}
 _CAUSES = dict(zip(CAUSES, ("first uses", "expiries", "rebuilt prefixes"), strict=True))
 
 
@@ -69,11 +71,9 @@ def answer_of(found: Audit) -> Answer:
         )
         for fix in found.advice
     ]
-    advised = {(fix.route, fix.workload) for fix in found.advice}
+    advised = {(fix.route, fix.workload, code) for fix in found.advice for code in _EXPLAINS.get(fix.fix, _OWN_WASTE)}
     findings = [
-        one
-        for one in found.findings
-        if one.severity == "loss" or one.code not in _FIXED_BY_ADVICE or (one.route, *one.workloads) not in advised
+        one for one in found.findings if one.severity == "loss" or (one.route, *one.workloads, one.code) not in advised
     ]
     return Answer(_headline(found, known), figures, fixes, findings, list(_notes(found, left_out, calls - prompted)))
 
@@ -141,7 +141,7 @@ def _headline(found: Audit, spent_usd: float) -> str:
 def _notes(found: Audit, unpriced: list[str], unprompted: int) -> Iterator[str]:
     if any(miss.calls for miss in found.causes):
         causes = []
-        for cause, own in grouped(found.causes, lambda miss: miss.cause).items():
+        for cause, own in grouped((miss for miss in found.causes if miss.calls), lambda miss: miss.cause).items():
             amount = sum(_in_period(found, miss.monthly_usd, miss.usd_per_1000_calls) for miss in own)
             causes.append(f"{usd(amount)} for {_CAUSES[cause]} ({counted(sum(miss.calls for miss in own), 'call')})")
         yield f"Beyond the price of a read, the misses cost, {period_of(found)}: {listed(causes)}."

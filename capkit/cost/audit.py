@@ -78,9 +78,9 @@ class Audit(Struct, frozen=True):
         unprompted = [
             (name, one) for name, served in self.served.items() for one, _ in served.demand.lines[served.unprompted]
         ]
-        frame.loc[frame.set_index(["route", "workload"]).index.isin(unprompted), "behaviour"] = (
-            "unknown without prompts"
-        )
+        unknown = frame.set_index(["route", "workload"]).index.isin(unprompted)
+        frame.loc[unknown, "behaviour"] = "unknown without prompts"
+        frame["cacheable"] = frame["cacheable"].astype("Int64").mask(unknown)
         return frame
 
     @property
@@ -190,22 +190,19 @@ def _own_findings(served: Served, saved: list[Saving]) -> Iterator[Finding]:
         if any(judged.fits[at].severity for at in groups) or (calls["cache_read_tokens"][own] > TEMPLATE_TOKENS).any():
             continue
         remedy = steps[0].as_fix(demand).message if steps else None
+        codes = {edit.code for step in steps for edit in step.edits}
         if (writers := own & (calls["cache_write_tokens"] > 0)).sum() >= FEWEST_CALLS:
             cause = _why_never_read(judged.evidence.asked.play.longest()[own] * has_prompts, is_changing=bool(changed))
             message = f"The cache is written and never read, which costs more than not caching: {cause}."
             remedy = (remedy or CODES["cache_prefix_changed"].remedy) if has_prompts else LOG_PROMPTS
             verdict = Verdict("cache_never_read", "review", message, groups, writers, remedy)
-        elif (
-            has_prompts
-            and not calls["markers"][own].any()
-            and any("mark" in one.code for step in steps for one in step.edits)
-        ):
+        elif has_prompts and not calls["markers"][own].any() and codes & {"add_marker", "mark_history"}:
             message = "These calls never ask for caching, although the start of their prompts repeats."
             verdict = Verdict("cache_not_asked", "info", message, groups, own, remedy)
         else:
             continue
         # Writes wasted on a changing prompt are priced once, in the finding that names the change.
-        is_priced = steps and not changed and demand.production.calls_per_day
+        is_priced = steps and not (changed or "stop_rebuilds" in codes) and demand.production.calls_per_day
         for finding in to_findings(judged, [verdict], name_model=False):
             yield finding.costing(sum(step.usd for step in steps) if is_priced else None)
 

@@ -19,19 +19,19 @@ _REPEATED = -1  # in place of a position: wherever the next turn parts from this
 _MOST_PLACES = 2  # for a marker, beside the end of the system prompt
 
 _MAYBE_MORE = " Another marker, lifetime or prompt may save far more, but only whole requests can show that."
-_BEHIND = "It changes the prompt ahead of what could be cached."
+_BEHIND = "in `{path}` behind the part of the prompt that calls share."
 _REPAIRS = {
-    TIMESTAMP: ("move_timestamp", f"Move the timestamp in `{{path}}` behind the shared part of the prompt. {_BEHIND}"),
-    ID: ("move_id", f"Move the id in `{{path}}` behind the shared part of the prompt. {_BEHIND}"),
-    NUMBER: ("move_id", f"Move the number that varies in `{{path}}` behind the shared part of the prompt. {_BEHIND}"),
+    TIMESTAMP: ("move_timestamp", f"Move the timestamp {_BEHIND}"),
+    ID: ("move_id", f"Move the id {_BEHIND}"),
+    NUMBER: ("move_id", f"Move the number that varies {_BEHIND}"),
     TOOL_ORDER: ("fix_tool_order", "Send the tools in `{path}` in the same order on every call."),
     KEY_ORDER: ("fix_key_order", "Serialise the keys in `{path}` in the same order on every call."),
     SETTING: ("keep_setting", "Keep `{path}` the same from call to call. It is part of the cache's key."),
     TAIL: ("move_marker", "Split `{path}` into two blocks, at the point where its text begins to vary."),
     REBUILT.kind: (
         "stop_rebuilds",
-        "Keep each conversation's prefix the same between turns. It is cached again while its entry is still alive: "
-        "log whole requests to see what changes it.",
+        "Stop conversations from caching their prefix again while its entry is alive. Log whole requests to see "
+        "whether the prompt changes between turns, or the route loses the entry.",
     ),
 }
 
@@ -111,7 +111,7 @@ def markers(trace: Trace, group: Group, rule: Model, *, has_prompts: bool) -> It
         # A read saves more than a write wastes, so markers that are read as much as written are worth keeping.
         beyond = np.nansum((calls["cache_read_tokens"] - trace.tokens[prefix]).clip(min=0))
         if beyond <= np.nansum(calls["cache_write_tokens"]):
-            message = f"Move {spelt} back to the end of {place}, and leave none behind it. What follows is seldom read."
+            message = f"Put {spelt} at the end of {place}, and none after it: what follows is seldom read."
             if is_marked:
                 message = f"Remove the markers that come after {place}. What they write is seldom read."
             message += _MAYBE_MORE * (not has_prompts)

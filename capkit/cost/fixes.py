@@ -46,7 +46,7 @@ class Saving(NamedTuple):
         return Fix(
             self.group.workload,
             steps[0],
-            " Also: ".join(edit.message for edit in self.edits),
+            " ".join(edit.message for edit in self.edits) + " The saving needs all of this." * (len(self.edits) > 1),
             round(self.usd, 2) if production.calls_per_day else None,
             round(1000 * self.usd / production.period_calls, 4),
             self.group.route,
@@ -155,7 +155,9 @@ def _cheapest(options: _Options, cost: Callable[[Chosen], float]) -> Chosen:
     """
 
     def score(chosen: Chosen) -> float:
-        return cost(chosen) / (1 - MATERIAL) ** len(chosen)
+        # What other workloads save can leave next to nothing of this one's cost to take a share of.
+        at_stake = max(cost(chosen), MATERIAL * cost(frozenset()))
+        return cost(chosen) + (at_stake * ((1 - MATERIAL) ** -len(chosen) - 1) if chosen else 0)
 
     def nearby(chosen: Chosen) -> Iterator[Chosen]:
         yield chosen

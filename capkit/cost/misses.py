@@ -10,7 +10,7 @@ from capkit.cache.charges import bill_of, total_usd
 from capkit.cost.inferred import CAUSES
 from capkit.cost.logged import MATERIAL
 from capkit.cost.served import UNTIMED, Served, why_unclear
-from capkit.findings import Finding, Severity, finding_in
+from capkit.findings import Finding, finding_in
 from capkit.trace import Array
 
 LOG_PROMPTS = "Log whole requests for a while, for instance through `capkit record`."
@@ -59,6 +59,7 @@ def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
     """What the counters of workloads without prompts show to be wrong, and what they cannot show."""
     judged, demand, fits = served.judged, served.demand, served.fits_its_bill()
     calls, rule = judged.evidence.trace.calls, judged.evidence.trace.rules[0]
+    limits: dict[str, list[int]] = {}
     for line in np.flatnonzero(served.unprompted).tolist():
         groups, workload = np.flatnonzero(demand.line_of == line).tolist(), demand.lines[line][0]
         own = judged.calls_of(groups)
@@ -66,7 +67,7 @@ def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
         unclear, inferred = why_unclear(judged, groups), served.inferred.get(line)
         cached = np.fmax(calls["cache_read_tokens"], calls["cache_write_tokens"])[own]
         if large.any() and unclear and unclear != UNTIMED:
-            yield _finding(served, line, "cache_unreported", "review", f"{unclear}.", large)
+            yield _finding(served, line, "cache_unreported", f"{unclear}.", large)
         elif large.any() and not (cached > TEMPLATE_TOKENS).any():
             doubt = "changes their start" if rule.automatic else "drops their markers, if they have any"
             message = (
@@ -74,7 +75,7 @@ def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
                 f"they repeat, or whether the route {doubt}."
             )
             code = "cache_never_read" if rule.automatic else "cache_not_asked"
-            yield _finding(served, line, code, "review", message, large)
+            yield _finding(served, line, code, message, large)
         for miss in found:
             usd = (miss.usd_per_1000_calls or 0) * demand.production.period_calls / 1000
             if (
@@ -88,7 +89,7 @@ def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
                 )
                 showing = np.zeros(len(own), bool)
                 showing[own] = inferred.tokens[CAUSES.index("rebuilt")] > 0
-                yield _finding(served, line, "cache_partial", "review", message, showing).costing(miss.monthly_usd)
+                yield _finding(served, line, "cache_partial", message, showing).costing(miss.monthly_usd)
         message = (
             "These calls were logged with usage alone, which cannot show what they asked for, whether the route "
             "delivered it, or where a marker belongs."
@@ -99,14 +100,22 @@ def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
             message += " They name no conversation, so a turn that missed counts as a first use."
         if inferred and not fits[line]:
             message += " The cache model does not reproduce their bill, so no fix is priced."
-        yield _finding(served, line, "prompts_unrecorded", "info", message, own, rows=False)
+        limits.setdefault(message, []).append(line)
+    for message, lines in limits.items():
+        count, workloads = int(np.isin(demand.line, lines).sum()), tuple(str(demand.lines[line][0]) for line in lines)
+        yield Finding(
+            "prompts_unrecorded",
+            judged.route,
+            "info",
+            message,
+            count,
+            len(calls),
+            remedy=LOG_PROMPTS,
+            workloads=workloads,
+        )
 
 
-def _finding(
-    served: Served, line: int, code: str, severity: Severity, message: str, showing: Array, *, rows: bool = True
-) -> Finding:
+def _finding(served: Served, line: int, code: str, message: str, showing: Array) -> Finding:
     judged, demand = served.judged, served.demand
-    counts = {"count": int(showing.sum()), "of": int((demand.line == line).sum())}
-    named = judged.ids[showing].tolist() if rows else ()
-    workloads = (demand.lines[line][0],)
-    return finding_in(code, judged.route, severity, message, named, remedy=LOG_PROMPTS, workloads=workloads, **counts)
+    more = {"count": int(showing.sum()), "of": int((demand.line == line).sum()), "workloads": (demand.lines[line][0],)}
+    return finding_in(code, judged.route, "review", message, judged.ids[showing].tolist(), remedy=LOG_PROMPTS, **more)
