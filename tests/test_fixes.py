@@ -196,6 +196,13 @@ def test_first_uses_expiries_and_rebuilds_are_told_apart_among_agents_that_share
     assert misses["rebuilt"]["usd_per_1000_calls"] == pytest.approx(23_000 * (3.75 - 0.3) / 1000 / 29, rel=1e-3)
 
 
+@pytest.mark.parametrize("logged", [list, usage_alone])
+def test_a_short_log_costs_what_it_was_billed(logged):
+    day = App(visits=6, hours=0.05).day()
+    [route] = audit(logged(log_of(day)))["routes"].values()
+    assert route["usd_per_1000_calls"] == pytest.approx(1000 * true_monthly_usd(day) / 30 / 6, rel=1e-4)
+
+
 def test_without_conversation_ids_no_lifetime_is_shortened(log):
     dense = [line for line in log if line["workload"] in ("dense", "ping")]
     assert not audit(usage_alone(dense, "conversation"))["fixes"]

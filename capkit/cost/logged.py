@@ -57,7 +57,8 @@ def judge_log(trace: Trace, rates: list[Rates | None], ids: Array | None = None)
         if part.calls["end"].any():
             judged.append(judge(route, evidence, own_ids, every, own_rates, every))
         else:  # with no prompt, nothing says what was asked, and only the charges can be wrong
-            charges = check_charges(evidence.asked, own_rates, every)
+            may_hide_writes = np.isnan(part.calls["cache_write_tokens"]) & (part.rules[0].caches != "any prefix")
+            charges = check_charges(evidence.asked, own_rates, ~may_hide_writes)
             judged.append(Judged(route, evidence, own_ids, every, own_rates, [Fit()] * len(groups), {}, charges))
     return judged
 

@@ -149,10 +149,11 @@ def serve(logged: Logged, production: Production) -> Served:
             for at in groups:
                 behaviours[at] = Behaviour(ttl_s=production.traffic.ttl_s or inferred[line].ttl_s)
     demand = demand_of(production, trace, is_logged=True)
-    if demand.rounds is not None:  # without prompts, nothing shows what a longer log would have found cached
-        demand = replace(
-            demand, rounds=None if unprompted.all() else np.where(unprompted[demand.line], 1, demand.rounds)
-        )
+    # Only a stated volume makes a short log stand for a day, and only prompts show what that day would find cached.
+    if production.calls_per_day is None or unprompted.all():
+        demand = replace(demand, rounds=None)
+    elif demand.rounds is not None:
+        demand = replace(demand, rounds=np.where(unprompted[demand.line], 1, demand.rounds))
     served = Served(logged, demand, replace(model, behaviours=behaviours), unprompted, inferred)
     misfits = (unprompted & ~(served.fits_its_bill() & np.isin(range(len(unprompted)), list(inferred))))[demand.line]
     if not demand.trace.calls["end"][misfits].any():
