@@ -6,19 +6,19 @@ from collections.abc import Hashable, Iterator
 from functools import cached_property
 from math import ceil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from pandas.tseries.api import guess_datetime_format
 
 from capkit.cache.expected import DAY_S
 from capkit.errors import CapkitError
 from capkit.files import json_rows, open_bytes, parse_time
-from capkit.tables import match_columns, read_table
 from capkit.text import folded
 from capkit.trace import Trace
+
+if TYPE_CHECKING:  # `capkit audit` makes no frame, and need not wait for pandas
+    import pandas as pd
 
 Integers = NDArray[np.int64]
 
@@ -77,7 +77,10 @@ def _tick_writes(ticks: NDArray[np.int64], ttl: int, refresh: bool) -> NDArray[n
 
 
 class Arrivals:
-    """Calls with their times and, where known, their workloads, prefixes and conversations."""
+    """Calls with their times and, where known, their workloads, prefixes and conversations.
+
+    Each of the `columns` has a value for each call, or is a tuple of codes and the values that they stand for.
+    """
 
     def __init__(self, name: str, times_s: Any, columns: dict[str, Any]) -> None:
         self.name = name
@@ -88,11 +91,11 @@ class Arrivals:
         self._workloads: dict[str, int] = {}  # their codes
         self.workloads: dict[str, int] = {}  # calls by workload, under its first spelling
         for column, values in columns.items():
-            codes, names = pd.factorize(values)
+            codes, names = values if isinstance(values, tuple) else _coded(values)
             if column == "workload":
                 alike = [self._workloads.setdefault(folded(str(name)), len(self._workloads)) for name in names]
                 codes = np.array([*alike, -1])[codes]
-                self._calls = np.bincount(codes + 1)[1:].tolist()
+                self._calls = np.bincount(codes + 1, minlength=len(self._workloads) + 1)[1:].tolist()
                 spellings = dict(zip(reversed(alike), names[::-1], strict=True))
                 self.workloads = {str(name): self._calls[code] for code, name in spellings.items()}
             if len(names):
@@ -161,11 +164,16 @@ class Arrivals:
 
 def arrivals_of(trace: Trace) -> Arrivals:
     """The times of a trace's calls, with their workloads and conversations."""
-    codes, workloads = pd.factorize(np.array([group.workload for group in trace.groups], object))
-    workload = pd.Categorical.from_codes(codes[trace.calls["group"]], pd.Index(workloads))
-    return Arrivals(
-        "the log", trace.calls["time_s"], {"workload": workload, "conversation": trace.calls["conversation"]}
-    )
+    workload = (trace.calls["group"], [group.workload for group in trace.groups])
+    conversation = trace.calls["conversation"].astype(np.int64)
+    columns = {"workload": workload, "conversation": (conversation, range(conversation.max() + 1))}
+    return Arrivals("the log", trace.calls["time_s"], columns)
+
+
+def _coded(values: Any) -> tuple[Any, Any]:
+    import pandas as pd
+
+    return pd.factorize(values)
 
 
 def days_covered(sorted_times_s: Any) -> float | None:
@@ -182,6 +190,10 @@ def days_covered(sorted_times_s: Any) -> float | None:
 
 def read_arrivals(path: Path) -> Arrivals:
     """Read a CSV or JSON Lines file with a `timestamp` field, or a bare list of times."""
+    import pandas as pd
+
+    from capkit.tables import read_table
+
     start = next(_lines(path), (0, ""))[1]
     if start.startswith(("{", "[")):
         table = _from_json(path)
@@ -204,8 +216,12 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                 yield number, text
 
 
-def _from_json(path: Path) -> pd.DataFrame:
+def _from_json(path: Path) -> "pd.DataFrame":
     """JSON that holds times and names but no calls."""
+    import pandas as pd
+
+    from capkit.tables import match_columns
+
     rows = [(line, row if isinstance(row, dict) else {"timestamp": row}) for line, row in json_rows(path)]
     fields = list(rows[0][1]) if rows else []
     places = match_columns(fields, {"timestamp": _TIME_HEADINGS} | dict.fromkeys(_LABELS, ()), path)
@@ -217,7 +233,7 @@ def _from_json(path: Path) -> pd.DataFrame:
     return pd.DataFrame(columns, index=[line for line, _ in rows], dtype=object).map(str, na_action="ignore")
 
 
-def _seconds(column: pd.Series, path: Path) -> NDArray[np.float64]:
+def _seconds(column: "pd.Series", path: Path) -> NDArray[np.float64]:
     """Epoch seconds from a column of numbers or dates, refusing times that cannot be those of real calls."""
     if column.dtype.kind in "iuf":
         seconds: NDArray[np.float64] = column.to_numpy(dtype=float)
@@ -241,8 +257,10 @@ def _seconds(column: pd.Series, path: Path) -> NDArray[np.float64]:
     )
 
 
-def _from_text(column: pd.Series) -> NDArray[np.float64]:
+def _from_text(column: "pd.Series") -> NDArray[np.float64]:
     """Epoch seconds, NaN where unreadable. Other spellings than ISO 8601 are read if only one reading fits them all."""
+    import pandas as pd
+    from pandas.tseries.api import guess_datetime_format
 
     def read_as(layout: str) -> NDArray[np.float64]:
         moments = pd.to_datetime(column, format=layout, utc=True, errors="coerce")

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 from msgspec.structs import replace
 
 from capkit.apis.models import Model, model_facts
 from capkit.apis.prompt import BYTES_PER_TOKEN
 from capkit.apis.usage import TEMPLATE_TOKENS
-from capkit.cache.model import Behaviour, Cache, Play
+from capkit.cache.model import Behaviour, Cache, Play, starts_a_run
 from capkit.config.sections import Traffic
 from capkit.trace import LONG_TTL_S, Array, Group, Trace
 
@@ -79,8 +78,11 @@ def count_tokens(traces: Sequence[Trace], tree: Trace, tokens_per_byte: Array | 
 def _fill(tokens: Array, prefix: Array, counts: Array) -> None:
     """Give the prefixes that have no size yet the median of their counts."""
     unknown = np.isnan(tokens[prefix]) & ~np.isnan(counts)
-    medians = pd.Series(counts[unknown]).groupby(prefix[unknown]).median()
-    tokens[medians.index] = medians
+    order = np.lexsort((counts[unknown], prefix[unknown]))
+    prefix, counts = prefix[unknown][order], counts[unknown][order].astype(float)
+    first = np.flatnonzero(starts_a_run(prefix))
+    last = np.append(first[1:], len(prefix))[: len(first)] - 1
+    tokens[prefix[first]] = (counts[(first + last) // 2] + counts[(first + last + 1) // 2]) / 2
 
 
 def _shared_out(tree: Trace, tokens: Array) -> Array:
@@ -99,7 +101,7 @@ def _unread_tails(play: Play, hit: Array, is_end: Array) -> tuple[Array, Array]:
     trace, tails = play.trace, np.full(len(hit), np.nan)
     due, read = play.tokens(hit), trace.calls["cache_read_tokens"]
     hits = is_end[hit] & (read > LEAST_OF_ESTIMATE * due) & play.by_rule(lambda rule: rule.caches == "any prefix")
-    models = trace.per_call(pd.factorize(np.array([group.model for group in trace.groups], object))[0])
+    models = trace.per_call(np.unique([group.model for group in trace.groups], return_inverse=True)[1])
     for model in np.unique(models[hits]):
         tails[models == model] = max(0, np.quantile((due - read)[hits & (models == model)], BEST_READS))
     known = is_end[trace.calls["end"]] & ~np.isnan(tails)

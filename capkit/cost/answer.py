@@ -63,7 +63,7 @@ def answer_of(found: Audit) -> Answer:
     if prompted == calls:
         figures["of them asked for caching"] = f"{sum(route['asked'] for route in found.routes.values()):,}"
 
-    routes = Counter(workload for served in found.served.values() for workload, _ in served.demand.lines)
+    routes = Counter(workload for served in found.served.values() for workload, _ in served.demand.names)
     fixes = [
         (
             usd(_in_period(found, fix.monthly_usd, fix.usd_per_1000_calls)),
@@ -153,9 +153,7 @@ def _notes(found: Audit, unpriced: list[str], unprompted: int) -> Iterator[str]:
     unfitted = {
         name
         for served in found.served.values()
-        for name, _ in served.demand.lines[
-            ~served.fits_its_bill() & (served.billed > MATERIAL * np.nansum(served.billed))
-        ]
+        for name in served.workloads(~served.fits_its_bill() & (served.billed > MATERIAL * np.nansum(served.billed)))
     }
     if unfitted:
         yield f"No fix was sought for {listed(sorted(unfitted)[:5])}: the cache model cannot reproduce the logged bill."

@@ -3,10 +3,9 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
@@ -31,6 +30,9 @@ from capkit.notebook import example, hides_errors
 from capkit.runs.folder import SUMMARY, default_folder, private_folder
 from capkit.summary import summary_of
 from capkit.trace import MOSTLY, Array
+
+if TYPE_CHECKING:  # `capkit audit` makes no frame, and need not wait for pandas
+    import pandas as pd
 
 Logs = StrPath | Iterable[StrPath]
 
@@ -57,26 +59,26 @@ class Audit(Struct, frozen=True):
         return summary_of(self.simulated, self.routes, self.findings, fixes=self.advice, misses=self.causes)
 
     @property
-    def calls(self) -> pd.DataFrame:
+    def calls(self) -> "pd.DataFrame":
         """One row for each billed call, in order of time."""
         return _calls(one.logged for one in self.served.values())
 
     @property
-    def fixes(self) -> pd.DataFrame:
+    def fixes(self) -> "pd.DataFrame":
         """One row for each fix, from the largest saving down."""
         return _frame(Fix, self.advice)
 
     @property
-    def misses(self) -> pd.DataFrame:
+    def misses(self) -> "pd.DataFrame":
         """One row for each cause of misses in each workload that was logged with usage alone."""
         return _frame(Miss, self.causes)
 
     @property
-    def behaviours(self) -> pd.DataFrame:
+    def behaviours(self) -> "pd.DataFrame":
         """How each route caches each workload, in words."""
         frame = behaviours_frame(one.judged for one in self.served.values())
         unprompted = [
-            (name, one) for name, served in self.served.items() for one, _ in served.demand.lines[served.unprompted]
+            (name, one) for name, served in self.served.items() for one in served.workloads(served.unprompted)
         ]
         unknown = frame.set_index(["route", "workload"]).index.isin(unprompted)
         frame.loc[unknown, "behaviour"] = "unknown without prompts"
@@ -89,12 +91,16 @@ class Audit(Struct, frozen=True):
         return [CostModel(one.demand, {name: one.as_asked}) for name, one in self.served.items()]
 
 
-def _frame(kind: type[Struct], records: Iterable[Struct]) -> pd.DataFrame:
+def _frame(kind: type[Struct], records: Iterable[Struct]) -> "pd.DataFrame":
+    import pandas as pd
+
     frame = pd.DataFrame(map(astuple, records), columns=list(kind.__struct_fields__))
     return frame.astype({"monthly_usd": float, "usd_per_1000_calls": float})
 
 
-def _calls(routes: Iterable[Logged]) -> pd.DataFrame:
+def _calls(routes: Iterable[Logged]) -> "pd.DataFrame":
+    import pandas as pd
+
     return pd.concat(one.frame() for one in routes).sort_values("time_s", kind="stable", ignore_index=True)
 
 
@@ -105,7 +111,7 @@ def _read(files: LogFiles, config: Config) -> tuple[Traced, Production, list[Log
 
 
 @hides_errors
-def read_log(log: Logs, config: Config | None = None) -> pd.DataFrame:
+def read_log(log: Logs, config: Config | None = None) -> "pd.DataFrame":
     """One row for each billed call in a log, a folder or several, in order of time. `config` may set prices."""
     files = log_files(log)
     traced, _, routes = _read(files, config or Config())
@@ -173,7 +179,7 @@ def _route_findings(served: Served, everyone: dict[str, Served]) -> Iterator[Fin
         parts = {"cache delivery": served.billed - served.usd(served.as_asked) - lifetime, "cache lifetime": lifetime}
         usd = next(map(parts.get, CODES[finding.code].parts), None)
         usd = demand.by_line(overcharged[demand.order]) if finding.code == "cost_mispriced" else usd
-        own = demand.lines.get_level_values("workload").isin(finding.workloads)
+        own = [workload in finding.workloads for workload, _ in demand.names]
         yield finding.costing(usd[own].sum() if usd is not None and demand.production.calls_per_day else None)
 
 

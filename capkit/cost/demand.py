@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -15,6 +15,9 @@ from capkit.cost.production import Production
 from capkit.logs.names import shown_model
 from capkit.trace import Array, Group, Trace, copy_of
 
+if TYPE_CHECKING:  # `capkit audit` makes no frame, and need not wait for pandas
+    import pandas as pd
+
 _SPARSEST = 1e-3  # times the log's rate; nothing outlives such pauses, and a workload may be given no share at all
 
 
@@ -23,7 +26,7 @@ class Demand(Struct, frozen=True, dict=True):
 
     production: Production
     trace: Trace
-    lines: pd.MultiIndex  # workload and model: what costs are given by
+    names: list[tuple[str, str]]  # of the lines, workload and model, that costs are given for
     line_of: Array  # by group
     notes: tuple[str, ...]
     turns: Arrivals | None = None  # whichever times show the pauses within conversations
@@ -34,6 +37,13 @@ class Demand(Struct, frozen=True, dict=True):
     order: Array | slice = slice(None)  # each call's place in the trace that it came from
     period_s: Array | None = None  # by call, if the trace is less than a day of production: when it starts over,
     rounds: Array | None = None  # and how often a day
+
+    @cached_property
+    def lines(self) -> "pd.MultiIndex":
+        """The names as an index."""
+        import pandas as pd
+
+        return pd.MultiIndex.from_tuples(self.names, names=["workload", "model"])
 
     @cached_property
     def line(self) -> Array:
@@ -58,7 +68,7 @@ class Demand(Struct, frozen=True, dict=True):
         """The period's sum of something that each call has, for each workload and model."""
         weight = self.trace.calls["weight"].astype(float)
         weighed = values * weight if weight.all() else np.where(weight, values * weight, 0)
-        return weighed.sum(keepdims=True) if len(self.lines) == 1 else np.bincount(self.line, weighed, len(self.lines))
+        return weighed.sum(keepdims=True) if len(self.names) == 1 else np.bincount(self.line, weighed, len(self.names))
 
 
 def with_outputs(trace: Trace, measured: Trace) -> Trace:
@@ -99,8 +109,7 @@ def unweighed(production: Production, trace: Trace) -> Demand:
     names = [(group.workload, shown_model(group.model)) for group in trace.groups]
     lines = sorted(set(names))
     line_of = np.array([lines.index(name) for name in names])
-    index = pd.MultiIndex.from_tuples(lines, names=["workload", "model"])
-    return Demand(production, trace, index, line_of, production.notes, is_played=trace.is_timed)
+    return Demand(production, trace, lines, line_of, production.notes, is_played=trace.is_timed)
 
 
 def demand_of(production: Production, trace: Trace, *, is_logged: bool) -> Demand:
@@ -114,7 +123,8 @@ def demand_of(production: Production, trace: Trace, *, is_logged: bool) -> Deman
     whole, kept = demand.by_line(1.0), demand.by_line(known)
     weight = np.where(kept[line], known * (whole / np.where(kept, kept, 1))[line], 1) * calls["weight"]
 
-    workloads, workload = demand.lines.levels[0], demand.lines.codes[0][line]
+    workloads, of_line = np.unique(np.array([name for name, _ in demand.names], object), return_inverse=True)
+    workload = of_line[line]
     own = np.bincount(workload, weight, len(workloads))
     shares, notes = _shares(production, workloads, own, is_logged=is_logged)
     calls["weight"] = production.period_calls * weight * (shares / own)[workload]
@@ -129,9 +139,7 @@ def demand_of(production: Production, trace: Trace, *, is_logged: bool) -> Deman
     return replace(demand, turns=arrivals if has_turns else arrivals_of(trace) if trace.is_timed else None)
 
 
-def _shares(
-    production: Production, workloads: pd.Index, own: Array, *, is_logged: bool
-) -> tuple[Array, tuple[str, ...]]:
+def _shares(production: Production, workloads: Array, own: Array, *, is_logged: bool) -> tuple[Array, tuple[str, ...]]:
     """Each workload's share of production, given its `own` weight in the trace, and sentences on where that is from."""
     arrivals, given = production.arrivals, production.traffic.workloads
     logged = np.array([arrivals.calls_of(name) if arrivals else 0 for name in workloads], float)

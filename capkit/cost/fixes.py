@@ -119,7 +119,7 @@ class _Costs:
 
 def _neighbours(demand: Demand, route: RouteModel) -> list[Array]:
     """For each workload, itself and those that start with the same cacheable prefix, and so keep its entries alive."""
-    trace, count = demand.trace, len(demand.lines)
+    trace, count = demand.trace, len(demand.names)
     if count == 1:
         return [np.zeros(1, int)]
     start = nearest(trace.parent, trace.tokens[trace.parent] < min(rule.min_tokens for rule in route.rules))

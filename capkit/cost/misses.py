@@ -46,7 +46,7 @@ def misses(served: Served) -> Iterator[Miss]:
             usd = float(token_usd[line_of == line][tokens > 0] @ tokens[tokens > 0])
             yield Miss(
                 served.judged.route,
-                str(demand.lines[line][0]),
+                demand.names[line][0],
                 cause,
                 int(np.count_nonzero(tokens)),
                 int(tokens.sum(dtype=float)),
@@ -61,7 +61,7 @@ def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
     calls, rule = judged.evidence.trace.calls, judged.evidence.trace.rules[0]
     limits: dict[str, list[int]] = {}
     for line in np.flatnonzero(served.unprompted).tolist():
-        groups, workload = np.flatnonzero(demand.line_of == line).tolist(), demand.lines[line][0]
+        groups, workload = np.flatnonzero(demand.line_of == line).tolist(), demand.names[line][0]
         own = judged.calls_of(groups)
         large = own & (calls["input_tokens"] >= rule.min_tokens)
         unclear, inferred = why_unclear(judged, groups), served.inferred.get(line)
@@ -102,7 +102,7 @@ def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
             message += " The cache model does not reproduce their bill, so no fix is priced."
         limits.setdefault(message, []).append(line)
     for message, lines in limits.items():
-        count, workloads = int(np.isin(demand.line, lines).sum()), tuple(str(demand.lines[line][0]) for line in lines)
+        count, workloads = int(np.isin(demand.line, lines).sum()), tuple(demand.names[line][0] for line in lines)
         yield Finding(
             "prompts_unrecorded",
             judged.route,
@@ -117,5 +117,5 @@ def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
 
 def _finding(served: Served, line: int, code: str, message: str, showing: Array) -> Finding:
     judged, demand = served.judged, served.demand
-    more = {"count": int(showing.sum()), "of": int((demand.line == line).sum()), "workloads": (demand.lines[line][0],)}
+    more = {"count": int(showing.sum()), "of": int((demand.line == line).sum()), "workloads": (demand.names[line][0],)}
     return finding_in(code, judged.route, "review", message, judged.ids[showing].tolist(), remedy=LOG_PROMPTS, **more)

@@ -1,10 +1,9 @@
 """The cost model: production's calls under each route's behaviour, from TTL windows to tokens and dollars."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -17,6 +16,9 @@ from capkit.findings import PARTS
 from capkit.groups import grouped
 from capkit.prices import Bill, Rates, break_even_hit_rate
 from capkit.trace import LONG_TTL_S, Array, copy_of
+
+if TYPE_CHECKING:  # `capkit audit` makes no frame, and need not wait for pandas
+    import pandas as pd
 
 KINDS = Bill._fields[:-1]  # of token
 TOKEN_COLUMNS = [f"{kind}_tokens" for kind in KINDS]
@@ -76,14 +78,18 @@ class CostModel(Struct, frozen=True):
 
     def is_unreported(self, route: str, total_usd: "pd.Series[float]") -> "pd.Series[bool]":
         """Which of a route's costs turn on cache counters that it does not report. Only a replay can tell."""
+        import pandas as pd
+
         return pd.Series(False, total_usd.index)
 
 
-def ttl_windows(model: CostModel) -> pd.DataFrame:
+def ttl_windows(model: CostModel) -> "pd.DataFrame":
     """One row for each route, call and prefix: the tokens that it adds, and the chance that they must be written."""
+    import pandas as pd
+
     demand, calls = model.demand, model.demand.trace.calls
     alike = grouped(model.routes, lambda name: (*model.routes[name].behaviours, *model.routes[name].rules))
-    played = {names[0]: _windows(demand, model.routes[names[0]]) for names in alike.values()}
+    played = {names[0]: pd.DataFrame(_windows(demand, model.routes[names[0]]), copy=False) for names in alike.values()}
     by_route = [played[next(names[0] for names in alike.values() if name in names)] for name in model.routes]
     windows = pd.concat(by_route, ignore_index=True)
     call = windows["call"].to_numpy()
@@ -96,8 +102,10 @@ def ttl_windows(model: CostModel) -> pd.DataFrame:
     return pd.DataFrame(columns | dict(windows.items()), copy=False)
 
 
-def monthly_costs(model: CostModel, windows: pd.DataFrame | None = None) -> pd.DataFrame:
+def monthly_costs(model: CostModel, windows: "pd.DataFrame | None" = None) -> "pd.DataFrame":
     """One row for each route, workload and model: calls, and tokens and USD of each kind, in a month or 1,000 calls."""
+    import pandas as pd
+
     costs = {}
     for name, route in model.routes.items():
         own = (
@@ -110,8 +118,10 @@ def monthly_costs(model: CostModel, windows: pd.DataFrame | None = None) -> pd.D
     return pd.concat(costs, names=["route"]).reset_index()
 
 
-def lifetime_costs(model: CostModel) -> pd.DataFrame:
+def lifetime_costs(model: CostModel) -> "pd.DataFrame":
     """What each workload that has a choice would cost on the first route with no cache, and with either lifetime."""
+    import pandas as pd
+
     demand, route = model.demand, next(iter(model.routes.values()))
     choices = {"no_cache_usd": line_costs(demand, route.behaving(read_share=0, stored_share=0))["total_usd"]}
     for lifetime in ("short", "long"):
@@ -135,8 +145,10 @@ def asking_for(demand: Demand, lifetime: Lifetime) -> Demand:
     return replace(demand, trace=replace(demand.trace, calls=calls, groups=groups))
 
 
-def line_costs(demand: Demand, route: RouteModel, windows: pd.DataFrame | None = None) -> pd.DataFrame:
+def line_costs(demand: Demand, route: RouteModel, windows: "pd.DataFrame | None" = None) -> "pd.DataFrame":
     """The period's calls, tokens and USD for each workload and model. Without `windows`, they are worked out."""
+    import pandas as pd
+
     bill, usd = _bills(demand, route, windows)
     sums = [demand.by_line(each) for each in (1.0, *bill[:-1], *usd)]
     total = np.sum(sums[-len(USD_COLUMNS) :], axis=0)
@@ -162,7 +174,7 @@ def gap_parts(usual: RouteModel, route: RouteModel, usd: Callable[[RouteModel], 
     return dict(zip(PARTS, np.diff([usd(one) for one in (usual, *between, route)], axis=0), strict=True))
 
 
-def _bills(demand: Demand, route: RouteModel, windows: pd.DataFrame | None = None) -> tuple[Bill, Bill]:
+def _bills(demand: Demand, route: RouteModel, windows: "pd.DataFrame | None" = None) -> tuple[Bill, Bill]:
     """Each call's tokens of each kind, and their cost."""
     trace, calls = demand.trace, demand.trace.calls
     read, written, long = _by_call(_windows(demand, route) if windows is None else windows, len(calls))
@@ -180,16 +192,16 @@ def _bills(demand: Demand, route: RouteModel, windows: pd.DataFrame | None = Non
     return bill, usd
 
 
-def _by_call(windows: pd.DataFrame, count: int) -> list[Array]:
+def _by_call(windows: Any, count: int) -> list[Array]:
     """The tokens that each call reads, writes, and writes for the longer lifetime."""
-    call, tokens = windows["call"].to_numpy(), windows["tokens"].to_numpy(float)
+    call, tokens = np.asarray(windows["call"]), np.asarray(windows["tokens"], float)
     stored = np.bincount(call, tokens, count)
-    tokens = tokens * windows["write_chance"].to_numpy()
-    written, long = np.bincount(call, tokens, count), np.bincount(call, tokens * windows["long"].to_numpy(), count)
+    tokens = tokens * np.asarray(windows["write_chance"])
+    written, long = np.bincount(call, tokens, count), np.bincount(call, tokens * np.asarray(windows["long"]), count)
     return [each.astype(float) for each in (stored - written, written, long)]
 
 
-def _windows(demand: Demand, route: RouteModel) -> pd.DataFrame:
+def _windows(demand: Demand, route: RouteModel) -> dict[str, Array]:
     return route_windows(Play(replace(demand.trace, rules=route.rules), route.behaviours), demand)
 
 
@@ -202,7 +214,7 @@ def _add_unlogged(demand: Demand, route: RouteModel, line: int, read: Array, wri
     logged_stored = logged_read + np.nan_to_num(calls["cache_write_tokens"])
 
     if not like.any():
-        like = prompted & (demand.lines.codes[1][lines] == demand.lines.codes[1][line])
+        like = prompted & np.array([model == demand.names[line][1] for _, model in demand.names])[lines]
         # Calls that were never cached say nothing of those that were.
         like &= logged_stored[like].any() or not logged_stored[chosen].any()
 

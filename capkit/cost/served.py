@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -18,11 +18,13 @@ from capkit.cost.inferred import Inferred, with_inferred_prefixes
 from capkit.cost.logged import billed_usd, judge_log, model_of_log
 from capkit.cost.model import RouteModel, call_usd, line_usd
 from capkit.cost.production import Production
-from capkit.frames import logged_calls_frame
 from capkit.groups import grouped
 from capkit.logs.tracing import Traced
 from capkit.prices import freeze_prices
 from capkit.trace import PREFIX_FIELDS, Array, copy_of
+
+if TYPE_CHECKING:  # `capkit audit` makes no frame, and need not wait for pandas
+    import pandas as pd
 
 UNTIMED = "The log lacks times, so an expiry looks like any other miss"
 CLOSE_ENOUGH = 0.1  # of a bill: a model that is further from it cannot price a change
@@ -35,8 +37,10 @@ class Logged(Struct, frozen=True):
     call_usd: Array  # what each was billed
     has_output: Array  # False where the trace has the mean of other calls
 
-    def frame(self) -> pd.DataFrame:
+    def frame(self) -> "pd.DataFrame":
         """One row for each call."""
+        from capkit.frames import logged_calls_frame
+
         frame = logged_calls_frame(self.judged.evidence.trace, self.judged.ids, self.call_usd)
         frame.loc[~self.has_output, ["output_tokens", "cost_usd"]] = None
         return frame
@@ -60,6 +64,10 @@ class Served(Struct, frozen=True, dict=True):
     def as_asked(self) -> RouteModel:
         """The same route, had it delivered the caching that was asked for."""
         return replace(self.model, behaviours=[Behaviour(ttl_s=one.ttl_s) for one in self.model.behaviours])
+
+    def workloads(self, chosen: Array) -> list[str]:
+        """The names of some of its workloads."""
+        return [self.demand.names[line][0] for line in np.flatnonzero(chosen)]
 
     @cached_property
     def _played(self) -> dict[tuple[Behaviour, ...], Array]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-import pandas as pd
 
 from capkit.cache.model import Cache, Play, starts_a_run
 from capkit.cost.demand import Demand
@@ -15,14 +14,14 @@ _DRAWN_CALLS = 64_000  # calls are dealt out over several caches this often in a
 _MOST_DRAWS = 32
 
 
-def route_windows(play: Play, demand: Demand) -> pd.DataFrame:
-    """One row for each call and each prefix that it stores or looks up, with the tokens that the prefix adds."""
+def route_windows(play: Play, demand: Demand) -> dict[str, Array]:
+    """Columns for each call and each prefix that it stores or looks up, with the tokens that the prefix adds."""
     ends = play.tokens(play.prefix, play.call).astype(np.float32)
     tokens = np.maximum(ends - np.where(starts_a_run(play.call), 0, np.roll(ends, 1)), 0)
     chance = _played(play, demand, ends, tokens) if demand.is_played else _assumed(play, demand, tokens)
     stored_share = play.by_behaviour(lambda one: np.float32(one.stored_share))[play.call]
     read_share = play.by_behaviour(lambda one: np.float32(min(1, one.read_share / (one.stored_share or 1))))[play.call]
-    columns = {
+    return {
         "call": play.call,
         "prefix": play.prefix,
         "tokens": (tokens * stored_share).astype(np.float32),
@@ -30,7 +29,6 @@ def route_windows(play: Play, demand: Demand) -> pd.DataFrame:
         "long": play.long,
         "write_chance": (1 - (1 - chance) * read_share).astype(np.float32),
     }
-    return pd.DataFrame(columns, copy=False)
 
 
 def _played(play: Play, demand: Demand, ends: Array, tokens: Array) -> Array:
