@@ -63,14 +63,14 @@ class Play:
 
     def __init__(self, trace: Trace, behaviours: Sequence[Behaviour]) -> None:
         self.trace, self.behaviours = trace, behaviours
-        self._factor = self.by_behaviour(lambda one: one.token_factor)
-        self._in_front = self.by_behaviour(lambda one: one.added_tokens * one.adds_in_front)
+        self._factor = _lean(self.by_behaviour(lambda one: one.token_factor))
+        self._in_front = _lean(self.by_behaviour(lambda one: one.added_tokens * one.adds_in_front))
         self._alters_sizes = any(one.token_factor != 1 or one.adds_in_front for one in behaviours)
-        self._step = self.by_rule(lambda rule: rule.step_tokens)
+        self._step = _lean(self.by_rule(lambda rule: rule.step_tokens))
         any_prefix = self.by_rule(lambda rule: rule.caches == "any prefix")
         # Anthropic's count includes the breakpoint itself, and OpenAI's does not.
         positions = self.by_rule(lambda rule: rule.look_back + (rule.caches == "at messages"))
-        self.look_back = np.where(any_prefix, np.inf, positions).astype(np.float32)
+        self.look_back = _lean(np.where(any_prefix, np.inf, positions).astype(np.float32))
 
         call, prefix, use = self._candidates()
         kept = self._within_reach(call, prefix, use != _LOOKS_UP)
@@ -204,7 +204,12 @@ class Play:
         for kind in {one.unstable for one in self.behaviours} & kinds.keys():
             affected = self.trace.per_call(one.unstable == kind for one in self.behaviours)
             stable, variant = np.where(affected, kinds[kind][0], stable), np.where(affected, kinds[kind][1], variant)
-        return stable, variant
+        return _lean(stable), _lean(variant)
+
+
+def _lean(values: Array) -> Array:
+    """The same values, in no memory if they are all equal. A fit holds several plays at once."""
+    return np.broadcast_to(values[:1].copy(), values.shape) if (values == values[:1]).all() else values
 
 
 def starts_a_run(values: Array) -> Array:

@@ -59,7 +59,7 @@ def savings(
     demand: Demand, route: RouteModel, usd: Array, lines: list[int], inferred: dict[int, Inferred]
 ) -> Iterator[Saving]:
     """What to change in these workloads of one route, whose calls cost `usd`. Each saving is priced after the last."""
-    neighbours, totals, usd = _neighbours(demand, route), demand.by_line(usd), usd.copy()
+    neighbours, totals, usd = _neighbours(demand, route), demand.by_line(usd), usd.astype(np.float32)
     for line in sorted(lines, key=lambda line: -totals[line]):
         together = np.flatnonzero(np.isin(demand.line_of, neighbours[line])).tolist()
         part, in_part = demand.of_groups(together), np.isin(demand.line, neighbours[line])
@@ -95,7 +95,7 @@ class _Costs:
 
     def __init__(self, demand: Demand, route: RouteModel, options: _Options, line: int, usd: Array) -> None:
         self._demand, self._route, self._options = demand, route, options
-        self._by_call: dict[Chosen, Array] = {frozenset(): usd}
+        self._by_call: dict[Chosen, Array] = {frozenset(): usd}  # in single precision, as there can be dozens
         self._totals: dict[Chosen, float] = {}
         self._others_usd = float(np.delete(demand.by_line(usd), line).sum())
 
@@ -105,7 +105,7 @@ class _Costs:
             trace = edits.corrected(self._demand.trace, self._options.group, self._options.in_order(chosen))
             if trace is None:
                 return np.array(np.inf)
-            self._by_call[chosen] = call_usd(replace(self._demand, trace=trace), self._route)
+            self._by_call[chosen] = call_usd(replace(self._demand, trace=trace), self._route).astype(np.float32)
         return self._by_call[chosen]
 
     def total(self, chosen: Chosen) -> float:

@@ -6,9 +6,9 @@ import numpy as np
 from msgspec import Struct
 
 from capkit.apis.usage import TEMPLATE_TOKENS
-from capkit.cache.charges import bill_of, total_usd
 from capkit.cost.inferred import CAUSES
 from capkit.cost.logged import MATERIAL
+from capkit.cost.model import usd_of
 from capkit.cost.served import UNTIMED, Served, why_unclear
 from capkit.findings import Finding, finding_in
 from capkit.trace import Array
@@ -37,10 +37,11 @@ def misses(served: Served) -> Iterator[Miss]:
     cached = np.zeros(len(line_of))
     for line, inferred in served.inferred.items():
         cached[line_of == line] = inferred.tokens.sum(axis=0)
-    all_read = bill_of(trace.calls, np.nan_to_num(trace.calls["cache_read_tokens"]) + cached, 0 * cached, 0 * cached)
+    read = np.nan_to_num(trace.calls["cache_read_tokens"]) + cached
+    all_read_usd = usd_of(trace, served.model.rates, read, 0 * read, 0 * read)
     weight = np.empty(len(cached))
     weight[demand.order] = demand.trace.calls["weight"]
-    token_usd = weight * (served.logged.call_usd - total_usd(trace, all_read, served.model.rates)) / cached.clip(min=1)
+    token_usd = weight * (served.logged.call_usd - all_read_usd) / cached.clip(min=1)
     for line, inferred in served.inferred.items():
         for cause, tokens in zip(CAUSES, inferred.tokens, strict=True):
             usd = float(token_usd[line_of == line][tokens > 0] @ tokens[tokens > 0])

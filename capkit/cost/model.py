@@ -8,14 +8,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capkit.apis.models import Model
-from capkit.cache.charges import bill_of, priced
+from capkit.cache.charges import bill_of, priced, total_usd
 from capkit.cache.model import Behaviour, Play
 from capkit.cost.demand import Demand
 from capkit.cost.windows import route_windows
 from capkit.findings import PARTS
 from capkit.groups import grouped
 from capkit.prices import Bill, Rates, break_even_hit_rate
-from capkit.trace import LONG_TTL_S, Array, copy_of
+from capkit.trace import LONG_TTL_S, Array, Trace, copy_of
 
 if TYPE_CHECKING:  # `capkit audit` makes no frame, and need not wait for pandas
     import pandas as pd
@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # `capkit audit` makes no frame, and need not wait for pandas
 KINDS = Bill._fields[:-1]  # of token
 TOKEN_COLUMNS = [f"{kind}_tokens" for kind in KINDS]
 USD_COLUMNS = [f"{kind}_usd" for kind in Bill._fields]
+_PRICED_AT_ONCE = 20_000
 UNCACHED = Behaviour(read_share=0, stored_share=0)
 
 Lifetime = Literal["short", "long"]
@@ -149,8 +150,10 @@ def line_costs(demand: Demand, route: RouteModel, windows: "pd.DataFrame | None"
     """The period's calls, tokens and USD for each workload and model. Without `windows`, they are worked out."""
     import pandas as pd
 
-    bill, usd = _bills(demand, route, windows)
-    sums = [demand.by_line(each) for each in (1.0, *bill[:-1], *usd)]
+    bill = bill_of(demand.trace.calls, *_input_tokens(demand, route, windows))
+    margin = demand.trace.per_call(one.price_factor for one in route.behaviours)
+    sums = [demand.by_line(each) for each in (1.0, *bill[:-1])]
+    sums += [demand.by_line(each * margin) for each in priced(demand.trace, bill, route.rates)]
     total = np.sum(sums[-len(USD_COLUMNS) :], axis=0)
     return pd.DataFrame(
         np.transpose([*sums, total]), demand.lines, ["calls", *TOKEN_COLUMNS, *USD_COLUMNS, "total_usd"]
@@ -159,12 +162,23 @@ def line_costs(demand: Demand, route: RouteModel, windows: "pd.DataFrame | None"
 
 def line_usd(demand: Demand, route: RouteModel) -> Array:
     """Their total alone."""
-    return demand.by_line(sum(_bills(demand, route)[1]))
+    return demand.by_line(call_usd(demand, route))
 
 
 def call_usd(demand: Demand, route: RouteModel) -> Array:
-    """What each call costs, in single precision: a search keeps many of these."""
-    return np.asarray(sum(_bills(demand, route)[1]), np.float32)
+    """What each call costs."""
+    margin = demand.trace.per_call(one.price_factor for one in route.behaviours)
+    return usd_of(demand.trace, route.rates, *_input_tokens(demand, route)) * margin
+
+
+def usd_of(trace: Trace, rates: list[Rates | None], *tokens: Array) -> Array:
+    """What each call costs, given the tokens that `bill_of` takes. A whole bill is twenty arrays, so it goes in parts."""
+    usd = np.empty(len(trace.calls))
+    for start in range(0, len(usd), _PRICED_AT_ONCE):
+        at = slice(start, start + _PRICED_AT_ONCE)
+        bill = bill_of(trace.calls[at], *(each[at] for each in tokens))
+        usd[at] = total_usd(replace(trace, calls=trace.calls[at]), bill, rates)
+    return usd
 
 
 def gap_parts(usual: RouteModel, route: RouteModel, usd: Callable[[RouteModel], Array]) -> dict[str, Array]:
@@ -174,8 +188,8 @@ def gap_parts(usual: RouteModel, route: RouteModel, usd: Callable[[RouteModel], 
     return dict(zip(PARTS, np.diff([usd(one) for one in (usual, *between, route)], axis=0), strict=True))
 
 
-def _bills(demand: Demand, route: RouteModel, windows: "pd.DataFrame | None" = None) -> tuple[Bill, Bill]:
-    """Each call's tokens of each kind, and their cost."""
+def _input_tokens(demand: Demand, route: RouteModel, windows: "pd.DataFrame | None" = None) -> list[Array]:
+    """What each call reads, writes, writes for the longer lifetime, and sends in all."""
     trace, calls = demand.trace, demand.trace.calls
     read, written, long = _by_call(_windows(demand, route) if windows is None else windows, len(calls))
     for line in np.unique(demand.line[calls["end"] == 0]):
@@ -185,11 +199,7 @@ def _bills(demand: Demand, route: RouteModel, windows: "pd.DataFrame | None" = N
     pays = trace.per_call(rule.caches != "any prefix" for rule in route.rules)
     factor = trace.per_call(one.token_factor for one in route.behaviours)
     added = trace.per_call(one.added_tokens for one in route.behaviours)
-    bill = bill_of(calls, read, written * pays, long * pays, calls["input_tokens"] * factor + added)
-    margin, usd = trace.per_call(one.price_factor for one in route.behaviours), priced(trace, bill, route.rates)
-    for each in usd:
-        each *= margin
-    return bill, usd
+    return [read, written * pays, long * pays, calls["input_tokens"] * factor + added]
 
 
 def _by_call(windows: Any, count: int) -> list[Array]:

@@ -8,7 +8,6 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from capkit.cache.charges import bill_of, total_usd
 from capkit.cache.judge import Judged
 from capkit.cache.model import Behaviour
 from capkit.cache.tokens import count_tokens, rule_for, rule_from
@@ -16,7 +15,7 @@ from capkit.config import Config
 from capkit.cost.demand import Demand, demand_of, tokens_per_byte, with_outputs
 from capkit.cost.inferred import Inferred, with_inferred_prefixes
 from capkit.cost.logged import billed_usd, judge_log, model_of_log
-from capkit.cost.model import RouteModel, call_usd, line_usd
+from capkit.cost.model import RouteModel, call_usd, line_usd, usd_of
 from capkit.cost.production import Production
 from capkit.groups import grouped
 from capkit.logs.tracing import Traced
@@ -120,7 +119,7 @@ class Served(Struct, frozen=True, dict=True):
         """The cost with no caching."""
         trace = self.demand.trace
         nothing = np.zeros(len(trace.calls))
-        return self.demand.by_line(total_usd(trace, bill_of(trace.calls, nothing, nothing, nothing), self.model.rates))
+        return self.demand.by_line(usd_of(trace, self.model.rates, nothing, nothing, nothing))
 
 
 def logged_routes(traced: Traced, production: Production, config: Config) -> Iterator[Logged]:
@@ -157,6 +156,7 @@ def serve(logged: Logged, production: Production) -> Served:
             for at in groups:
                 behaviours[at] = Behaviour(ttl_s=production.traffic.ttl_s or inferred[line].ttl_s)
     demand = demand_of(production, trace, is_logged=True)
+    del trace  # the demand has a copy of its calls
     # Only a stated volume makes a short log stand for a day, and only prompts show what that day would find cached.
     if production.calls_per_day is None or unprompted.all():
         demand = replace(demand, rounds=None)
