@@ -172,7 +172,7 @@ def call_usd(demand: Demand, route: RouteModel) -> Array:
 
 
 def usd_of(trace: Trace, rates: list[Rates | None], *tokens: Array) -> Array:
-    """What each call costs, given the tokens that `bill_of` takes. A whole bill is twenty arrays, so it goes in parts."""
+    """What each call costs, given the tokens that `bill_of` takes. A bill is twenty arrays, so it goes in parts."""
     usd = np.empty(len(trace.calls))
     for start in range(0, len(usd), _PRICED_AT_ONCE):
         at = slice(start, start + _PRICED_AT_ONCE)

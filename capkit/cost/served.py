@@ -144,7 +144,7 @@ def logged_routes(traced: Traced, production: Production, config: Config) -> Ite
 def serve(logged: Logged, production: Production) -> Served:
     """Model a route's calls. A workload with few prompts gets the prefixes that its counters imply, if those fit."""
     trace, model, inferred = logged.judged.evidence.trace, model_of_log(logged.judged), dict[int, Inferred]()
-    by_workload = sorted(grouped(range(len(trace.groups)), lambda at: trace.groups[at].workload).items())
+    by_workload = sorted(grouped(range(len(trace.groups)), lambda at: logged.judged.groups[at].workload).items())
     unprompted, behaviours = np.zeros(len(by_workload), bool), list(model.behaviours)
     for line, (_, groups) in enumerate(by_workload):
         own, calls = logged.judged.calls_of(groups), logged.judged.evidence.trace.calls
