@@ -113,7 +113,8 @@ def test_the_notebook_names_a_changing_prompt_and_shows_none_of_its_text(run_not
     page = run_notebook("cache", tmp_path, log=log, run_dir=tmp_path / "run")
     summary = read_summary(tmp_path / "run")
     assert ("cache_prefix_changed", "review") in codes(summary)
-    assert codes(summary) == codes(audit(log))
+    assert summary == audit(log)
+    assert "Move the timestamp" in json.dumps(page)
     assert "Canary" not in json.dumps([page, summary])
 
 

@@ -6,6 +6,7 @@ import sys
 from itertools import combinations
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 from json_lines import write_lines
@@ -104,7 +105,7 @@ def test_every_call_reads_and_writes_what_the_provider_says(tmp_path, monkeypatc
 
 def assert_same(one, other):
     assert (one.groups, one.changes, one.calls.tobytes()) == (other.groups, other.changes, other.calls.tobytes())
-    for name in ("parent", "size_bytes", "position"):
+    for name in ("parent", "size_bytes", "position", "repaired"):
         assert getattr(one, name).tolist() == getattr(other, name).tolist()
 
 
@@ -116,6 +117,14 @@ def test_a_stored_trace_comes_back_the_same_and_its_tree_holds_each_prompts_size
     assert_same(read_trace(tmp_path / "t.npz"), trace)
     assert (trace.size_bytes[trace.calls["end"]] == 4 * trace.calls["input_tokens"]).all()
     assert (trace.parent[1:] < np.arange(1, len(trace.parent))).all()
+
+
+def test_a_trace_stored_without_repairs_opens(tmp_path):
+    trace = traced(log_of(days.agent(2)), tmp_path)
+    header = msgspec.json.encode({"format": 1, "groups": trace.groups, "changes": trace.changes})
+    arrays = {name: getattr(trace, name) for name in ("calls", "parent", "size_bytes", "position")}
+    np.savez(tmp_path / "t.npz", header=np.frombuffer(header, np.uint8), **arrays)
+    assert_same(read_trace(tmp_path / "t.npz"), trace)
 
 
 def shared_bytes_by_pair(trace):

@@ -7,8 +7,9 @@ import pytest
 from click.testing import CliRunner
 from json_lines import write_lines
 from simulated import gateways
-from simulated.days import log_of, true_monthly_usd
+from simulated.days import every, log_of, true_monthly_usd
 from simulated.provider import CLAUDE, NEWER_GPT, OLDER_GPT, PRICES
+from simulated.requests import request
 from simulated.wastes import GEMINI, App, day_of, in_chat, in_converse, in_gemini, prose, usage_alone
 from summaries import audit, codes, read_summary
 
@@ -122,6 +123,12 @@ def test_gemini_is_told_what_changes_and_never_to_add_a_marker(log):
         ("gpt-timestamp", "move_timestamp"),
     ]
     assert_savings_are_real(summary, "gpt-tools")
+
+
+@pytest.mark.parametrize(("owner", "expected"), [(lambda n: n // 3, [["move_id"]]), (lambda n: n % 3, [])])
+def test_a_sessions_id_is_moved_and_a_tenants_is_not(owner, expected):
+    bodies = (request(number, 2000, start=f"Account a{owner(number):06}f. ") for number in range(90))
+    assert steps(audit(log_of(every(20, bodies))), "app") == expected
 
 
 def test_a_workload_is_not_blamed_for_pauses_in_which_another_keeps_its_prefix_alive():

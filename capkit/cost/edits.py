@@ -15,6 +15,7 @@ from capkit.text import duration
 from capkit.trace import LONG_TTL_S, MOSTLY, Array, Group, Trace, copy_of, nearest
 
 NEVER_REUSED = 0.98  # of a workload's prompts: ids that are this new are not tenants, and the rest are retries
+_SHORT_LIVED = 0.1  # of a log's span
 _REPEATED = -1  # in place of a position: wherever the next turn parts from this one
 _MOST_PLACES = 2  # for a marker, beside the end of the system prompt
 
@@ -74,16 +75,29 @@ def repairs(trace: Trace, group: Group) -> list[Edit]:
 
 def is_accident(trace: Trace, group: Group, edit: Edit) -> bool:
     """Whether a change is surely not meant. A prompt for each tenant differs by an id too, but it comes back."""
-    segment, _, kind = trace.changes[edit.change or 0]
-    if kind not in (ID, NUMBER, SETTING):
+    if trace.changes[edit.change or 0].kind not in (ID, NUMBER, SETTING):
         return True
-    others = [one for one in repairs(trace, group) if one != edit]
-    calls = (corrected(trace, group, others) or trace).calls[calls_of(trace, group)]
-    opening = calls["head"]
-    if segment == "messages":
-        opening = np.where(calls["markers"] > opening[:, None], calls["markers"], calls["end"][:, None]).min(axis=1)
+    calls, opening = _openings(trace, group, edit)
     uses = np.unique(opening.astype(np.int64) << 32 | calls["conversation"])
     return len(np.unique(uses >> 32)) >= NEVER_REUSED * len(uses)
+
+
+def is_short_lived(trace: Trace, group: Group, edit: Edit) -> bool:
+    """Whether each value of a change is in use for a small part of the log, as a session's id is."""
+    calls, opening = _openings(trace, group, edit)
+    first, last = (np.unique(each, return_index=True)[1] for each in (opening, opening[::-1]))
+    spans_s = calls["time_s"][::-1][last] - calls["time_s"][first]
+    return bool((spans_s < _SHORT_LIVED * np.ptp(calls["time_s"])).mean() >= MOSTLY)
+
+
+def _openings(trace: Trace, group: Group, edit: Edit) -> tuple[Array, Array]:
+    """A workload's calls with only this change left, and each one's prefix up to the end of the part that changes."""
+    others = [one for one in repairs(trace, group) if one != edit]
+    calls = copy_of((corrected(trace, group, others) or trace).calls, calls_of(trace, group))
+    if trace.changes[edit.change or 0].segment != "messages":
+        return calls, calls["head"]
+    later = np.where(calls["markers"] > calls["head"][:, None], calls["markers"], calls["end"][:, None])
+    return calls, later.min(axis=1)
 
 
 def takes_markers(calls: Array, rule: Model) -> bool:
@@ -153,14 +167,14 @@ def _spelling(group: Group, rule: Model) -> str:
 
 def _shared_positions(trace: Trace, calls: Array, rule: Model) -> list[int]:
     """Where conversations part company most, other than at the end of the system prompt."""
-    opening = calls[calls["earlier"] == 0]
+    follows = np.isin(calls["earlier"], calls["end"])  # examples look like a history too, but no call sent them alone
+    opening = copy_of(calls, ~follows)
     shared = trace.fork[trace.parent[opening["end"]]]
     shared = shared[(shared != opening["head"]) & (trace.tokens[shared] >= rule.min_tokens)]
     at_stake = np.bincount(trace.position[shared], trace.tokens[shared])
     positions = [at for at in np.argsort(-at_stake)[:_MOST_PLACES].tolist() if at_stake[at]]
     # Some applications add something to the newest message that they leave out of the history.
-    earlier = calls["earlier"][calls["earlier"] > 0]
-    return positions + [_REPEATED] * bool(2 * np.isin(earlier, calls["end"]).sum() < len(earlier))
+    return positions + [_REPEATED] * bool(2 * follows.sum() < np.count_nonzero(calls["earlier"]))
 
 
 def _prefix_at(trace: Trace, calls: Array, position: int | None) -> Array:

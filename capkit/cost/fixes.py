@@ -134,9 +134,13 @@ def _options(demand: Demand, at: int, inferred: Inferred | None) -> _Options:
     calls = copy_of(trace.calls, edits.calls_of(trace, group))
     if len(calls) < FEWEST_CALLS:
         return _Options(group)
-    # An id that comes back names a tenant, whose prompt is its own, unless too few calls find that prompt cached.
+    # An id that comes back names a tenant, whose prompt is its own, unless most calls find that uncached.
     is_cold = (calls["cache_read_tokens"] > trace.tokens[calls["head"]] / 2).mean() < 1 / 2
-    repairs = [edit for edit in edits.repairs(trace, group) if is_cold or edits.is_accident(trace, group, edit)]
+    repairs = [
+        edit
+        for edit in edits.repairs(trace, group)
+        if is_cold or edits.is_accident(trace, group, edit) or edits.is_short_lived(trace, group, edit)
+    ]
     if not edits.takes_markers(calls, rule):
         return _Options(group, repairs)
     steady = edits.corrected(trace, group, repairs) or trace

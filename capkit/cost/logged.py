@@ -56,8 +56,9 @@ def judge_log(trace: Trace, rates: list[Rates | None], ids: Array | None = None)
         own_rates = [rates[at] for at in groups]
         if part.calls["end"].any():
             one = judge(route, evidence, own_ids, every, own_rates, every)
-            # The evidence keeps the last plays of the search, and each is as large as the trace.
             judged.append(replace(one, evidence=Evidence(one.evidence.trace, evidence.cache, delay_s)))
+            # The search's last plays are each as large as the trace, and refer back to the evidence that keeps them.
+            vars(one.evidence).clear()
         else:  # with no prompt, nothing says what was asked, and only the charges can be wrong
             may_hide_writes = np.isnan(part.calls["cache_write_tokens"]) & (part.rules[0].caches != "any prefix")
             charges = check_charges(evidence.asked, own_rates, ~may_hide_writes)
