@@ -104,7 +104,8 @@ def takes_markers(calls: Array, rule: Model) -> bool:
     """Whether it is known how these calls' requests can say what to cache."""
     if rule.caches is None:
         return bool(calls["markers"].any())
-    return rule.caches == "at markers" or (rule.caches == "at messages" and rule.vendor is not None)
+    is_listed = bool(rule.source)  # and not merely seen to cache
+    return rule.caches == "at markers" or (rule.caches == "at messages" and is_listed)
 
 
 def markers(trace: Trace, group: Group, rule: Model, *, has_prompts: bool) -> Iterator[Edit]:
