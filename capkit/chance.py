@@ -1,7 +1,5 @@
 """The one test that tells a route's fault from what two equal routes would show anyway."""
 
-from scipy.special import bdtrc
-
 from capkit.findings import Severity
 
 LOSS_LEVEL = 0.01  # the most often that equal routes may be accused of a loss
@@ -18,6 +16,8 @@ def p_value(worse: int, better: int, pairs: int) -> float:
     """
     if not worse:
         return 1.0
+    from scipy.special import bdtrc  # slow to import, and healthy routes never get here
+
     return _ALONE**worse if worse == pairs else float(bdtrc(worse - 1, worse + better, 0.5))
 
 

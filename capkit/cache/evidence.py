@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from scipy.special import xlog1py, xlogy
 
 from capkit.cache.model import Behaviour, Cache, Play
 from capkit.chance import LOSS_LEVEL, REVIEW_LEVEL
@@ -175,4 +174,4 @@ def _oddities(checked: Checked, calls: Array) -> tuple[int, int, float]:
 
 def _misfit(chance: Array | float, happened: Array | int, did_not: Array | int) -> Array:
     chance = np.clip(chance, _NEVER, 1 - _NEVER)
-    return -xlogy(happened, chance) - xlog1py(did_not, -chance)
+    return -happened * np.log(chance) - did_not * np.log1p(-chance)

@@ -1,10 +1,9 @@
 """Put a fitted behaviour into words. The behaviour that wins is the finding."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from msgspec.structs import replace
 
 from capkit.apis.prompt import PLACES
@@ -17,6 +16,9 @@ from capkit.groups import grouped
 from capkit.logs.names import shown_model
 from capkit.text import listed
 from capkit.trace import Array
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FOLLOW_UP = "capkit's follow-ups"  # their workload
 
@@ -85,8 +87,10 @@ def describe(behaviour: Behaviour, usual: Behaviour) -> list[str]:
 
 def behaviours_frame(
     judged: Iterable[Judged], billed_as: Callable[[JudgedGroup, Behaviour], Behaviour] = lambda _, caching: caching
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
     """One row for each route, workload, model and way of streaming, with what the route does to its calls in words."""
+    import pandas as pd  # `capkit audit` does without it
+
     lines = []
     for one in (one for each in judged for one in each.each_group() if one.group.workload != FOLLOW_UP):
         calls, asks = one.mask & one.judged.counted, one.judged.evidence.asked.stored > 0

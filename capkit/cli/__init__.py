@@ -14,6 +14,7 @@ import click
 import msgspec
 from msgspec.structs import asdict, replace
 
+from capkit.cli.audit import audit
 from capkit.errors import CapkitError
 
 _PATH = click.Path(path_type=Path)
@@ -37,6 +38,9 @@ def main() -> None:
     """Measure what an LLM gateway silently loses, and what that costs a month."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack a letter of a path or a workload
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+main.add_command(audit)
 
 
 @main.command("init")
