@@ -32,6 +32,7 @@ class Finding(Struct, frozen=True):
     workloads: tuple[str, ...] = ()
     stream: bool | None = None  # None: streamed and unstreamed calls alike
     rows: tuple[str, ...] = ()  # the id of every row that shows it; left out of summary.json
+    probes: tuple[str, ...] = ()  # the ids of the first few probes that show it, which hold nothing of the user's
 
     def costing(self, monthly_usd: float | None) -> "Finding":
         """The finding with its cost in cents, if that is known."""
@@ -112,6 +113,12 @@ CODES = {
     "type_changed": Code("changes the types of fields", OWN_API),
     "value_changed": Code(
         "changes values", "See what the gateway does to a request's settings, which probe.ipynb shows."
+    ),
+    "field_added": Code("adds fields", "Look for defaults, plugins or guardrails in the gateway's config."),
+    "answer_unreadable": Code("returns answers that the official SDK cannot read", OWN_API),
+    "request_ignored": Code(
+        "returns answers that break their request",
+        f"Run the wire test of probe.ipynb, which shows whether the setting reaches the provider. {OWN_API}",
     ),
     "stop_reason_collapsed": Code("hides why an answer ended", OWN_API),
     "blocks_rearranged": Code("rearranges blocks", OWN_API),
@@ -209,10 +216,15 @@ def finding_of(
 
 
 def rank(findings: Iterable[Finding]) -> list[Finding]:
-    """Losses first, then the most expensive, then named faults before bare paths, then the most frequent."""
+    """Losses first, then the most expensive, then named faults before bare paths, then the most frequent.
+
+    What a probe shows and no workload would meet comes after all that one would.
+    """
     return sorted(
         findings,
         key=lambda f: (
+            f.severity == "info",
+            bool(f.probes) and not f.workloads,
             SEVERITIES.index(f.severity),
             -(f.monthly_usd or 0),
             f.code in ("field_lost", "type_changed"),

@@ -5,10 +5,10 @@ from typing import Any
 
 from capkit.apis import LIVE_APIS
 from capkit.apis.edits import with_model, with_output_limit, with_streaming
-from capkit.apis.models import model_facts
+from capkit.apis.models import Setting, model_facts
 from capkit.apis.requests import output_limit
 from capkit.apis.translate import translate
-from capkit.apis.values import Body, words
+from capkit.apis.values import Body, as_dict, words
 
 MARKED: Body = {"cache_control": {"type": "ephemeral"}}
 MARKED_1H: Body = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
@@ -23,6 +23,7 @@ FEATURE_HEADERS = {"anthropic-beta": "context-management-2025-06-27"}
 # With a flag that no gateway can know yet. A real provider would refuse it.
 BETA_HEADERS = {name: f"{flag},capkit-future-2099-01-01" for name, flag in FEATURE_HEADERS.items()}
 LONG_LIMIT = 8192  # output tokens that every current model allows
+CORPUS_LIMIT = 4000  # output tokens, above every thinking budget in the corpus
 
 _CALL_ID = "toolu_01CapkitProbe"
 
@@ -114,6 +115,28 @@ def spelt_for(api: str, model: str, body: Body, stream: bool, thinking_field: st
         extras = {name: body[name] for name in (*CACHE_KEY, *UNKNOWN_FIELD) if name in body}
         body = translate(_without(body, ("max_tokens",)), "messages", api, limit or 1, thinking_field)[0] | extras
     return with_streaming(api, with_output_limit(api, body, limit) if limit else body, stream)
+
+
+def as_accepted(model: str, api: str, body: Body) -> Body | None:
+    """A composed request as the model's provider takes it; None if it asks what the model refuses."""
+    facts = model_facts(model)
+    mode = as_dict(body.get("thinking")).get("type")
+    if "adaptive thinking" in facts.refuses and mode == "adaptive":
+        body = _without(body, ("thinking",))  # effort has a meaning of its own
+    asks: dict[Setting, Any] = {
+        "thinking budget": mode == "enabled",
+        "effort": as_dict(body.get("output_config")).get("effort"),
+        "forced tool": as_dict(body.get("tool_choice")).get("type") in ("tool", "any"),
+        "later system message": any(turn["role"] == "system" for turn in body["messages"]),
+        "sampling": "temperature" in body,
+        # Such a model reasons unless it is told not to.
+        "tools with reasoning on Chat": api == "chat" and mode and "tools" in body,
+    }
+    if any(asks.get(setting) for setting in facts.refuses):
+        return None
+    if api == "chat" and "tools" in body and "tools with reasoning on Chat" in facts.refuses:
+        body = body | {"output_config": {"effort": "none"}}
+    return body | {"max_tokens": max(body["max_tokens"], facts.min_output_tokens)} if "max_tokens" in body else body
 
 
 def _without(value: Any, names: Sequence[str]) -> Any:

@@ -23,6 +23,7 @@ from capkit.checks.delivery import (
     response_cache_findings,
     truncated_findings,
 )
+from capkit.checks.validity import promise_findings, unreadable_findings
 from capkit.diff.report import first_pairs
 from capkit.findings import MAX_EXAMPLES, Finding, rank
 from capkit.groups import grouped
@@ -34,6 +35,7 @@ _DETECTORS = (
     signature_findings,
     ending_findings,
     tool_call_findings,
+    unreadable_findings,
     field_findings,
     model_findings,
     buffered_findings,
@@ -45,11 +47,13 @@ def response_findings(run: Run, diffs: pd.DataFrame) -> list[Finding]:
     """Return every finding about the routes' answers, response caches included, ranked. `diffs` is `diff_run(run)`."""
     findings = response_cache_findings(run)
     for route in run.compared:
-        by_mode = []
+        by_mode, pairs = [], []
         for stream, calls in first_pairs(run, route).items():
             lines = list(diffs[(diffs["route"] == route) & (diffs["stream"] == stream)].itertuples())
             compared = Compared(run, route, stream, [Pair.of(*pair) for pair in calls], lines)
+            pairs += compared.pairs
             by_mode += [_excused(finding, compared) for detect in _DETECTORS for finding in detect(compared)]
+        findings += promise_findings(run, pairs)
         findings += [*_both_modes_as_one(by_mode), *truncated_findings(run, route), *error_findings(run, route)]
     return rank(findings)
 

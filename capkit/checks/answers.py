@@ -120,6 +120,10 @@ def signature_findings(compared: Compared) -> Iterator[Finding]:
         message = f"Signatures are missing: {_NO_WAY_BACK}"
         if not proven:
             message = f"Too few calls to rule out chance, but signatures are missing. If that is steady, {_NO_WAY_BACK}"
+        if all(_lacks_only_redacted(pair) for pair in shown):
+            message = message.replace("Signatures", "Blocks of redacted thinking").replace(
+                "signatures", "blocks of redacted thinking"
+            )
         where = {"path": _signature_path(shown), "remedy": remedy}
         yield compared.from_pairs("signature_lost", loss_if(bool(proven)), message, shown, signed, **where)
     elif damaged := _damaged([pair for pair in signed if pair.after.signatures]):
@@ -149,6 +153,12 @@ def _gone(pair: Pair) -> bool:
         return False  # cut off while thinking, before a signature is issued
     text = orjson.dumps(pair.call.body).decode()
     return not all(signature in text for signature in pair.before.signatures)
+
+
+def _lacks_only_redacted(pair: Pair) -> bool:
+    """Say whether the route keeps as many signatures as the baseline has outside its redacted blocks."""
+    redacted = orjson.dumps(pair.base.body).count(b'"type":"redacted_thinking"')
+    return redacted > 0 and len(pair.after.signatures) >= len(pair.before.signatures) - redacted > 0
 
 
 def _signature_path(pairs: list[Pair]) -> str | None:
@@ -225,7 +235,7 @@ def ending_findings(compared: Compared) -> Iterator[Finding]:
         if not line.same_api and (was == "stop_sequence" or (was, now) == ("context_window", "length")):
             severity = "info"  # the other API has no word for it, and the nearest one is true
         elif was == "length" and any((_beyond_limit(pair) or 0) > 0 for pair in cut):
-            severity = "review"  # the limit was not applied, so these answers may well be whole
+            continue  # the limit was not applied, so these answers are whole: `promise_findings` says that
         subject = _ENDINGS.get(was or "", "An unusual ending")
         message = f"{subject} is reported as another ending ({line.values}), so the application cannot tell them apart."
         yield compared.from_line("stop_reason_collapsed", severity, message, line)
@@ -247,7 +257,7 @@ def tool_call_findings(compared: Compared) -> Iterator[Finding]:
     faults = (
         (
             "Separate tool calls are glued into one, so none can be run.",
-            lambda call: _is_glued(call, names),
+            lambda call: is_glued(call, names),
             pairs,
             True,
         ),
@@ -275,7 +285,7 @@ def _lacks_arguments(call: ToolCall) -> bool:
     return not call.arguments or isinstance(call.arguments, str)
 
 
-def _is_glued(call: ToolCall, names: set[str]) -> bool:
+def is_glued(call: ToolCall, names: set[str]) -> bool:
     """Say whether the name is a real one repeated, or the arguments are one JSON object followed by another."""
     if call.name and call.name not in names and any(not call.name.replace(name, "") for name in names):
         return True

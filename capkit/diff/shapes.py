@@ -170,7 +170,7 @@ def _describe(
 
 
 @lru_cache(maxsize=4096)
-def _shown(key: str) -> str:
+def shown_key(key: str) -> str:
     """Return a key as a shareable path spells it."""
     return key if _FIELD_NAME.fullmatch(key) else "*"
 
@@ -182,7 +182,7 @@ def _members(parent: Node, names: tuple[str, ...]) -> tuple[Node, ...]:
     slot, pattern, embedded, depth = parent.slot, parent.pattern, parent.embedded, parent.depth + 1
     members = []
     for key in map(str, names):
-        shown = _shown(key)
+        shown = shown_key(key)
         path, keys = (parent.path, parent.keys) if embedded else (f"{parent.path}['{shown}']", (*parent.keys, key))
         members.append(Node(f"{slot}\0{key}", f"{pattern}.{shown}", path, keys, key, parent.key, depth, embedded))
     return tuple(members)

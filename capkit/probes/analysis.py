@@ -1,6 +1,6 @@
 """From a probe run to its matrix, findings and summary. probe.ipynb takes each step."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import product
 from math import nan
@@ -17,20 +17,19 @@ from capkit.config import Config
 from capkit.config.sections import Traffic
 from capkit.cost.logged import MATERIAL
 from capkit.files import StrPath
-from capkit.findings import MAX_EXAMPLES, Finding, Severity, finding_in, rank
+from capkit.findings import SEVERITIES, Finding, rank
 from capkit.frames import calls_frame
-from capkit.groups import grouped
 from capkit.logs.names import shown_model
 from capkit.notebook import hides_errors
 from capkit.probes.caching import cache_verdict, fit_probes, probe_costs
-from capkit.probes.differences import Followed, follow_sample, probe_diffs
+from capkit.probes.differences import Followed, follow_sample, probe_diffs, probed_differences
 from capkit.probes.matrix import ACCOUNTING, CACHING, CAPABILITIES, WORKING, Cell, Level
+from capkit.probes.reporting import in_sentences, probe_findings
+from capkit.probes.rules import Difference
 from capkit.probes.sending import SAMPLE, Manifest, ProbeRun, send_probes
-from capkit.probes.trials import Probe, Step, StepsBy, Verdict, as_billed, as_replay, failed, trials, unverified
+from capkit.probes.trials import Probe, Step, StepsBy, Trial, Verdict, as_billed, as_replay, failed, trials, unverified
 from capkit.summary import route_stats, write_csv, write_summary
-from capkit.text import counted
 
-_CHECKED_APART = ("root['headers']", "root['model']")  # by `beta_headers` and `same_model`
 _SEEN_ON_ARRIVAL = ("cache_ttl_unverified", "cache_unreported")  # unknown to a replay; the wire test checks both
 _SHOWS_NOTHING = Verdict("accepted", "The route reports the same whatever it is sent, so that shows nothing.")
 
@@ -93,6 +92,13 @@ def _cells(sent: ProbeRun) -> Iterator[tuple[Cell, tuple[str, ...]]]:
     fitted = _fitted(sent, traffic)
     costs = probe_costs(fitted, traffic).to_dict() if fitted and live else {}
     blind = {route: _blind_groups(sent.steps, route) if live else set() for route in manifest.routes}
+    harms: dict[tuple[Trial, str], list[tuple[Difference, str]]] = defaultdict(list)  # whichever probe shows them
+    for route in list(manifest.routes)[1:]:
+        for step, differences in probed_differences(sent, route):
+            shown_in = Trial.of(step.call.row)
+            for one in differences:
+                if one.capability and one.severity in ("loss", "review"):
+                    harms[shown_in._replace(capability=one.capability), route].append((one, step.call.row.id))
 
     def judge(probe: Probe, steps: list[Step], base: list[Step]) -> Verdict:
         if obstacle := _obstacle(probe, steps, manifest):
@@ -114,14 +120,29 @@ def _cells(sent: ProbeRun) -> Iterator[tuple[Cell, tuple[str, ...]]]:
                 verdict = _blamed(verdict, control, steps, base)
             elif live:
                 verdict = _against(verdict, control, usd[route], usd[sent.baseline])
+            rows = [step.call.row.id for step in steps]
+            ways = (trial.stream,) if len(probe.streams) > 1 else (False, True)
+            if harmed := [one for way in ways for one in harms.get((trial._replace(stream=way), route), ())]:
+                verdict, rows = _harmed(verdict, rows, harmed)
             level, evidence, severity, code = verdict
             code = (code or CAPABILITIES[trial.capability].code) if severity else None
             cell = Cell(route, info.api, trial.model, trial.stream, trial.capability, level, evidence, severity, code)
-            yield cell, tuple(step.call.row.id for step in steps)
+            yield cell, tuple(rows)
 
     unprobed = set(manifest.capabilities) - {probe.capability for probe in manifest.probes}
     for name, (route, info), model in product(unprobed, manifest.routes.items(), manifest.models):
         yield Cell(route, info.api, model, None, name, "not_verified", "Only the wire test can show this."), ()
+
+
+def _harmed(verdict: Verdict, rows: list[str], harmed: list[tuple[Difference, str]]) -> tuple[Verdict, list[str]]:
+    """The differences that harm a capability, with their rows, unless its own judge has found as much."""
+    harmed = sorted(harmed, key=lambda one: (one[0].severity != "loss", one[1] not in rows))
+    worst = harmed[0][0]
+    if verdict.severity and SEVERITIES.index(verdict.severity) <= SEVERITIES.index(worst.severity or "info"):
+        return verdict, rows
+    firsts = {(one.field, one.verdict, one.note.lstrip("0123456789,")): one.message for one, _ in reversed(harmed)}
+    messages = [firsts[one.field, one.verdict, one.note.lstrip("0123456789,")] for one, _ in harmed if one.severity == worst.severity]
+    return Verdict("accepted", in_sentences(messages), worst.severity, worst.code), list(dict.fromkeys(row for _, row in harmed))
 
 
 def _fitted(sent: ProbeRun, traffic: Traffic) -> Fitted | None:
@@ -153,6 +174,8 @@ def _obstacle(probe: Probe, steps: list[Step], manifest: Manifest) -> Verdict | 
     """What keeps the steps from being put before the judge, if anything does."""
     if not manifest.complete and len(steps) < len(probe.steps(1)):
         return unverified("The spending cap stopped the run first.")
+    if not steps and probe.stage == "corpus":
+        return unverified("The corpus goes only to a gateway, and only between APIs that it covers.")
     if not steps:
         return unverified("capkit has no way to ask this of that model in that API.")
     if probe.judges_errors:
@@ -186,7 +209,7 @@ def _against(verdict: Verdict, control: Verdict, cost_usd: float, base_cost_usd:
 @hides_errors
 def conclude_probes(sent: ProbeRun, matrix: pd.DataFrame, diffs: pd.DataFrame, sample: Followed) -> Probed:
     """Gather the frames of a probe run, rank its findings, and write the shareable files."""
-    findings = [*_with_sample(_matrix_findings(matrix), sample.arrivals), *_lost_from_answers(diffs)]
+    findings = probe_findings(matrix, diffs, sample)
     # With a sample, the figures are the sample's. The probes' own would say nothing about any traffic.
     calls = calls_frame(sample.study.run) if sample.study else sent.calls
     routes = route_stats(calls, sent.manifest.routes)
@@ -199,7 +222,6 @@ def conclude_probes(sent: ProbeRun, matrix: pd.DataFrame, diffs: pd.DataFrame, s
         findings += [
             one for one in sample.study.findings if one.route != sent.baseline and one.code not in _SEEN_ON_ARRIVAL
         ]
-        findings += _altered_fields(sample.diffs)
         findings += [one for route in list(routes)[1:] for one in error_findings(sent.stages[SAMPLE], route)]
     probed = Probed(sent, rank(findings), matrix, diffs, sample, routes)
 
@@ -207,81 +229,6 @@ def conclude_probes(sent: ProbeRun, matrix: pd.DataFrame, diffs: pd.DataFrame, s
     write_csv(matrix[list(Cell.__struct_fields__)].assign(simulated=sent.simulated), sent.path / "matrix.csv")
     if sent.manifest.method == "wire":
         lines = pd.concat([diffs.assign(rows="probes"), sample.diffs.assign(rows="sample")])
+        lines = lines.drop(columns="message")
         write_csv(lines.assign(examples=lines["examples"].map(" ".join), simulated=True), sent.path / "differences.csv")
     return probed
-
-
-def _matrix_findings(matrix: pd.DataFrame) -> dict[tuple[str, str], Finding]:
-    """One finding for each route and capability that it loses, whatever the models and ways of sending."""
-    measured: list[Any] = list(matrix.dropna(subset="stream").itertuples())
-    # Missing counters blind every cache probe, and are one finding.
-    alike = grouped(
-        measured, lambda cell: (cell.route, "cache_usage" if cell.code == "cache_unreported" else cell.capability)
-    )
-    findings = {}
-    for (route, name), cells in alike.items():
-        if not (flagged := [cell for cell in cells if cell.severity]):
-            continue
-        worst, capability = min(flagged, key=lambda cell: cell.severity != "loss"), CAPABILITIES[name]
-        stake = f" {capability.stake}" if worst.severity == "loss" and worst.level != "rejected" else ""
-        one_way = {cell.stream for cell in flagged} != {cell.stream for cell in cells}
-        findings[route, name] = finding_in(
-            worst.code,
-            route,
-            worst.severity,
-            f"{capability.title} (`{name}`): {worst.evidence}{stake}",
-            [row for cell in flagged for row in cell.rows],
-            count=len(flagged),
-            of=len(cells),
-            stream=worst.stream if one_way else None,
-        )
-    return findings
-
-
-def _with_sample(probed: dict[tuple[str, str], Finding], arrivals: pd.DataFrame) -> list[Finding]:
-    """Say how many of the user's rows each loss touches, and add what only those rows show."""
-    findings = dict(probed)
-    for _, asked in arrivals.groupby(["route", "capability"], sort=False):
-        if (lost := asked[asked["lost"]]).empty:
-            continue
-        route, name = asked.iloc[0][["route", "capability"]]
-        capability, rows = CAPABILITIES[name], tuple(lost["row"])
-        if (finding := probed.get((route, name))) is None or finding.severity != "loss":
-            # A flag whose feature has left beta is rightly dropped, and capkit cannot know which those are.
-            severity: Severity = "review" if name == "beta_headers" else "loss"
-            message = f"{capability.title} (`{name}`): did not arrive intact. {capability.stake}"
-            finding = finding_in(capability.code, route, severity, message, rows)
-        findings[route, name] = replace(
-            finding,
-            message=f"{finding.message} It happened to {len(lost):,} of the {len(asked):,} sample rows that use it.",
-            count=len(lost),
-            of=len(asked),
-            examples=rows[:MAX_EXAMPLES],
-            workloads=tuple(sorted(set(lost["workload"]))),
-            rows=rows,
-        )
-    return list(findings.values())
-
-
-def _altered_fields(diffs: pd.DataFrame) -> Iterator[Finding]:
-    """The fields of the user's rows that were lost, or given another value."""
-    for line in diffs[diffs["side"] == "request"].to_dict("records"):
-        path, route, how_many = line["path"], line["route"], counted(line["count"], "sample row")
-        where = {name: line[name] for name in ("rows", "count", "of", "path")}
-        if path.startswith(_CHECKED_APART):
-            continue
-        if line["verdict"] == "lost":
-            severity: Severity = "review" if line["translated"] else "loss"  # two translations may both be right
-            yield finding_in("field_lost", route, severity, f"`{path}` never arrived intact in {how_many}.", **where)
-        elif line["verdict"] == "changed" and not line["translated"] and line["note"] not in ("retyped", "merged"):
-            yield finding_in("value_changed", route, "review", f"`{path}` arrived changed in {how_many}.", **where)
-
-
-def _lost_from_answers(diffs: pd.DataFrame) -> Iterator[Finding]:
-    """One finding a route, for fields that may have no capability. A translation always leaves some behind."""
-    gone = diffs[(diffs["side"] == "response") & (diffs["verdict"] == "lost") & ~diffs["translated"].astype(bool)]
-    for route, lines in gone.groupby("route", sort=False):
-        path, count, of, rows = lines.iloc[0][["path", "count", "of", "rows"]]
-        others = f", nor did {counted(len(lines) - 1, 'other path')}" if len(lines) > 1 else ""
-        message = f"In the provider's answers, `{path}` did not come back intact{others}. See `differences.csv`."
-        yield finding_in("field_lost", str(route), "review", message, rows, count=int(count), of=int(of), path=path)

@@ -78,7 +78,7 @@ CACHE_PROBES = (
         _fresh(_long_lived, IDLE_PREFIXES, (0, 1)),
         None,
         PLAIN,
-        asks=lambda sent: sent.markers,
+        asks="marker",
         later=_fresh(_long_lived, IDLE_PREFIXES, (2,)),
         wait_s=EXPIRY_WAIT_S,
     ),

@@ -1,41 +1,38 @@
-"""Put both sides of each wire call through the ordinary differ, and follow the user's own rows to the provider."""
+"""Tabulate the differences between both sides of each wire call, and follow the user's own rows to the provider."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from capkit.apis.asked import comparable_headers, essentials, with_schemas, without_item_wrapping
-from capkit.apis.translate import Untranslatable, translate
-from capkit.apis.values import Body
 from capkit.cache.replayed import fit_behaviours
+from capkit.checks.delivery import is_refused
+from capkit.checks.validity import unreadable
 from capkit.config.sections import Traffic
 from capkit.cost.model import monthly_costs
 from capkit.cost.production import read_production
 from capkit.cost.replayed import cost_model
 from capkit.cost.study import Study, study
-from capkit.diff import diff_paths
-from capkit.diff.report import VERDICTS
-from capkit.findings import MAX_EXAMPLES
+from capkit.findings import MAX_EXAMPLES, SEVERITIES, Severity
 from capkit.frames import calls_frame, pairs_frame
 from capkit.notebook import hides_errors
-from capkit.probes.arrival import CHECKS, same_schema
+from capkit.probes.corpus import meaning, vocabulary
+from capkit.probes.habits import undefined_values
+from capkit.probes.rules import CATCH_ALL, Difference, used_capabilities
 from capkit.probes.sending import SAMPLE, ProbeRun
-from capkit.probes.trials import Extras, Step, Upstream, as_billed
+from capkit.probes.trials import Extras, Step, as_billed
 from capkit.probes.upstream import by_stamp, records
 from capkit.runs import Run
 
 _DIFF_COLUMNS = (
-    *("route", "side", "translated", "verdict", "path", "to_path"),
-    *("note", "values", "count", "of", "examples", "rows"),
+    *("route", "side", "translated", "verdict", "path", "to_path", "note", "values", "count", "of"),
+    *("field", "severity", "capability", "code", "message", "workloads", "examples", "rows"),
 )
 _ARRIVAL_COLUMNS = {"route": "str", "capability": "str", "row": "str", "workload": "str", "lost": "bool"}
 _COST_COLUMNS = {"route": "str", "workload": "str", "model": "str", "calls": "float64", "total_usd": "float64"}
-_BATCH = 200  # the differ holds what it is given, and arrived prompts share nothing
 
 
 class Followed(Struct, frozen=True):
@@ -50,14 +47,58 @@ class Followed(Struct, frozen=True):
         return f"<{self.arrivals['row'].nunique()} rows followed to the provider>"
 
 
+def probed_differences(sent: ProbeRun, route: str) -> Iterator[tuple[Step, list[Difference]]]:
+    """Each probe's call on a gateway, and what differs in it. A turn that is handed back has a judge of its own."""
+    handed_back = {probe.capability for probe in sent.manifest.probes if probe.then}
+    apis = [(step.call.api, step.upstream.arrived.api) for (_, on), steps in sent.steps.items() if on == route for step in steps[:1] if step.upstream]
+    for (trial, on), steps in sent.steps.items() if apis else ():
+        for step in (steps[:1] if trial.capability in handed_back else steps) if on == route else ():
+            if trial.capability in CATCH_ALL.values() and step.call.error:
+                # A failed call is matched by its tag, which only here is the call's own.
+                yield step, [*step.explained[0], *_refusal(step, apis[0][1])]
+            elif step.upstream and not step.call.error and trial.capability not in ("stream_cut", "stream_error"):
+                yield step, _differences(step)
+
+
+def _differences(step: Step) -> list[Difference]:
+    """Those of its leaves, and what keeps the client's SDK from reading the answer."""
+    assert step.upstream
+    call, api = step.call, step.upstream.arrived.api
+    breaches = unreadable(call.api, call.body, call.breaches)
+    shared = unreadable(api, step.upstream.body) if breaches else ()
+    return step.explained[0] + [
+        Difference("response", api != call.api, "unreadable", one, severity="loss", capability="readable_answers", message=f"{one[0].upper()}{one[1:]}.")
+        for one in breaches
+        if one not in shared
+    ]
+
+
+def _refusal(step: Step, provider_api: str) -> Iterator[Difference]:
+    """A failure of one entry of the corpus. It is loud, and right where the provider's API has no such thing."""
+    call, upstream = step.call, step.upstream
+    if not call.row.conversation or not (is_refused(call) or call.status in (200, 500)):
+        return
+    label, translated = call.row.conversation.rpartition(" ")[0], call.api != provider_api
+    severity: Severity = "review"
+    if call.row.workload == CATCH_ALL["answer"]:
+        side, message = "response", f"The gateway fails on an answer with {label}."
+    else:
+        side, message = "request", f"A request with {label} is refused."
+        if upstream and (fields := undefined_values(upstream.arrived.api, upstream.arrived.body)):
+            message = f"For {label}, the provider is sent a value at `{fields[0]}` that its API does not define."
+        meanings = vocabulary(provider_api, "request")[0]
+        leaves = [leaf for leaf in step.sent.leaves if leaf.keys[0] not in ("headers", "stream", "stream_options")]
+        # A gateway may also decline to fetch from a private address.
+        if any(meaning(leaf) not in meanings or str(leaf.value).startswith("http") for leaf in leaves):
+            severity = "info"
+    yield Difference(side, translated, "refused", label, severity=severity, capability=call.row.workload, code="errors_higher", message=message)
+
+
 @hides_errors
 def probe_diffs(sent: ProbeRun) -> pd.DataFrame:
     """Every path at which a probe's request or answer differs on the two sides of a gateway. Empty for live probes."""
-    lines = []
-    for route in list(sent.manifest.routes)[1:]:
-        steps = (step for (_, on), steps in sent.steps.items() if on == route for step in steps)
-        lines += _diff_sides(route, steps, sent.manifest.extras.get(route, Extras()))
-    return pd.DataFrame(lines, columns=_DIFF_COLUMNS)
+    lines = [line for route in list(sent.manifest.routes)[1:] for line in _lines(route, probed_differences(sent, route))]
+    return pd.DataFrame(lines, columns=_DIFF_COLUMNS, dtype=object).astype({"count": int, "of": int, "translated": bool})
 
 
 @hides_errors
@@ -68,7 +109,7 @@ def follow_sample(sent: ProbeRun) -> Followed:
     arrivals: list[tuple[Any, ...]] = []
     billed = {call.key: call for call in run.calls if call.error or call.route == run.baseline}
 
-    def steps(route: str, extras: Extras) -> Iterator[Step]:
+    def steps(route: str, extras: Extras) -> Iterator[tuple[Step, list[Difference]]]:
         """One pass over the recording, which is too large to hold."""
         calls = by_stamp([call for call in run.calls if call.route == route and not call.error])
         for record in records(sent.manifest.evidence(sent.path)):
@@ -76,20 +117,19 @@ def follow_sample(sent: ProbeRun) -> Followed:
                 upstream = record.read()
                 billed[call.key] = as_billed(call, upstream)
                 if not call.repeat:
-                    asked = extras.read(call.api, run.sent(call), call.row.headers)
-                    for name, check in CHECKS.items():
-                        if (intact := check(asked, upstream.arrived)) is not None:
-                            arrivals.append((route, name, call.row.id, call.row.workload, not intact))
-                    yield Step(run, call, asked, upstream)
+                    step = Step(run, call, extras.asked(run, call, upstream), upstream, private=True)
+                    differences = _differences(step)
+                    harmed = {one.capability for one in differences if one.capability and one.severity != "info"}
+                    for name in sorted(harmed | used_capabilities(step.sent, step.explained[1])):
+                        arrivals.append((route, name, call.row.id, call.row.workload, name in harmed))
+                    yield step, differences
 
-    lines = []
-    for route in run.compared:
-        extras = sent.manifest.extras.get(route, Extras())
-        lines += _diff_sides(route, steps(route, extras), extras)
+    lines = [line for route in run.compared for line in _lines(route, steps(route, sent.manifest.extras.get(route, Extras())))]
+    diffs = pd.DataFrame(lines, columns=_DIFF_COLUMNS, dtype=object).astype({"count": int, "of": int, "translated": bool})
     # The provider bills a stream like any other call, and one group of them may hold all the writes.
     calls = [replace(billed[call.key], stream=False) for call in run.calls if call.key in billed]
     costs, studied = _priced(replace(run, calls=calls), sent.config.traffic or Traffic())
-    return Followed(_typed(arrivals, _ARRIVAL_COLUMNS), pd.DataFrame(lines, columns=_DIFF_COLUMNS), costs, studied)
+    return Followed(_typed(arrivals, _ARRIVAL_COLUMNS), diffs, costs, studied)
 
 
 def _typed(lines: list[tuple[Any, ...]], columns: dict[str, str]) -> pd.DataFrame:
@@ -103,76 +143,20 @@ def _priced(run: Run, traffic: Traffic) -> tuple[pd.DataFrame, Study]:
     return costs, study(model, costs)
 
 
-def _diff_sides(route: str, steps: Iterable[Step], extras: Extras) -> list[dict[str, Any]]:
-    """Request as sent against request as it arrived, and the provider's response against the route's."""
-    lines: dict[tuple[Any, ...], dict[str, Any]] = {}
-    whole = (
-        (step, step.upstream) for step in steps if step.upstream and step.upstream.status == 200 and not step.call.error
-    )
+def _lines(route: str, steps: Iterable[tuple[Step, list[Difference]]]) -> list[dict[str, Any]]:
+    """One line for what happened to a field, with the path and the values of its first case. The worst come first."""
+    firsts: dict[tuple[Any, ...], tuple[Difference, dict[str, str]]] = {}
     total = 0
-    while batch := list(islice(whole, _BATCH)):
-        total += len(batch)
-        translated = any(step.sent.api != up.arrived.api for step, up in batch)
-        requests = _lines([_request_pair(step, up, extras) for step, up in batch], True) + _reordered_schemas(batch)
-        responses = _lines([(up.body, step.call.body) for step, up in batch], False)
-        for side, own in (("request", requests), ("response", responses)):
-            for line in own:
-                blank = {"route": route, "side": side, "translated": translated, "count": 0, "rows": []}
-                kept = lines.setdefault((side, line["verdict"], line["path"], line["note"]), line | blank)
-                kept["count"] += line["count"]
-                kept["rows"] += [batch[at][0].call.row.id for at in line["rows"]]
-    ordered = sorted(lines.values(), key=lambda line: (line["side"], VERDICTS.index(line["verdict"]), -line["count"]))
-    return [
-        line | {"of": total, "rows": tuple(line["rows"]), "examples": tuple(line["rows"][:MAX_EXAMPLES])}
-        for line in ordered
+    for step, differences in steps:
+        total += 1
+        for one in differences:
+            word = one.values if one.values[:1].isalpha() and one.severity else ""  # numbers and counts of words vary
+            key = (one.side, one.verdict, one.field, one.severity, one.capability, one.note.lstrip("0123456789,"), word)
+            firsts.setdefault(key, (one, {}))[1][step.call.row.id] = step.call.row.workload if step.private else ""
+    lines = [
+        asdict(one)
+        | {"route": route, "count": len(rows), "of": total, "rows": tuple(rows), "examples": tuple(rows)[:MAX_EXAMPLES]}
+        | {"workloads": tuple(sorted(set(rows.values()) - {""}))}
+        for one, rows in firsts.values()
     ]
-
-
-def _lines(pairs: list[tuple[Any, Any]], requests: bool) -> list[Any]:
-    frame = diff_paths(pairs, requests=requests)
-    return frame[(frame["verdict"] != "noise") & (frame["role"] != "framing")].to_dict("records")
-
-
-def _reordered_schemas(batch: list[tuple[Step, Upstream]]) -> list[Any]:
-    """To the differ, objects with the same members are equal. A model and a cache read properties in their order."""
-    reordered = [
-        index
-        for index, (step, up) in enumerate(batch)
-        if any(
-            one.schema == other.schema and not same_schema(one.schema, other.schema)
-            for one, other in zip(step.sent.tools, up.arrived.tools, strict=False)
-        )
-    ]
-    line = {
-        "verdict": "changed",
-        "path": "root['tools']",
-        "note": "properties reordered",
-        "to_path": None,
-        "values": "",
-    }
-    return [line | {"count": len(reordered), "rows": reordered}] if reordered else []
-
-
-def _request_pair(step: Step, upstream: Upstream, extras: Extras) -> tuple[Body, Body]:
-    """What was sent and what arrived, written in one API, each with its headers."""
-    sent, arrived = step.sent, upstream.arrived
-    # A field from the route's config may be meant for the gateway itself.
-    consumed = set(extras.fields) - arrived.body.keys() - step.call.request.keys()
-    schemas = {tool.name: tool.schema for tool in sent.tools}
-    tidied = {t.name: t.schema for t in arrived.tools if t.name in schemas and same_schema(schemas[t.name], t.schema)}
-    body = with_schemas({name: value for name, value in sent.body.items() if name not in consumed}, tidied)
-    api = sent.api if sent.api == "responses" else arrived.api  # capkit translates into Responses, never out of it
-    sides = [_respelt(body, sent.api, api), _respelt(arrived.body, arrived.api, api)]
-    if sent.api != arrived.api:
-        sides = list(map(without_item_wrapping, sides))
-    headers = comparable_headers(sent, arrived)
-    return essentials(sides[0], api) | {"headers": headers[0]}, essentials(sides[1], api) | {"headers": headers[1]}
-
-
-def _respelt(body: Body, api: str, target_api: str) -> Body:
-    """What capkit cannot translate stays as it is, and so still gets its line."""
-    try:
-        respelt, not_carried = translate(body, api, target_api, 0)
-    except Untranslatable:
-        return body
-    return respelt | {name: value for name, value in body.items() if f"root['{name}']" in not_carried}
+    return sorted(lines, key=lambda line: ((*SEVERITIES, None).index(line["severity"]), line["side"], -line["count"]))

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from capkit.apis import compose
 from capkit.apis.compose import BETA_FEATURE, LONG_LIMIT
 from capkit.apis.edits import handed_back, with_streaming
+from capkit.apis.requests import output_limit
 from capkit.apis.usage import RECOVERABLE
 from capkit.apis.values import Body, parsed
 from capkit.cache.follow_ups import echo, handbook, marked_prompt
@@ -20,10 +21,10 @@ from capkit.chance import severity_of
 from capkit.checks.answers import Compared, Pair, ending_findings, signature_findings, tool_call_findings
 from capkit.checks.counts import ADDED_TOKENS, DROPPED_SHARE, SAME_TOKENS, check_counts
 from capkit.checks.delivery import buffered_findings, is_held, long_streams, model_findings, response_cache_findings
+from capkit.checks.validity import fits
 from capkit.findings import Finding, Severity, rank
 from capkit.frames import calls_frame, pairs_frame
 from capkit.probes import prompts
-from capkit.probes.arrival import property_names
 from capkit.probes.caching import CACHE_PROBES
 from capkit.probes.matrix import Level
 from capkit.probes.trials import PLAIN, STREAMED, Probe, Step, Verdict, as_replay, failed, lost, unverified
@@ -152,11 +153,11 @@ def enforces_schema(steps: list[Step], base: list[Step]) -> Verdict:
 def answers_in_schema(steps: list[Step], base: list[Step]) -> Verdict:
     """The question invites prose, so JSON can only come from the schema."""
     whole = [parsed(step.answer.text) for step in steps if step.answer.ending == "finished"]
-    fits = sum(isinstance(value, dict) and set(value) == set(property_names(prompts.CITY_SCHEMA)) for value in whole)
-    evidence = f"{fits} of {len(whole)} finished answers were JSON in the schema."
+    fitting = sum(fits(value, prompts.CITY_SCHEMA) for value in whole)
+    evidence = f"{fitting} of {len(whole)} finished answers were JSON in the schema."
     if not whole:
         return unverified("No answer was finished.")
-    return Verdict("honoured", evidence) if fits == len(whole) else lost(evidence)
+    return Verdict("honoured", evidence) if fitting == len(whole) else lost(evidence)
 
 
 def separate_calls(steps: list[Step], base: list[Step]) -> Verdict:
@@ -218,8 +219,8 @@ def reports_truncation(steps: list[Step], base: list[Step]) -> Verdict:
     output = steps[0].call.usage.output_tokens or 0
     if steps[0].answer.ending == "length":
         return Verdict("honoured", "The answer was cut at the limit, and said so.")
-    if output > OVERRUN_FACTOR * prompts.SHORT_LIMIT:
-        return lost(f"{output:,} tokens came back under a limit of {prompts.SHORT_LIMIT}.", "field_lost")
+    if output > OVERRUN_FACTOR * (limit := output_limit(steps[0].sent.body) or prompts.SHORT_LIMIT):
+        return lost(f"{output:,} tokens came back under a limit of {limit}.", "field_lost")
     hidden = _detected(ending_findings(_compared(steps, base)), evidence="The cut answer was reported as finished.")
     return hidden or Verdict("accepted", "The answer did not reach the limit.")
 
@@ -331,6 +332,7 @@ LIVE_PROBES = (
         lambda _: [prompts.thinking_tool_turn(setting) for setting in (compose.think(1024), compose.effort("high"))],
         signed_turn,
         then=second_turn_and_controls,
+        steps_are_alternatives=True,
         judges_errors=True,
     ),
     Probe(
@@ -338,7 +340,7 @@ LIVE_PROBES = (
         lambda _: [prompts.puzzle(0, 2048), prompts.reasoned_puzzle()],
         reasons_when_asked,
         PLAIN,
-        asks=lambda sent: sent.budget_tokens,
+        asks="budget",
     ),
     Probe(
         "reasoning_effort",
@@ -366,26 +368,26 @@ LIVE_PROBES = (
         lambda _: [prompts.planted_word(step) for step in range(3)],
         recalls_word,
         PLAIN,
-        asks=lambda sent: sent.media,
+        asks="media",
     ),
     Probe(
         "citations",
         lambda _: [prompts.planted_word(step, cited=True) for step in range(TRIES)],
         cites,
-        asks=lambda sent: sent.cites,
+        asks="citations",
     ),
     Probe(
         "stop_sequences",
         lambda _: [prompts.counting(30, 256) | compose.stop_at(str(prompts.STOP_NUMBER))],
         stops,
-        asks=lambda sent: sent.stop_sequences,
+        asks="stop",
     ),
     Probe(
         "beta_headers",
         lambda _: [prompts.ask(echo()) | compose.BETA_FEATURE],
         takes_beta,
         PLAIN,
-        asks=lambda sent: sent.api == "messages" and sent.betas.issuperset(compose.FEATURE_HEADERS.values()),
+        asks=".context_management.edits[clear_tool_uses_20250919].type",
         headers=compose.FEATURE_HEADERS,
     ),
     Probe("truncation", lambda _: [prompts.counting(500, prompts.SHORT_LIMIT)], reports_truncation),

@@ -55,6 +55,7 @@ _GROUPS = {
         "cache_usage": ("Cache counters", "cache_unreported", "Nobody can tell whether caching works."),
         "usage_totals": ("Token totals", "usage_inconsistent", _MISCOUNTED),
         "stream_usage": ("Usage in streams", "usage_inconsistent", _MISCOUNTED),
+        "reported_cost": ("Reported cost", "cost_mispriced", "Budgets and chargebacks built on it are wrong."),
         "no_added_prompt": (
             "No added prompt",
             "prompt_inflated",
@@ -72,7 +73,7 @@ _GROUPS = {
         "tool_schema": ("Tool schema", "schema_altered", "The model sees another schema."),
         "tool_choice": ("Forced tool", "field_lost", _NO_EFFECT),
         "tool_errors": ("Failed tool result", "field_lost", "The model takes a failure for a result."),
-        "parallel_tools": ("Parallel tool calls", "tool_calls_merged", "The application cannot run them."),
+        "parallel_tools": ("Tool calls, also in parallel", "tool_calls_merged", "The application cannot run them."),
         "parallel_limit": ("One call at a time", "field_lost", _NO_EFFECT),
         "structured_output": ("Structured output", "field_lost", "Answers are no longer guaranteed to parse."),
     },
@@ -99,6 +100,11 @@ _GROUPS = {
         "stream_error": ("Error inside a stream", "stream_truncated", _UNFINISHED),
         "stream_pacing": ("Stream not held back", "stream_buffered", "Users wait for the whole answer."),
         "unknown_response_field": ("New response field", "field_lost", "New features wait for a gateway release."),
+    },
+    "Every other field": {
+        "readable_answers": ("Answers that the SDK can read", "answer_unreadable", "The application does not get them."),
+        "request_fields": ("Other fields of a request", "field_lost", ""),
+        "answer_fields": ("Other fields of an answer", "field_lost", ""),
     },
     "Identity": {
         "same_model": ("The model asked for", "model_changed", "Cost and quality are another model's."),

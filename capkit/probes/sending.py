@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, count, product
 from pathlib import Path
 from typing import Literal
 
@@ -16,6 +16,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from capkit.apis import LIVE_APIS
+from capkit.apis.edits import route_tag, with_model
 from capkit.apis.requests import model_of
 from capkit.cache.follow_ups import echo
 from capkit.calls import Row
@@ -24,13 +25,17 @@ from capkit.config.sections import Traffic
 from capkit.errors import CapkitError, suggest
 from capkit.files import FORMAT, OWNER_ONLY, StrPath, now_text, read_record, write_json
 from capkit.frames import calls_frame
+from capkit.groups import grouped
 from capkit.notebook import hides_errors, tell
 from capkit.probes import prompts
 from capkit.probes.caching import EXPIRY_WAIT_S
+from capkit.probes.corpus import corpus_of
+from capkit.probes.corpus.calls import Batch, batches, request_of, singly
 from capkit.probes.live import LIVE_PROBES
 from capkit.probes.matrix import CAPABILITIES
-from capkit.probes.trials import LARGEST_MINIMUM_TOKENS, PLAIN, Extras, Probe, StepsBy, first_rows, gather, later_rows
-from capkit.probes.upstream import BEFORE_SAMPLE, Scripts, Watch, guard, match_upstream, serve_upstream
+from capkit.probes.rules import CATCH_ALL
+from capkit.probes.trials import LARGEST_MINIMUM_TOKENS, PLAIN, Extras, Probe, StepsBy, Trial, first_rows, gather, later_rows
+from capkit.probes.upstream import BEFORE_SAMPLE, Scripts, Watch, guard, match_upstream, serve_upstream, stamp_of
 from capkit.probes.wire import WIRE_PROBES
 from capkit.replay import send
 from capkit.runs import RouteInfo, Run, load_run, private_folder
@@ -121,7 +126,7 @@ class ProbeRun(Struct, frozen=True, dict=True):
     def steps(self) -> StepsBy:
         """Each trial's calls, with what the recording upstream saw of them."""
         manifest, wire = self.manifest, self.manifest.method == "wire"
-        upstreams = match_upstream(self.probing, manifest.evidence(self.path), manifest.nonce) if wire else {}
+        upstreams = match_upstream(self.probing, manifest.evidence(self.path)) if wire else {}
         return gather(self.probing, manifest.extras, upstreams)
 
 
@@ -256,23 +261,51 @@ def _send_wire(
         every = {route: manifest.models + models for route, models in in_sample.items()}
 
         canaries = _for_each_model({"hello": PLAIN}, every, exact, manifest.nonce)
-        _send_stage(
+        hello = _send_stage(
             canaries,
             _with_settings(exact, concurrency=1),
             folder / "canary",
             watch=guard(recorder, used, url, canary=True),
         )
         watch = guard(recorder, used, url, canary=False)
-        runs = _send_stages(manifest, folder, exact, watch)
+        apis = {(c.route, Trial.of(c.row).model): (c.api, recorder.apis[stamp_of(c)]) for c in hello.calls}
+        runs = _send_corpus(manifest, folder, _with_settings(exact, retries=0), watch, apis, url)
+        runs = _send_stages(manifest, folder, exact, watch) | runs
         if sample:
             baits = _for_each_model(BEFORE_SAMPLE, in_sample, exact, manifest.nonce)
             _send_stage(baits, _with_settings(exact, retries=0), folder / "guard", watch=watch)
             recorder.in_sample = True
             rows = [replace(row, responses={}) for row in sample.rows]
-            runs[SAMPLE] = send(
-                replace(sample, rows=rows), free, folder / SAMPLE, kind="probe", watch=watch, quiet=True
-            )
+            own = replace(sample, rows=rows)
+            runs[SAMPLE] = send(own, free, folder / SAMPLE, kind="probe", watch=watch, expect_errors=True, quiet=True)
     return used, runs
+
+
+def _send_corpus(
+    manifest: Manifest, folder: Path, config: Config, watch: Watch, apis: dict[tuple[str, str], tuple[str, str]], url: str
+) -> dict[str, Run]:
+    """Send it to each gateway. `apis` holds the client's and the provider's, by route and model."""
+    config, numbers, runs = _with_settings(config, allow_side_effects=True), count(), {}  # nothing real is behind it
+    due: dict[tuple[str, str], list[Batch]] = {key: [] for key in product(list(config.routes)[1:], manifest.models)}
+    for key, side in product(due, ("request", "answer")):
+        if CATCH_ALL[side] in manifest.capabilities and all(map(corpus_of, apis[key])):
+            due[key] += batches(side, *apis[key][:: 1 if side == "request" else -1])  # type: ignore[arg-type]
+    for stage in ("corpus", "corpus-singly"):
+        rows, sent = [], {}
+        for (route, model), own in due.items():
+            for batch in own:
+                name, api = CATCH_ALL[batch.side], apis[route, model][0]
+                row_id = Trial(name, model, batch.stream).row_id(next(numbers))
+                real_model = next(iter(config.routes.values())).model_for(model) or model
+                body = with_model(request_of(batch, api, real_model, route_tag(manifest.nonce, row_id), url), model)
+                label = batch.label and f"{batch.label} {row_id}"  # a conversation of its own, named after its entry
+                rows.append(Row(row_id, api, body, name, label, requests={route: body}, only_routes=(route,)))
+                sent[row_id] = batch
+        if rows:
+            runs[stage] = _send_stage(rows, config, folder / stage, watch=watch)
+            failed = grouped((c for c in runs[stage].calls if c.error), lambda c: (c.route, Trial.of(c.row).model))
+            due = {key: singly([sent[call.row.id] for call in calls]) for key, calls in failed.items()}
+    return runs
 
 
 def _send_stages(

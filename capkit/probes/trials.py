@@ -10,8 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capkit.apis.answers import Answer, read_answer
-from capkit.apis.asked import Asked, read_request
-from capkit.apis.compose import spelt_for
+from capkit.apis.asked import Asked
+from capkit.apis.compose import as_accepted, spelt_for
 from capkit.apis.edits import route_tag, with_model, with_tag
 from capkit.apis.http import MASK, default_headers, replayable_headers
 from capkit.apis.models import USUAL_TTL_S, model_facts
@@ -24,6 +24,7 @@ from capkit.config.routes import FromEnv, Route
 from capkit.findings import Severity
 from capkit.groups import grouped
 from capkit.probes.matrix import Level
+from capkit.probes.rules import Difference, explain
 from capkit.runs import Run
 
 PLAIN: tuple[bool, ...] = (False,)
@@ -45,7 +46,13 @@ class Extras(Struct, frozen=True):
 
     def read(self, api: str, body: Body, headers: dict[str, str]) -> Asked:
         """A request with a row's headers, as it leaves for this route."""
-        return read_request(api, body, default_headers(api) | headers | self.headers)
+        return Asked(api, body, default_headers(api) | headers | self.headers)
+
+    def asked(self, run: Run, call: Call, upstream: "Upstream | None") -> Asked:
+        """What a call sent, less the fields of the route's config that the gateway took for itself."""
+        body = run.sent(call)
+        consumed = set(self.fields) - upstream.arrived.body.keys() - call.request.keys() if upstream else set()
+        return self.read(call.api, {name: body[name] for name in body if name not in consumed}, call.row.headers)
 
 
 class Upstream(Struct, frozen=True):
@@ -63,11 +70,19 @@ class Step(Struct, frozen=True, dict=True):
     call: Call
     sent: Asked
     upstream: Upstream | None = None
+    private: bool = False  # it is a row of the sample
 
     @cached_property
     def answer(self) -> Answer:
         """What the client got."""
         return read_answer(self.call.body)
+
+    @cached_property
+    def explained(self) -> tuple[list[Difference], set[str]]:
+        """What differs between the call's two sides, and its circumstances as rules.toml words them."""
+        if self.upstream is None:
+            return [], set()
+        return explain(self.call, self.sent, self.upstream.arrived, self.upstream.body, self.private)
 
 
 class Verdict(NamedTuple):
@@ -90,13 +105,14 @@ class Probe(Struct, frozen=True):
     steps: Callable[[int], list[Body]]  # given the size in tokens that the model starts to cache at
     judge: Judge | None  # None: the fit of the route's caching judges it
     streams: tuple[bool, ...] = (False, True)
-    asks: Callable[[Asked], Any] = bool  # false where the route's API cannot say it, and then nothing is sent
+    asks: str = "model"  # a leaf's name; nothing is sent where the route's API cannot say it
     later: Callable[[int], list[Body]] | None = None  # more steps like `steps`, after a wait
     then: Callable[[list[Step]], list[Body]] | None = None  # later steps made from the answers, in the route's API
     wait_s: float = 0.0  # before the later steps
     headers: dict[str, str] = {}
     judges_errors: bool = False  # a failed step goes to the judge, rather than making the cell `rejected`
-    stage: Literal["first", "timed", "last"] = "first"
+    steps_are_alternatives: bool = False  # each asks for the same in another way
+    stage: Literal["first", "timed", "corpus", "last"] = "first"
 
 
 class Trial(NamedTuple):
@@ -180,8 +196,13 @@ def _spelt(
     bodies = {}
     for name, route in config.routes.items():
         tagged = [with_tag("messages", step, trial.tag(nonce, name)) for step in steps]
+        if not route.simulated:  # the sandbox takes everything, and a real model does not
+            accepted = [as_accepted(real_model, route.api, step) for step in tagged]
+            # A probe's steps are judged by their places, so a refused one ends it unless another can stand in.
+            spare = next(filter(None, accepted), None) if probe.steps_are_alternatives else None
+            tagged = [step or spare or {} for step in accepted] if spare or all(accepted) else []
         spelt = [spelt_for(route.api, real_model, step, trial.stream, route.takes_thinking_in) for step in tagged]
-        if any(probe.asks(Extras.of(route).read(route.api, body, probe.headers)) for body in spelt):
+        if any(Extras.of(route).read(route.api, body, probe.headers).values(probe.asks) for body in spelt):
             bodies[name] = spelt
     return bodies
 
@@ -218,8 +239,8 @@ def gather(runs: Iterable[Run], extras: dict[str, Extras], upstreams: dict[CallK
     steps = []
     for run in runs:
         for call in run.calls:
-            sent = extras.get(call.route, Extras()).read(call.api, run.sent(call), call.row.headers)
-            steps.append(Step(run, call, sent, upstreams.get(call.key)))
+            upstream = upstreams.get(call.key)
+            steps.append(Step(run, call, extras.get(call.route, Extras()).asked(run, call, upstream), upstream))
     return grouped(steps, lambda step: (Trial.of(step.call.row), step.call.route))
 
 
@@ -237,7 +258,7 @@ def as_billed(call: Call, upstream: Upstream) -> Call:
     """A call with the provider's own counts, which a gateway may hide or garble."""
     usage = read_usage(upstream.body)
     if usage.cache_write_tokens and usage.long_write_tokens is None:  # only Messages splits writes by lifetime
-        is_long = {marker.ttl_s > USUAL_TTL_S for marker in upstream.arrived.markers}
+        is_long = {block.ttl_s > USUAL_TTL_S for block in upstream.arrived.blocks if block.ttl_s}
         if len(is_long) == 1:
             usage = replace(usage, long_write_tokens=usage.cache_write_tokens * is_long.pop())
     return replace(call, usage=usage, headers={}, charged_usd=None)

@@ -1,8 +1,11 @@
 """The recording upstream: serve it, make sure that it alone answers, store what it saw, and match that with calls."""
 
+import base64
 import io
 import os
 import re
+import secrets
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,10 +17,11 @@ from typing import Any
 import msgspec
 import orjson
 import zstandard
+from aiohttp import web
 from msgspec.structs import replace
 
 from capkit.apis.answers import read_answer
-from capkit.apis.asked import read_request
+from capkit.apis.asked import Asked, promised
 from capkit.apis.http import MASK, is_credential, replayable_headers
 from capkit.apis.streams import read_stream
 from capkit.apis.values import as_dict, parsed
@@ -25,9 +29,14 @@ from capkit.calls import Call, CallKey
 from capkit.config import Config, Route
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY
-from capkit.probes.trials import PLAIN, Trial, Upstream
+from capkit.probes.corpus import corpus_of
+from capkit.probes.habits import EVENTS, SCRIPT, scripted_answer, undefined_values
+from capkit.probes.trials import PLAIN, Upstream
 from capkit.replay.refusals import reason
 from capkit.runs import Run, private_folder
+from capkit.sandbox import Exchange, Provider, serve_gateway, simulated_route
+from capkit.sandbox.answers import encode
+from capkit.sandbox.serving import Refused, api_of_path, in_background, listening
 
 Scripts = dict[str, tuple[bool, ...]]
 Watch = Callable[[Call], None] | None
@@ -40,7 +49,9 @@ BEFORE_SAMPLE: Scripts = dict.fromkeys(("429", "529", "400", "refusal"), PLAIN) 
 _KEY_REFUSED = (401, 402, 403)  # never by the recording upstream; a gateway's own guardrail may use the last two
 _ANSWERED = (None, "not_an_answer")  # a 200 in a shape that capkit does not know also came from somewhere
 _STAMP = re.compile(rb"rcpt[0-9a-f]{16}")
+_TAG = re.compile(rb"\[capkit \d{12}\]")
 _SCRIPT = b"SANDBOX:"
+_FILES = {"/pixel.png": ("png", "image/png"), "/shell.pdf": ("pdf", "application/pdf")}
 _RECENT = 2048  # answers; twice the most that can be in flight
 _WINDOW_LOG = 24  # 16 MB, within which a repeated prefix is stored once
 
@@ -58,7 +69,7 @@ class Record(msgspec.Struct, frozen=True):
 
     def read(self) -> Upstream:
         """Parse both sides."""
-        arrived = read_request(self.api, as_dict(orjson.loads(bytes(self.request))), self.headers)
+        arrived = Asked(self.api, as_dict(orjson.loads(bytes(self.request))), self.headers)
         return Upstream(arrived, self.status, _body(self.response))
 
 
@@ -72,17 +83,23 @@ def stamp_of(call: Call) -> str | None:
     return match[0].decode() if match else None
 
 
+def _tag_of(call: Call) -> bytes | None:
+    match = _TAG.search(orjson.dumps(call.request))
+    return match[0] if match else None
+
+
 class Recorder:
     """Stores exchanges as they happen, and remembers enough to tell its own answers from others."""
 
     def __init__(self, file: Any) -> None:
         self._file = file
-        self._stamps: set[str] = set()
+        self.apis: dict[str | None, str] = {}  # the API of each exchange, by its stamp
+        self._scripted: set[bytes] = set()  # the tags of the requests that were answered from the corpus
         self._recent: deque[str] = deque(maxlen=_RECENT)
         self.in_sample = False  # set once the probes are done
         self.error: OSError | None = None
 
-    def add(self, exchange: Any) -> None:
+    def add(self, exchange: Exchange) -> None:
         """Take an exchange from the sandbox provider, on its thread."""
         if exchange.api is None:
             return
@@ -92,7 +109,7 @@ class Recorder:
         # A key can travel under any name, so only the values that are known to be harmless are kept.
         headers = dict.fromkeys(headers, MASK) | replayable_headers(headers)
         request = msgspec.Raw(orjson.dumps(_masked(as_dict(parsed(exchange.raw.decode(errors="replace"))))))
-        self._stamps.add(exchange.stamp)
+        self.apis[exchange.stamp] = exchange.api
         self._recent.append(exchange.response)
         record = Record(
             exchange.stamp, exchange.api, headers, exchange.status, exchange.response, request, self.in_sample
@@ -102,17 +119,37 @@ class Recorder:
         except OSError as error:
             self.error = error
 
+    async def handle(self, provider: Provider, http: web.BaseRequest) -> web.StreamResponse:
+        """Serve the corpus and its files, and leave the rest to the sandbox. The user's provider may define more."""
+        raw, api = await http.read(), api_of_path(http.path)
+        if http.path in _FILES:
+            slot, media_type = _FILES[http.path]
+            return web.Response(body=base64.b64decode(corpus_of("chat")["slots"][slot]), content_type=media_type)
+        if self.in_sample or api not in EVENTS or not (body := as_dict(parsed(raw.decode(errors="replace")))):
+            return await provider.handle(http)
+        stamp, status, stream = f"rcpt{secrets.token_hex(8)}", 200, False
+        if fields := undefined_values(api, body):
+            status, data = 400, orjson.dumps(Refused(f"{fields[0]}: the API does not define this value").body(api))
+        elif script := SCRIPT.search(raw):
+            answer, stream = scripted_answer(api, script, body, stamp), bool(body.get("stream"))
+            data = b": keep-alive\n\n" * (api == "chat") + encode(EVENTS[api](answer, body)) if stream else orjson.dumps(answer)
+            self._scripted.update(_TAG.findall(raw))
+        else:
+            return await provider.handle(http)
+        self.add(Exchange(http.path, list(http.headers.items()), raw, api, status, data.decode(), stamp))
+        return web.Response(body=data, status=status, content_type="text/event-stream" if stream else "application/json")
+
     def issued(self, call: Call) -> bool:
         """Whether this very upstream stamped the answer."""
-        return stamp_of(call) in self._stamps
+        return stamp_of(call) in self.apis
 
     def could_have_made(self, call: Call) -> bool:
         """Whether the answer bears a stamp, however old, or is what is left of one without the part that bore it."""
-        if stamp_of(call):
+        if stamp_of(call) or _tag_of(call) in self._scripted:
             return True
         answer, request = read_answer(call.body), call.row.request
         # The stamp goes only with the end of a stream that a script cut, or with a tool call that the gateway dropped.
-        losable = _SCRIPT in orjson.dumps(request) or read_request(call.row.api, request).tools
+        losable = _SCRIPT in orjson.dumps(request) or promised(request).tools
         if not losable or answer.tool_calls or call.error:
             return False
         texts = (read_answer(_body(response)).text.strip() for response in reversed(self._recent.copy()))
@@ -168,36 +205,32 @@ def by_stamp(calls: list[Call]) -> dict[str, Call]:
     return matched
 
 
-def match_upstream(runs: list[Run], folder: Path, nonce: str) -> dict[CallKey, Upstream]:
+def match_upstream(runs: list[Run], folder: Path) -> dict[CallKey, Upstream]:
     """The provider's side of each call: matched by the answer's stamp, or for a failure by the prompt's tag."""
     calls = [call for run in runs for call in run.calls]
     stamped = by_stamp(calls)
     matched: dict[CallKey, Upstream] = {}
-    unclaimed: list[Record] = []
+    unclaimed: dict[bytes | None, Record] = {}
     for record in takewhile(lambda record: not record.of_sample, records(folder)):
         if call := stamped.get(record.stamp):
             matched[call.key] = record.read()
         else:
-            unclaimed.append(record)
+            unclaimed |= dict.fromkeys(_TAG.findall(bytes(record.request)), record)
     for call in calls:
-        if call.key not in matched:
-            tag = Trial.of(call.row).tag(nonce, call.route).encode()
-            if last := next((record for record in reversed(unclaimed) if tag in bytes(record.request)), None):
-                matched[call.key] = last.read()
+        if call.key not in matched and (last := unclaimed.get(_tag_of(call))):
+            matched[call.key] = last.read()
     return matched
 
 
 @contextmanager
 def serve_upstream(config: Config, folder: Path, sample_api: str | None) -> Iterator[tuple[Config, Recorder, str]]:
     """Serve the recording upstream as the baseline; with no routes, put the sandbox's gateway in front of it."""
-    from capkit.sandbox import serve_gateway, serve_provider, simulated_route  # only the wire test starts servers
-
     settings, routes = config.probe, dict(config.routes)
     with ExitStack() as stack:
         recorder = stack.enter_context(recording(private_folder(folder)))
         pace = 1.0 if routes else config.sandbox.pace
-        serving = serve_provider(settings.upstream_port or 0, settings.upstream_host, recorder.add, pace=pace)
-        url = stack.enter_context(serving).url
+        handle = partial(recorder.handle, Provider(recorder.add, time.monotonic, pace))
+        url = stack.enter_context(in_background(listening(handle, settings.upstream_host, settings.upstream_port or 0)))
         own_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         if not routes:
             gateway = stack.enter_context(serve_gateway(own_url, config.sandbox.faults))

@@ -20,6 +20,8 @@ from capkit.prices import Rates
 Spans = list[tuple[int, int]]  # (offset, length) pieces of bodies.bin
 PriceBook = dict[str, dict[str, Rates | None]]  # by route, then by model as sent
 
+_WRONG_FORM = {True: ("one body comes where a stream was asked for",), False: ("a stream comes where none was asked for",)}
+
 
 class RouteInfo(Struct, frozen=True):
     """What may be shared about a route."""
@@ -100,7 +102,9 @@ class Entry(Struct, omit_defaults=True):
 
 def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int | None = None) -> Call:
     """Interpret an exchange. With no `api`, the response's own shape names it."""
-    body, error, content_ends = _read_body(exchange.text)
+    body, error, content_ends, breaches = _read_body(exchange.text)
+    if exchange.status and exchange.headers and exchange.stream != (content_ends is not None):
+        breaches += _WRONG_FORM[exchange.stream]
     status = exchange.status
     if exchange.failure and not (exchange.failure == "disconnected" and error in (None, "stream_truncated")):
         error = exchange.failure
@@ -130,6 +134,7 @@ def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int 
         total_s=exchange.total_s,
         content_events=1 if content_ends is None else len(content_ends),
         last_content_s=times_s[-1] if times_s and not error else None,
+        breaches=() if error else breaches,
         charged_usd=charged_usd(usage, headers),
         route_retries=gateway_retries(headers),
         fallback=fell_back(headers),
@@ -140,23 +145,25 @@ def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int 
     )
 
 
-def _read_body(text: str) -> tuple[Body | None, str | None, list[int] | None]:
-    """The body, what is wrong with it, and where a stream's content events end."""
+def _read_body(text: str) -> tuple[Body | None, str | None, list[int] | None, tuple[str, ...]]:
+    """The body, what is wrong with it, where a stream's content events end, and the stream's breaches."""
     try:
         body = orjson.loads(text.removeprefix("\ufeff"))
     except orjson.JSONDecodeError:
         body = None
     content_ends = None
+    breaches: tuple[str, ...] = ()
     if not isinstance(body, dict):
         stream = read_stream(text)
-        body, content_ends = stream.body, stream.content_ends
+        body, content_ends, breaches = stream.body, stream.content_ends, stream.breaches
         if not body:
-            return None, "invalid_json", None
+            return None, "invalid_json", None, ()
         if stream.error or not stream.finished:
-            return body, "stream_error" if stream.error else "stream_truncated", content_ends
+            return body, "stream_error" if stream.error else "stream_truncated", content_ends, ()
     if too_deep(body):
-        return None, "too_deep", None
-    return body, "error_in_body" if is_error(body) else None if is_answered(body) else "not_an_answer", content_ends
+        return None, "too_deep", None, ()
+    error = "error_in_body" if is_error(body) else None if is_answered(body) else "not_an_answer"
+    return body, error, content_ends, breaches
 
 
 def _arrivals_s(exchange: Exchange, ends: list[int]) -> list[float | None]:

@@ -41,15 +41,15 @@ def answers(url):
 
 
 @contextmanager
-def running(command, ready_url, folder, env=None):
-    """Run a server until the block ends. It inherits no key and no proxy from the caller's environment."""
+def running(command, ready, folder, env=None):
+    """Run a server until the block ends, once a URL answers or a file exists. It inherits no key and no proxy."""
     output = folder / "server.log"
     env = {"PATH": os.environ["PATH"], "HOME": str(folder), **(env or {})}
     with output.open("wb") as log:
         process = subprocess.Popen([str(part) for part in command], cwd=folder, env=env, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + START_TIMEOUT_S
-        while not answers(ready_url):
+        while not (ready.exists() if isinstance(ready, Path) else answers(ready)):
             if process.poll() is not None or time.monotonic() > deadline:
                 tail = output.read_text(encoding="utf-8", errors="replace")[-3000:]
                 pytest.fail(f"{command[0]} did not start:\n{tail}", pytrace=False)
@@ -96,8 +96,7 @@ def litellm(llama_port, upstream_port, tmp_path_factory):
         "claude": ("anthropic/claude-sonnet-4-6", upstream_url),
         "claude-sonnet-4-6": ("anthropic/claude-sonnet-4-6", upstream_url),
         "gpt": ("openai/gpt-5.4", f"{upstream_url}/v1"),
-        "gemini": ("gemini/gemini-2.5-flash", f"{upstream_url}/v1beta"),
-        "bedrock": ("bedrock/converse/us.anthropic.claude-sonnet-4-6", upstream_url),
+        "vllm": ("hosted_vllm/house", f"{upstream_url}/v1"),
     }
     config = {
         "model_list": [
@@ -137,3 +136,27 @@ def portkey(tmp_path_factory):
     command = ["node", "-r", HERE / "loopback.cjs", server, f"--port={port}", "--headless"]
     with running(command, url, tmp_path_factory.mktemp("portkey"), {"TRUSTED_CUSTOM_HOSTS": "127.0.0.1"}):
         yield SimpleNamespace(url=url, headers=portkey_headers)
+
+
+@pytest.fixture(scope="session")
+def tensorzero(upstream_port, tmp_path_factory):
+    """TensorZero in front of a Messages provider: `url`, which speaks Chat, and the `model` to ask it for."""
+    require(install.TENSORZERO)
+    folder = tmp_path_factory.mktemp("tensorzero")
+    config = f"""
+        [gateway]
+        disable_pseudonymous_usage_analytics = true
+        observability.enabled = false
+        [models.claude]
+        routing = ["a"]
+        [models.claude.providers.a]
+        type = "anthropic"
+        model_name = "claude-sonnet-4-6"
+        api_base = "http://127.0.0.1:{upstream_port}/v1/"
+        api_key_location = "env::DUMMY_KEY"
+    """
+    (folder / "config.toml").write_text(config, encoding="utf-8")
+    command = [install.TENSORZERO / "bin" / "python", HERE / "tensorzero_server.py"]
+    env = {"DUMMY_KEY": "sk-provider-dummy", "TENSORZERO_DISABLE_PSEUDONYMOUS_USAGE_ANALYTICS": "1"}
+    with running(command, folder / "url", folder, env):
+        yield SimpleNamespace(url=(folder / "url").read_text(encoding="utf-8"), model="tensorzero::model_name::claude")

@@ -15,6 +15,7 @@ from pathlib import Path
 LITELLM_VERSION = "1.108.22"
 PORTKEY_VERSION = "1.15.2"
 HONO_SERVER_VERSION = "1.13.8"  # with later ones, Portkey answers every stream with a 500
+TENSORZERO_VERSION = "2026.6.0"
 LLAMA_VERSION = "9222"
 MODEL_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERTER_PACKAGES = ["gguf", "numpy", "huggingface_hub"]
@@ -23,6 +24,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 ROOT = Path(os.environ.get("CAPKIT_REAL_DIR") or CACHE / "capkit" / "real").resolve()
 LITELLM = ROOT / f"litellm-{LITELLM_VERSION}-py{sys.version_info.major}.{sys.version_info.minor}"
 PORTKEY = ROOT / f"portkey-{PORTKEY_VERSION}-hono-{HONO_SERVER_VERSION}"
+TENSORZERO = ROOT / f"tensorzero-{TENSORZERO_VERSION}-py{sys.version_info.major}.{sys.version_info.minor}"
 LLAMA = ROOT / f"llama.cpp-{LLAMA_VERSION}"
 MODEL = ROOT / "smollm2-135m-q8"
 
@@ -65,6 +67,10 @@ def install_portkey(folder):
     run("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", cwd=folder)
 
 
+def install_tensorzero(folder):
+    make_venv(folder, [f"tensorzero=={TENSORZERO_VERSION}"])
+
+
 def install_llama(folder):
     package = f"llama.cpp={LLAMA_VERSION}=cpu*"
     run("micromamba", "create", "--yes", "--prefix", folder, "--override-channels", "-c", "conda-forge", package)
@@ -97,7 +103,7 @@ def main():
     with ThreadPoolExecutor() as pool:
         jobs = [
             pool.submit(ensure, (LITELLM, install_litellm)),
-            pool.submit(ensure, (PORTKEY, install_portkey)),
+            pool.submit(ensure, (PORTKEY, install_portkey), (TENSORZERO, install_tensorzero)),
             pool.submit(ensure, (LLAMA, install_llama), (MODEL, install_model)),
         ]
     for job in jobs:
