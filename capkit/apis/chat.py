@@ -107,7 +107,9 @@ def _extend(items: list[Any], updates: list[Any]) -> None:
         if not isinstance(update, dict):
             items.append(update)
             continue
-        recent = items[-64:] if "index" in update else items[-1:] if update.get("type") in _RUNS else []
+        # TensorZero gives the pieces of one block an id, and no index.
+        goes_on = update.get("type") in _RUNS or ("id" in update and update["id"] == first_dict(items[-1:]).get("id"))
+        recent = items[-64:] if "index" in update else items[-1:] if goes_on else []
         item = next((item for item in reversed(recent) if _continues(item, update)), None)
         if item is None:
             items.append(item := {})

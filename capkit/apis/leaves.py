@@ -144,7 +144,8 @@ def _leaves(side: Side, body: Body) -> tuple[list[Leaf], Unit]:
                 kind, inner = "", unit
                 if type(item) is dict:
                     kind = str(item.get("type") or item.get("role") or "")
-                    kind = "" if kind == "custom" and "input_schema" in item else kind  # Messages' ordinary tool
+                    if kind == "custom" and "input_schema" in item:  # Messages' ordinary tool, with its default type
+                        kind, item = "", item | {"type": None}
                     role = _role(item, kind, unit.role, in_dialogue) if side == "request" else ""
                     in_dialogue = in_dialogue or role in ("user", "assistant", "tool")
                     inner = Unit(role, unit)

@@ -1,5 +1,6 @@
 """Follow every leaf of one payload across a gateway. Both sides are one call, so nothing differs by chance."""
 
+import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -10,11 +11,13 @@ import orjson
 
 from capkit.apis.leaves import Leaf, Unit
 from capkit.diff.schemas import schema_changes
+from capkit.groups import grouped
 
 _JOINABLE = ("text", "thinking")
 _SCHEMAS = ("schema", "output_schema")
 _IN_ORDER = (("tool",), ("text", "media"), ("thinking", "redacted"), ("call_id",))
 _DISTINCT_CHARS = 8  # a shorter value is often found elsewhere by coincidence
+_DISTINCT_NUMBER = 1000
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\s\u2e80-\u9fff]+")  # Chinese and Japanese put no space between words
 
 
@@ -39,6 +42,7 @@ def follow(before: list[Leaf], after: list[Leaf], keeps_order: bool) -> list[Cha
     """Every difference between two sides. With `keeps_order`, both APIs can interleave the kinds of block."""
     sides = _Sides(before, after)
     # Anchors come first, since they say which block or tool each of the other leaves must be found in.
+    sides.pair(lambda leaf: [(leaf.name, _value(leaf), mark) for mark in sides.marks[leaf]], anchors=True)
     sides.pair(lambda leaf: [(leaf.name, _value(leaf), leaf.unit.role)], anchors=True)
     sides.pair(lambda leaf: [(leaf.name, _value(leaf))], anchors=True)
     sides.join()
@@ -46,7 +50,9 @@ def follow(before: list[Leaf], after: list[Leaf], keeps_order: bool) -> list[Cha
     sides.find_inside(anchors=True)
     sides.pair(lambda leaf: [(leaf.name, leaf.unit.role)], anchors=True)
 
+    sides.pair(lambda leaf: [(leaf.place, _value(leaf), owner) for owner in sides.owners(leaf)])
     sides.pair(lambda leaf: [(leaf.name, _value(leaf), owner) for owner in sides.owners(leaf)])
+    sides.pair(lambda leaf: [] if _is_member(leaf) else [(leaf.place, owner) for owner in sides.owners(leaf)])
     sides.pair(lambda leaf: [] if _is_member(leaf) else [(leaf.name, owner) for owner in sides.owners(leaf)])
     sides.pair(lambda leaf: [(leaf.name, _value(leaf))])
     sides.pair(lambda leaf: [_value(leaf) if _is_distinct(leaf) else (leaf.keys[-1], _value(leaf))], anchors=None)
@@ -66,7 +72,7 @@ def _value(leaf: Leaf) -> Hashable:
 
 def _is_distinct(leaf: Leaf) -> bool:
     is_long = type(leaf.value) is str and len(leaf.value) >= _DISTINCT_CHARS and leaf.keys[-1] != "type"
-    return is_long or type(leaf.value) in (dict, list)
+    return is_long or type(leaf.value) in (dict, list) or (type(leaf.value) is int and leaf.value >= _DISTINCT_NUMBER)
 
 
 def _is_member(leaf: Leaf) -> bool:
@@ -80,6 +86,20 @@ def _anchors(unit: Unit | None) -> list[Leaf]:
     return unit.anchors if unit else []
 
 
+def _marks(leaves: list[Leaf]) -> dict[Leaf, list[Hashable]]:
+    """What tells anchors of one value apart: all that is beside each, an id there, or for content the anchor before."""
+    beside = grouped((leaf for leaf in leaves if not leaf.is_anchor), lambda leaf: leaf.unit)
+    marks: dict[Leaf, list[Hashable]] = {}
+    previous = None
+    for leaf in (leaf for leaf in leaves if leaf.is_anchor):
+        if leaf.keys[-1] == "type":
+            own = beside.get(leaf.unit, [])
+            marks[leaf] = [frozenset(map(_value, own)), *(_value(one) for one in own if str(one.keys[-1]).endswith("id"))]
+        else:
+            marks[leaf], previous = [previous], _value(leaf)
+    return marks
+
+
 class _Sides:
     """Two lists of leaves, and the links that have been found between them."""
 
@@ -88,6 +108,7 @@ class _Sides:
         self.links: dict[Leaf, list[Leaf]] = {}  # from a leaf of `before`
         self.reached: set[Leaf] = set()
         self.rest: dict[Leaf, str] = {}  # of a string in which others were found, what is left over
+        self.marks = _marks(before) | _marks(after)
 
     def open(self, anchors: bool | None) -> tuple[list[Leaf], list[Leaf]]:
         """The leaves of each side that have no link: the anchors, the others, or with None both."""
@@ -156,7 +177,7 @@ class _Sides:
             if new.is_anchor and new not in self.reached and new.unit in made_for:
                 yield Change("added", None, new, "wrapping")
             elif words := len(_WORD.findall(self.rest.get(new, ""))):
-                yield Change("added", None, new, "wrapping" if new in wrappers else "joined", words)
+                yield Change("added", None, new, "wrapping" if new in wrappers else _kind_of_rest(self.rest[new]), words)
             elif new not in self.reached and (
                 new.is_anchor or not _anchors(new.unit) or not self.reached.isdisjoint(_anchors(new.unit))
             ):
@@ -219,11 +240,17 @@ class _Sides:
                 return
 
 
+def _kind_of_rest(rest: str) -> str:
+    return "joined" if any(map(str.isalnum, rest)) else "only quotes or punctuation"
+
+
 def _how(old: Any, new: Any) -> str:
     if type(old) in (int, float) and type(new) in (int, float):
         return "raised" if new > old else "lowered"
     if type(old) is not type(new):
         return "retyped"
+    if type(old) is dict and json.loads(json.dumps(old), parse_int=float) == json.loads(json.dumps(new), parse_int=float):
+        return "a large number rounded"
     if type(old) is str and old.lower() == new.lower():
         return "in another case"
     if type(old) is str and (new.endswith(old) or old.endswith(new)):

@@ -31,6 +31,8 @@ from capkit.probes.trials import Probe, Step, StepsBy, Trial, Verdict, as_billed
 from capkit.summary import route_stats, write_csv, write_summary
 
 _SEEN_ON_ARRIVAL = ("cache_ttl_unverified", "cache_unreported")  # unknown to a replay; the wire test checks both
+# The simulated provider takes these for any model, so in the wire test it is no control for a refusal.
+_NOT_ON_EVERY_MODEL = ("stop_sequences", "temperature", "reasoning_budget", "reasoning_effort", "later_system")
 _SHOWS_NOTHING = Verdict("accepted", "The route reports the same whatever it is sent, so that shows nothing.")
 
 
@@ -118,6 +120,8 @@ def _cells(sent: ProbeRun) -> Iterator[tuple[Cell, tuple[str, ...]]]:
                 verdict = control._replace(severity=None)
             elif verdict.level == "rejected":
                 verdict = _blamed(verdict, control, steps, base)
+                if verdict.severity and not live and trial.capability in _NOT_ON_EVERY_MODEL:
+                    verdict = verdict._replace(severity="review", evidence=f"{verdict.evidence} The model itself may refuse it too.")
             elif live:
                 verdict = _against(verdict, control, usd[route], usd[sent.baseline])
             rows = [step.call.row.id for step in steps]

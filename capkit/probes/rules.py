@@ -23,6 +23,7 @@ from capkit.diff.shapes import shown_key
 from capkit.diff.sides import Change, follow
 from capkit.findings import Severity
 from capkit.probes.corpus import meaning, spelling, vocabulary
+from capkit.text import counted
 
 FRAMING_TOKENS = 8  # what a gateway may count for its own framing
 CATCH_ALL = {"request": "request_fields", "answer": "answer_fields"}
@@ -81,23 +82,27 @@ def circumstances(call: Call, sent: Asked, arrived: Asked, answered: list[Leaf])
         "stream": call.stream,
         "claude": arrived.api == "messages" or model.caches == "at markers",
         "thinks only if asked": model.thinks_only_if_asked,
-        "sent later system": any(leaf.unit.role == "later" for leaf in sent.leaves),
     }
     holding = {f"to {arrived.api}", f"from {sent.api}", *(f"refuses {setting}" for setting in model.refuses)}
     for verb, leaves in (("sent", sent.leaves), ("arrived", arrived.leaves), ("answered", answered)):
-        holding.update(f"{verb} {leaf.name}" for leaf in leaves)
+        for name, role in {(leaf.name, leaf.unit.role) for leaf in leaves}:
+            holding |= {f"{verb} {name}", f"{verb} {name} as {role}"}
         holding.update(f"{verb} {leaf.name}={leaf.value}" for leaf in leaves if leaf.name in (*MEANINGS["enumerated"], "ending"))
     return holding | {name for name, holds in flags.items() if holds}
 
 
 def explain(call: Call, sent: Asked, arrived: Asked, answer: Any, private: bool) -> tuple[list[Difference], set[str]]:
     """The differences in both directions, and the call's circumstances. A `private` call holds the user's words."""
-    counted = not call.stream or stream_reports_usage(sent.api, sent.body)
+    has_counts = not call.stream or stream_reports_usage(sent.api, sent.body)
     is_answered = not call.error and call.body is not None
-    issued, returned = (answer_leaves(body, counted) if is_answered else [] for body in (answer, call.body))
+    issued, returned = (answer_leaves(body, has_counts) if is_answered else [] for body in (answer, call.body))
     holding = circumstances(call, sent, arrived, issued) | ({"sample"} if private else set())
     if any(leaf.value == read_answer(answer).stop_reason for leaf in returned if "reason" in leaf.place[-9:] or leaf.name == "ending"):
         holding.add("original kept")
+    for side, leaves, api in (("request", sent.leaves, arrived.api), ("answer", issued, sent.api)) if sent.api != arrived.api else ():
+        meanings = vocabulary(api, side)[0]
+        if any(leaf.name[0] == "." and leaf.name not in meanings and leaf.is_anchor for leaf in leaves):
+            holding.add(f"foreign {side}")
     keeps_order = "chat" not in (sent.api, arrived.api)  # Chat has a field for each kind of block
     differences = [
         *_explained("request", follow(sent.leaves, arrived.leaves, keeps_order), sent.leaves, arrived.api, holding),
@@ -182,7 +187,8 @@ def _difference(side: Side, change: Change, rule: Rule, holding: set[str], spell
     to_field, to_path = _where(change.new, private, spellings) if change.new and verdict == "moved" else (None, None)
     shown = [_shown(one, private) for one in (change.old, change.new if verdict != "moved" else None) if one]
     values = " -> ".join(shown) if all(shown) else ""
-    note = f"{change.words:,} words" if verdict == "added" and leaf.name == "text" else change.note.replace("copy", "")
+    note = change.note if change.note not in ("copy", "joined", "wrapping") else ""
+    note = note or (counted(change.words, "word") if verdict == "added" and leaf.name == "text" else "")
     fate = _FATES[side].get(verdict) or f"was moved {note if 'to the' in note or 'block' in note else f'to `{to_field}`'}"
     details = ", ".join(filter(None, (note if verdict != "moved" else "", values)))
     noun = _TABLE["nouns"].get(leaf.name)

@@ -34,7 +34,7 @@ from capkit.probes.corpus.calls import Batch, batches, request_of, singly
 from capkit.probes.live import LIVE_PROBES
 from capkit.probes.matrix import CAPABILITIES
 from capkit.probes.rules import CATCH_ALL
-from capkit.probes.trials import LARGEST_MINIMUM_TOKENS, PLAIN, Extras, Probe, StepsBy, Trial, first_rows, gather, later_rows
+from capkit.probes.trials import LARGEST_MINIMUM_TOKENS, PLAIN, Extras, Probe, StepsBy, Trial, first_rows, gather, later_rows, provider_model
 from capkit.probes.upstream import BEFORE_SAMPLE, Scripts, Watch, guard, match_upstream, serve_upstream, stamp_of
 from capkit.probes.wire import WIRE_PROBES
 from capkit.replay import send
@@ -296,7 +296,7 @@ def _send_corpus(
             for batch in own:
                 name, api = CATCH_ALL[batch.side], apis[route, model][0]
                 row_id = Trial(name, model, batch.stream).row_id(next(numbers))
-                real_model = next(iter(config.routes.values())).model_for(model) or model
+                real_model = provider_model(config, model)
                 body = with_model(request_of(batch, api, real_model, route_tag(manifest.nonce, row_id), url), model)
                 label = batch.label and f"{batch.label} {row_id}"  # a conversation of its own, named after its entry
                 rows.append(Row(row_id, api, body, name, label, requests={route: body}, only_routes=(route,)))

@@ -191,7 +191,7 @@ def _spelt(
     make: Callable[[int], list[Body]], probe: Probe, trial: Trial, config: Config, nonce: str
 ) -> dict[str, list[Body]]:
     """Steps, tagged and written in the API of each route that can ask for the capability."""
-    real_model = next(iter(config.routes.values())).model_for(trial.model) or trial.model
+    real_model = provider_model(config, trial.model)
     steps = make(_cached_from_tokens(real_model, config))
     bodies = {}
     for name, route in config.routes.items():
@@ -205,6 +205,12 @@ def _spelt(
         if any(Extras.of(route).read(route.api, body, probe.headers).values(probe.asks) for body in spelt):
             bodies[name] = spelt
     return bodies
+
+
+def provider_model(config: Config, model: str) -> str:
+    """The baseline's name for a model, unless that is an alias and this one is not."""
+    named = next(iter(config.routes.values())).model_for(model) or model
+    return model if model_facts(model).vendor and not model_facts(named).vendor else named
 
 
 def _cached_from_tokens(model: str, config: Config) -> int:

@@ -147,6 +147,8 @@ def tensorzero(upstream_port, tmp_path_factory):
         [gateway]
         disable_pseudonymous_usage_analytics = true
         observability.enabled = false
+        [object_storage]
+        type = "disabled"
         [models.claude]
         routing = ["a"]
         [models.claude.providers.a]

@@ -49,6 +49,8 @@ def entries(api: str, side: Side) -> list[Entry]:
 
     def entry(place: str, value: Any, kind: str, source: str, novel: bool = True) -> Entry:
         body = _put(data["places"][place], value)
+        if prefix := data.get("id_prefixes", {}).get(place):
+            body = orjson.loads(orjson.dumps(body).replace(b"$id", f"{prefix}$id".encode()))
         body = body[0] | body[1] if isinstance(body, list) else body
         return Entry(f"{kind} ({place})", body, source, novel, place in data["exclusive"])
 
