@@ -24,6 +24,7 @@ from capkit.findings import CODES
 from capkit.probes import caching, sending
 from capkit.probes.live import LIVE_PROBES
 from capkit.probes.matrix import CAPABILITIES
+from capkit.probes.trials import first_rows
 from capkit.probes.wire import WIRE_PROBES
 from capkit.sandbox import serve_gateway, serve_provider
 
@@ -121,8 +122,8 @@ def test_every_capability_has_a_wire_probe_and_most_a_live_one():
 @pytest.mark.parametrize("api", ["messages", "chat", "responses"])
 def test_a_faithful_gateway_loses_nothing_on_the_wire(api):
     probed = run_probes(sandboxed(api=api))
-    assert not [finding for finding in probed.findings if finding.severity == "loss"]
-    assert len({name for name, level, _ in levels(probed) if level == "honoured"}) >= 44
+    assert not [finding for finding in probed.findings if finding.severity != "info"]
+    assert len({name for name, level, _ in levels(probed) if level == "honoured"}) >= 47
 
 
 @pytest.mark.parametrize("api", ["messages", "chat", "responses"])
@@ -363,13 +364,13 @@ def test_the_request_diff_sees_headers_and_order_and_nothing_of_the_routes_own()
 
     assert request_lines(harmless) == (set(), set())
     lines, codes = request_lines(meddling)
-    assert codes == {"schema_altered", "field_lost", "content_dropped"}
+    assert codes == {"schema_altered", "field_lost", "content_dropped", "value_changed"}
     assert lines >= {
         ("lost", "root['headers']['anthropic-beta']"),
         ("changed", "root['headers']['anthropic-version']"),
         ("added", "root['headers']['x-team']"),
-        ("changed", "root['system']"),
-        ("changed", "root['tools']"),
+        ("changed", "root['system'][1]['text']"),
+        ("changed", "root['tools'][0]['input_schema']"),
     }
 
 
@@ -594,3 +595,50 @@ def test_effort_shows_only_in_clearly_longer_answers(high, level):
     forward = answering(lambda body: high if body.get("output_config") == {"effort": "high"} else 100)
     with own_gateway(forward, "reasoning_effort") as (config, _):
         assert levels(live_on(config)) == {("reasoning_effort", level, None)}
+
+
+def test_one_refused_entry_hides_no_other_and_the_samples_losses_come_first(tmp_path):
+    def forward(body, upstream):
+        if "billing_policy" in body:
+            return 400, b"{}"
+        return post(upstream, {name: value for name, value in body.items() if name not in ("inference_geo", "top_k")})
+
+    with own_gateway(forward, "request_fields") as (config, _):
+        probed = run_probes(config, write_sample(tmp_path / "s.jsonl", 2, top_k=5))
+    findings = [finding for finding in probed.findings if finding.severity != "info"]
+    assert [(finding.severity, finding.path, finding.workloads) for finding in findings] == [
+        ("loss", "root['top_k']", ("default",)),
+        ("loss", "root['inference_geo']", ()),
+        ("review", None, ()),
+    ]
+    assert findings[2].message.startswith("A request with billing_policy (setting) is refused.")
+    probes = {call.row.id: call.request for run in probed.run.probing for call in run.calls}
+    assert all("top_k" in probes[row] for row in findings[0].probes) and findings[0].probes
+    assert all("inference_geo" in probes[row] for row in findings[1].probes) and findings[1].probes
+
+
+def test_a_route_that_refuses_the_whole_sample_still_gets_its_report(tmp_path):
+    def forward(body, upstream):
+        sent = {name: value for name, value in body.items() if name != "temperature"}
+        return (400, b"{}") if SECRET in json.dumps(body) else post(upstream, sent)
+
+    with own_gateway(forward, "temperature") as (config, _):
+        probed = run_probes(config, write_sample(tmp_path / "s.jsonl", 12))
+    assert probed.run.manifest.complete
+    assert [(f.code, f.severity) for f in probed.findings] == [("errors_higher", "loss"), ("field_lost", "loss")]
+
+
+@pytest.mark.parametrize(
+    ("model", "api", "refused"),
+    [
+        ("claude-haiku-4-5", "messages", r'"adaptive"|"effort"|"role": "system"'),
+        ("claude-opus-5-5", "messages", r'budget_tokens|"type": "tool"|"temperature"'),
+        ("gpt-5.6", "chat", r'"max_tokens"|"max_completion_tokens": \d\d\b|(?=.*"tools")(?!.*_effort": "none")^'),
+    ],
+)
+def test_live_probes_ask_a_model_only_what_it_accepts(model, api, refused):
+    routes = {name: replace(NOWHERE, api=api) for name in ("direct", "gateway")}
+    rows = first_rows(LIVE_PROBES, [model], Config(routes=routes), "nonce")
+    assert not [row.id for row in rows if re.search(refused, json.dumps(row.request))]
+    assert {"parallel_tools", "truncation", "structured_output"} <= {row.workload for row in rows}
+    assert ("reasoning_signature" in {row.workload for row in rows}) == (api == "messages")

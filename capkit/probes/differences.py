@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import orjson
 import pandas as pd
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from capkit.apis import APIS
 from capkit.cache.replayed import fit_behaviours
 from capkit.checks.delivery import is_refused
 from capkit.checks.validity import unreadable
@@ -20,7 +22,7 @@ from capkit.findings import MAX_EXAMPLES, SEVERITIES, Severity
 from capkit.frames import calls_frame, pairs_frame
 from capkit.notebook import hides_errors
 from capkit.probes.corpus import meaning, vocabulary
-from capkit.probes.habits import undefined_values
+from capkit.probes.habits import SCRIPT, scripted_entries, undefined_values
 from capkit.probes.rules import CATCH_ALL, Difference, used_capabilities
 from capkit.probes.sending import SAMPLE, ProbeRun
 from capkit.probes.trials import Extras, Step, as_billed
@@ -57,7 +59,7 @@ def probed_differences(sent: ProbeRun, route: str) -> Iterator[tuple[Step, list[
                 # A failed call is matched by its tag, which only here is the call's own.
                 yield step, [*step.explained[0], *_refusal(step, apis[0][1])]
             elif step.upstream and not step.call.error and trial.capability not in ("stream_cut", "stream_error"):
-                yield step, _differences(step)
+                yield step, _in_dialect(step, _differences(step))
 
 
 def _differences(step: Step) -> list[Difference]:
@@ -66,10 +68,25 @@ def _differences(step: Step) -> list[Difference]:
     call, api = step.call, step.upstream.arrived.api
     breaches = unreadable(call.api, call.body, call.breaches)
     shared = unreadable(api, step.upstream.body) if breaches else ()
-    return step.explained[0] + [
+    is_misshapen = not APIS[call.api].is_answer(call.body or {})  # then every leaf has moved, for that one cause
+    return [one for one in step.explained[0] if one.side == "request" or not is_misshapen] + [
         Difference("response", api != call.api, "unreadable", one, severity="loss", capability="readable_answers", message=f"{one[0].upper()}{one[1:]}.")
         for one in breaches
         if one not in shared
+    ]
+
+
+def _in_dialect(step: Step, differences: list[Difference]) -> list[Difference]:
+    """What happens to an answer in another provider's dialect is only for review: the user's may never send one."""
+    assert step.upstream
+    script = SCRIPT.search(orjson.dumps(step.sent.body)) if step.call.row.workload == CATCH_ALL["answer"] else None
+    if not any(entry.source == "dialect" for entry in scripted_entries(step.upstream.arrived.api, script)):
+        return differences
+    return [
+        replace(one, severity="review", capability=CATCH_ALL["answer"], code=one.code or "field_lost")
+        if one.severity == "loss" and one.side == "response"
+        else one
+        for one in differences
     ]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from capkit.apis.defined import undefined
 from capkit.apis.values import Body, as_dict, dicts
-from capkit.probes.corpus import assembled, corpus_of, entries
+from capkit.probes.corpus import Entry, assembled, corpus_of, entries
 from capkit.sandbox.answers import events_of
 
 SCRIPT = re.compile(rb"CORPUS:([a-z]+)((?:-\d{1,4})*)")  # an API, and the indexes of its answer entries
@@ -31,11 +31,16 @@ def _tolerated(api: str) -> set[tuple[str, str]]:
     return {_case(path, value) for body in bodies for path, _, value in undefined(api, "request", body)}
 
 
+def scripted_entries(api: str, script: re.Match[bytes] | None) -> list[Entry]:
+    """The entries that a script names, if it was written for this API."""
+    indexes = map(int, script[2].split(b"-")[1:]) if script and script[1].decode() == api else ()
+    return [entries(api, "answer")[index] for index in indexes if index < len(entries(api, "answer"))]
+
+
 def scripted_answer(api: str, script: re.Match[bytes], request: Body, stamp: str) -> Body:
     """The answer that a script names. One that was written for another API gets a plain answer."""
-    data, known = corpus_of(api)["answer"], entries(api, "answer")
-    indexes = [int(index) for index in script[2].split(b"-")[1:]] if script[1].decode() == api else []
-    parts = [known[index].body for index in indexes if index < len(known)] or [data["plain"]]
+    data = corpus_of(api)["answer"]
+    parts = [entry.body for entry in scripted_entries(api, script)] or [data["plain"]]
     return assembled(api, [*parts, data["base"]], {"stamp": stamp, "url": "https://example.invalid"}) | {"model": request.get("model")}
 
 
@@ -55,7 +60,7 @@ def _chat_events(answer: Body, request: Body) -> Events:
                 opening = first | {"function": first["function"] | {"arguments": ""}} if any(pieces) else first
                 calls = [opening, *({"index": 0, "function": {"arguments": one}} for one in pieces if one), *others]
                 deltas += [{name: [call]} for call in calls]
-            elif name != "role":
+            elif name != "role" and value is not None:
                 deltas += [{name: piece} for piece in (_halves(value) if isinstance(value, str) else [value])]
         at = {"index": choice["index"], "finish_reason": None}
         for number, delta in enumerate(deltas):

@@ -104,8 +104,13 @@ def explain(call: Call, sent: Asked, arrived: Asked, answer: Any, private: bool)
         if any(leaf.name[0] == "." and leaf.name not in meanings and leaf.is_anchor for leaf in leaves):
             holding.add(f"foreign {side}")
     keeps_order = "chat" not in (sent.api, arrived.api)  # Chat has a field for each kind of block
+    changes = follow(sent.leaves, arrived.leaves, keeps_order)
+    if sent.api != arrived.api and (known := vocabulary(arrived.api, "request")[1]):
+        copied = set(map(spelling, sent.leaves)) - known
+        named = (leaf for leaf in arrived.leaves if leaf.name[0] != "." and leaf.keys[0] not in ("headers", "model"))
+        changes += [Change("moved", leaf, leaf, "untranslated") for leaf in named if spelling(leaf) in copied]
     differences = [
-        *_explained("request", follow(sent.leaves, arrived.leaves, keeps_order), sent.leaves, arrived.api, holding),
+        *_explained("request", changes, sent.leaves, arrived.api, holding),
         *_explained("answer", follow(issued, returned, keeps_order), issued, sent.api, holding),
     ]
     return differences, holding
@@ -189,7 +194,8 @@ def _difference(side: Side, change: Change, rule: Rule, holding: set[str], spell
     values = " -> ".join(shown) if all(shown) else ""
     note = change.note if change.note not in ("copy", "joined", "wrapping") else ""
     note = note or (counted(change.words, "word") if verdict == "added" and leaf.name == "text" else "")
-    fate = _FATES[side].get(verdict) or f"was moved {note if 'to the' in note or 'block' in note else f'to `{to_field}`'}"
+    fate = _FATES[side].get(verdict) or f"was moved {note if note.startswith(('to the', 'to another')) else f'to `{to_field}`'}"
+    fate = "arrived untranslated" if note == "untranslated" else fate
     details = ", ".join(filter(None, (note if verdict != "moved" else "", values)))
     noun = _TABLE["nouns"].get(leaf.name)
     message = f"{f'{noun} at ' if noun else ''}`{field}` {fate}{f' ({details})' if details else ''}"
@@ -214,7 +220,7 @@ def _shown(leaf: Leaf, private: bool) -> str:
     """A value, if it is nobody's text."""
     value = leaf.value
     if type(value) in (int, float, bool):
-        return "" if leaf.name == "result_id" or (private and "metadata" in leaf.keys) else f"{value:,}" if type(value) is int else str(value)
+        return "" if leaf.name in ("result_id", "parallel") or (private and "metadata" in leaf.keys) else f"{value:,}" if type(value) is int else str(value)
     is_word = type(value) is str and (value in _SAFE_VALUES or (leaf.name == "beta" and _BETA_FLAG.fullmatch(value)))
     return str(value) if is_word and leaf.name not in ("text", "thinking", "stop") else ""
 

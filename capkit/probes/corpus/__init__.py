@@ -143,7 +143,7 @@ def packed(api: str, side: Side, chosen: list[int]) -> list[list[int]]:
         claims |= {"ttl"} if '"ttl"' in text else set()  # lifetimes must come in order, so such a marker goes alone
         markers = MAX_MARKERS if "ttl" in claims else text.count('"cache_control"') + text.count('_breakpoint"')
         # A string cannot be joined with a list, and a written answer is whole.
-        if set(settings) & set(corpus_of(api)["joined"]) or (entry.leads and side == "answer"):
+        if set(settings) & set(corpus_of(api)["joined"]) or (side == "answer" and (entry.leads or entry.source == "dialect")):
             whole.append([index])
             continue
         for members, taken, marked in packs:
@@ -160,7 +160,7 @@ def packed(api: str, side: Side, chosen: list[int]) -> list[list[int]]:
 def assembled(api: str, parts: list[Body], slots: dict[str, str]) -> Body:
     """One body from its parts, with their slots filled. Where two parts set one thing, the first has its way."""
     body: Body = {}
-    numbers, fillers = count(101), corpus_of(api)["slots"] | slots
+    numbers, fillers = count(101), corpus_of(api)["slots"] | slots | {"null": None}
 
     def filled(value: Any, part: int) -> Any:
         if isinstance(value, dict):
@@ -199,7 +199,7 @@ def spelling(leaf: Leaf) -> str:
 
 def leaves_of(api: str, side: Side, entry: Entry) -> list[Leaf]:
     """An entry's own leaves."""
-    body = assembled(api, [entry.body, corpus_of(api)[side]["base"]], dict.fromkeys(("url", "ask", "stamp"), "http:"))
+    body = assembled(api, [entry.body, corpus_of(api)[side]["base"], {"model": "$word"}], dict.fromkeys(("url", "ask", "stamp"), "http:"))
     return request_leaves(body, {}) if side == "request" else answer_leaves(body)
 
 
