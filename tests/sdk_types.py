@@ -3,10 +3,10 @@
 import collections.abc
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Required, get_args, get_origin
 
 import pydantic
-from typing_extensions import Required, get_args, get_origin, get_type_hints, is_typeddict
+from typing_extensions import get_type_hints, is_typeddict
 
 FOLDER = Path(__file__).parents[1] / "capkit" / "apis" / "types"
 SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", object: "any"}

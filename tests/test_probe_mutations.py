@@ -64,7 +64,9 @@ def is_caught(api, exchange, side, keys, how, private=False):
 def means_nothing(side, kinds, value, how):
     """Ids and times are new on every call, a model may go by an alias, and a default or a zero may be left out."""
     if how == "change":
-        return kinds == ("model",) or (side == 1 and kinds[-1] in ("id", "call_id", "created", "created_at", "completed_at"))
+        return kinds == ("model",) or (
+            side == 1 and kinds[-1] in ("id", "call_id", "created", "created_at", "completed_at")
+        )
     is_default = value in (False, "auto", "5m") or (value == 1 and kinds[-1] in ("n", "temperature", "top_p"))
     return how == "drop" and (is_default if side == 0 else value == 0 and kinds[-1].endswith("tokens"))
 

@@ -184,13 +184,18 @@ def test_the_tables_hold_every_field_of_the_sdks():
         for record in table.values():
             tag = json.dumps(record.get("type!") or record.get("type") or record.get("role!"))
             for field, options in record.items():
-                yield from ((tag, field.rstrip("!"), word) for word in ["", *re.findall(r'"(=[^"]*)"', json.dumps(options))])
+                yield from (
+                    (tag, field.rstrip("!"), word) for word in ["", *re.findall(r'"(=[^"]*)"', json.dumps(options))]
+                )
 
     for api, sides in sdk_types.roots().items():
         shipped = json.loads((sdk_types.FOLDER / f"{api}.json").read_text(encoding="utf-8"))
         for side, root in sides.items():
             tags = {tag for tag, _, _ in facts(shipped[side])}
-            new = {one if one[0] in tags else one[1:] for one in set(facts(sdk_types.table_of(root))) - set(facts(shipped[side]))}
+            new = {
+                one if one[0] in tags else one[1:]
+                for one in set(facts(sdk_types.table_of(root))) - set(facts(shipped[side]))
+            }
             assert not new
 
 

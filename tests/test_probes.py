@@ -611,7 +611,7 @@ def test_one_refused_entry_hides_no_other_and_the_samples_losses_come_first(tmp_
         ("loss", "root['inference_geo']", ()),
         ("review", None, ()),
     ]
-    assert findings[2].message.startswith("A request with billing_policy (setting) is refused.")
+    assert findings[2].message.startswith("A request with `billing_policy = ")
     probes = {call.row.id: call.request for run in probed.run.probing for call in run.calls}
     assert all("top_k" in probes[row] for row in findings[0].probes) and findings[0].probes
     assert all("inference_geo" in probes[row] for row in findings[1].probes) and findings[1].probes

@@ -20,9 +20,14 @@ FORMAT = {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}
 
 
 def said(text="Fine.", tokens=9, stop="end_turn", calls=()):
-    content = [{"type": "tool_use", "id": f"toolu_{n}", "name": name, "input": own} for n, (name, own) in enumerate(calls)]
+    content = [
+        {"type": "tool_use", "id": f"toolu_{n}", "name": name, "input": own} for n, (name, own) in enumerate(calls)
+    ]
     fields = {"type": "message", "role": "assistant", "content": content or [{"type": "text", "text": text}]}
-    return fields | {"stop_reason": "tool_use" if calls else stop, "usage": {"input_tokens": 9, "output_tokens": tokens}}
+    return fields | {
+        "stop_reason": "tool_use" if calls else stop,
+        "usage": {"input_tokens": 9, "output_tokens": tokens},
+    }
 
 
 def findings(fields, direct, routed, codes=("request_ignored", "answer_unreadable"), rows=8):
@@ -79,7 +84,9 @@ def test_a_dropped_redacted_block_is_not_called_a_lost_signature():
 def test_an_answer_in_another_apis_envelope_has_not_arrived():
     chat = {"choices": [{"index": 0, "message": {"role": "assistant", "content": "Fine."}, "finish_reason": "stop"}]}
     assert unreadable("chat", chat) == []
-    assert unreadable("messages", chat) == ["the answer is in the form of the chat API, on a route that speaks messages"]
+    assert unreadable("messages", chat) == [
+        "the answer is in the form of the chat API, on a route that speaks messages"
+    ]
 
 
 THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "Ab3"}

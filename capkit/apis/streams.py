@@ -53,7 +53,7 @@ def read_stream(text: str) -> Stream:
         if isinstance(whole, dict):  # the route ignored the request to stream
             return Stream(_storable(whole), is_error(whole), True, [len(text)])
         if isinstance(whole, list):  # Gemini without alt=sse, or Bedrock's events
-            events, done, breaches = [(unframed(chunk), len(text)) for chunk in dicts(whole)], False, []
+            events, done, breaches = [(unframed(chunk), len(text)) for chunk in dicts(whole)], False, list[str]()
         else:
             events, done, breaches = _events(text)
         api = next((api for event, _ in events for api in APIS.values() if api.is_event(event)), None)
@@ -89,7 +89,10 @@ def _messages_breaches(events: list[dict[str, Any]]) -> Iterator[str]:
                 yield from [f"a `{delta['type']}` lacks its `{field}`"] * (field not in delta)
         elif kind == "message_start":
             yield from ["a second `message_start` comes"] * started
-            started, blocks = True, [str(one.get("type")) for one in dicts(as_dict(event.get("message")).get("content"))]
+            started, blocks = (
+                True,
+                [str(one.get("type")) for one in dicts(as_dict(event.get("message")).get("content"))],
+            )
         elif not started and kind not in ("ping", "error"):
             yield "the stream does not open with `message_start`"
         elif kind == "content_block_start":
@@ -148,13 +151,20 @@ def _responses_breaches(events: list[dict[str, Any]]) -> Iterator[str]:
             yield from ["the response's `id` changes on the way"] * (first_id not in (None, response.get("id")))
             items = dicts(response.get("output"))
             whole = {
-                "message": [part.get("text") for i in items if i.get("type") == "message" for part in dicts(i.get("content"))],
+                "message": [
+                    part.get("text") for i in items if i.get("type") == "message" for part in dicts(i.get("content"))
+                ],
                 "function_call": [item.get("arguments") for item in items if item.get("type") == "function_call"],
             }
             for item_type, texts in whole.items():
                 # Parallel calls may take turns, so the characters are compared and not their order.
                 grown, final = "".join(pieces[item_type]), "".join(str(text or "") for text in texts)
-                if grown and items and grown != final and sorted("".join(grown.split())) != sorted("".join(final.split())):
+                if (
+                    grown
+                    and items
+                    and grown != final
+                    and sorted("".join(grown.split())) != sorted("".join(final.split()))
+                ):
                     yield f"the deltas of a `{item_type}` do not add up to what the last event holds"
 
 

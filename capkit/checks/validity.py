@@ -69,13 +69,12 @@ def promise_findings(run: Run, pairs: list[Pair]) -> Iterator[Finding]:
         if not any(broken for _, broken in results):
             continue
         sides = [
-            (pair.call, broken, check(promised(pair.base.request), pair.before, pair.base))
-            for pair, broken in results
-            if broken is not None
+            (pair.call, broken, check(promised(pair.base.request), pair.before, pair.base)) for pair, broken in results
         ]
+        proven = any(broken == _RENAMED for _, broken, _ in sides) and not any(directly for *_, directly in sides)
+        sides = [side for side in sides if side[1] is not None and (proven or side[2] is not None)]
         worse = [(call, broken) for call, broken, directly in sides if broken and not directly]
         better = sum(bool(directly and not broken) for _, broken, directly in sides)
-        proven = any(broken == _RENAMED for _, broken in worse) and not any(directly for *_, directly in sides)
         if severity := "loss" if proven else severity_of(len(worse), better, len(sides)):
             message = " ".join(sorted({broken for _, broken in worse}))
             calls = [call for call, _ in worse]
@@ -174,5 +173,5 @@ def _validator(schema_json: bytes) -> Callable[[Any], bool]:
     keywords = dict.fromkeys(untried, lambda *_: ()) | {"$ref": reference}
     # With `$schema`, jsonschema would switch to that draft's own validator. An empty registry fetches nothing.
     schema = orjson.loads(schema_json.replace(b'"$schema":"', b'"$comment":"'))
-    validator = validators.extend(Draft202012Validator, keywords)(schema, registry=Registry())  # type: ignore[no-untyped-call]
+    validator = validators.extend(Draft202012Validator, keywords)(schema, registry=Registry())
     return is_valid

@@ -44,7 +44,9 @@ def _members(one: dict[str, Any], other: dict[str, Any], pending: list[tuple[str
     for keyword in [name for name in one | other if name not in _COMMENTS]:
         value, twin, shown = one.get(keyword), other.get(keyword), keyword if keyword in _KEYWORDS else "a keyword"
         if value in _EMPTY or twin in _EMPTY:
-            yield from [f"{shown} {'lost' if twin in _EMPTY else 'added'}"] * (value not in _EMPTY or twin not in _EMPTY)
+            yield from [f"{shown} {'lost' if twin in _EMPTY else 'added'}"] * (
+                value not in _EMPTY or twin not in _EMPTY
+            )
         elif keyword == "properties" and type(value) is type(twin) is dict:
             if list(value) != list(twin):  # a model writes them in their order
                 yield f"properties {'reordered' if value.keys() == twin.keys() else 'changed'}"

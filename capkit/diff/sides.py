@@ -94,7 +94,10 @@ def _marks(leaves: list[Leaf]) -> dict[Leaf, list[Hashable]]:
     for leaf in (leaf for leaf in leaves if leaf.is_anchor):
         if leaf.keys[-1] == "type":
             own = beside.get(leaf.unit, [])
-            marks[leaf] = [frozenset(map(_value, own)), *(_value(one) for one in own if str(one.keys[-1]).endswith("id"))]
+            marks[leaf] = [
+                frozenset(map(_value, own)),
+                *(_value(one) for one in own if str(one.keys[-1]).endswith("id")),
+            ]
         else:
             marks[leaf], previous = [previous], _value(leaf)
     return marks
@@ -172,12 +175,16 @@ class _Sides:
             elif old.is_anchor or not _anchors(old.unit) or any(one in self.links for one in _anchors(old.unit)):
                 yield Change("lost", old, None, self._copy_note(old, self.after))
         wrappers = {new for old, news in self.links.items() for new in news if new.name != old.name}
-        made_for = {new.unit for new in wrappers} - {new.unit for new in self.after if new.keys[-1] != "type" and new.is_anchor}
+        made_for = {new.unit for new in wrappers} - {
+            new.unit for new in self.after if new.keys[-1] != "type" and new.is_anchor
+        }
         for new in self.after:
             if new.is_anchor and new not in self.reached and new.unit in made_for:
                 yield Change("added", None, new, "wrapping")
             elif words := len(_WORD.findall(self.rest.get(new, ""))):
-                yield Change("added", None, new, "wrapping" if new in wrappers else _kind_of_rest(self.rest[new]), words)
+                yield Change(
+                    "added", None, new, "wrapping" if new in wrappers else _kind_of_rest(self.rest[new]), words
+                )
             elif new not in self.reached and (
                 new.is_anchor or not _anchors(new.unit) or not self.reached.isdisjoint(_anchors(new.unit))
             ):
@@ -219,7 +226,9 @@ class _Sides:
 
     def _is_followed(self, old: Leaf) -> bool:
         """Whether a text was joined with others that come after it."""
-        return any(new in self.rest and not new.value.rstrip().endswith(old.value.strip()) for new in self.links.get(old, ()))
+        return any(
+            new in self.rest and not new.value.rstrip().endswith(old.value.strip()) for new in self.links.get(old, ())
+        )
 
     def reordered(self, keeps_order: bool) -> Iterator[Change]:
         """The first leaf of each kind that comes too early; failing that, the first among the kinds together."""
@@ -234,7 +243,11 @@ class _Sides:
         for names in (*_IN_ORDER, *[blocks] * keeps_order):
             own = [entry for entry in kept if entry[0].name in names]
             # Within one joined text, an earlier block may hold the same words.
-            early = (b for a, b in pairwise(own) if b[2] < a[2] and not (a[1] is b[1] and b[1].value.rfind(b[0].value.strip()) > a[2][1]))
+            early = (
+                b
+                for a, b in pairwise(own)
+                if b[2] < a[2] and not (a[1] is b[1] and b[1].value.rfind(b[0].value.strip()) > a[2][1])
+            )
             if first := next(early, None):
                 yield Change("changed", first[0], first[1], "regrouped" if names is blocks else "reordered")
                 return
@@ -249,7 +262,9 @@ def _how(old: Any, new: Any) -> str:
         return "raised" if new > old else "lowered"
     if type(old) is not type(new):
         return "retyped"
-    if type(old) is dict and json.loads(json.dumps(old), parse_int=float) == json.loads(json.dumps(new), parse_int=float):
+    if type(old) is dict and json.loads(json.dumps(old), parse_int=float) == json.loads(
+        json.dumps(new), parse_int=float
+    ):
         return "a large number rounded"
     if type(old) is str and old.lower() == new.lower():
         return "in another case"

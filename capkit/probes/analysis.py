@@ -121,7 +121,9 @@ def _cells(sent: ProbeRun) -> Iterator[tuple[Cell, tuple[str, ...]]]:
             elif verdict.level == "rejected":
                 verdict = _blamed(verdict, control, steps, base)
                 if verdict.severity and not live and trial.capability in _NOT_ON_EVERY_MODEL:
-                    verdict = verdict._replace(severity="review", evidence=f"{verdict.evidence} The model itself may refuse it too.")
+                    verdict = verdict._replace(
+                        severity="review", evidence=f"{verdict.evidence} The model itself may refuse it too."
+                    )
             elif live:
                 verdict = _against(verdict, control, usd[route], usd[sent.baseline])
             rows = [step.call.row.id for step in steps]
@@ -145,8 +147,14 @@ def _harmed(verdict: Verdict, rows: list[str], harmed: list[tuple[Difference, st
     if verdict.severity and SEVERITIES.index(verdict.severity) <= SEVERITIES.index(worst.severity or "info"):
         return verdict, rows
     firsts = {(one.field, one.verdict, one.note.lstrip("0123456789,")): one.message for one, _ in reversed(harmed)}
-    messages = [firsts[one.field, one.verdict, one.note.lstrip("0123456789,")] for one, _ in harmed if one.severity == worst.severity]
-    return Verdict("accepted", in_sentences(messages), worst.severity, worst.code), list(dict.fromkeys(row for _, row in harmed))
+    messages = [
+        firsts[one.field, one.verdict, one.note.lstrip("0123456789,")]
+        for one, _ in harmed
+        if one.severity == worst.severity
+    ]
+    return Verdict("accepted", in_sentences(messages), worst.severity, worst.code), list(
+        dict.fromkeys(row for _, row in harmed)
+    )
 
 
 def _fitted(sent: ProbeRun, traffic: Traffic) -> Fitted | None:

@@ -21,7 +21,7 @@ from capkit.cost.study import Study, study
 from capkit.findings import MAX_EXAMPLES, SEVERITIES, Severity
 from capkit.frames import calls_frame, pairs_frame
 from capkit.notebook import hides_errors
-from capkit.probes.corpus import meaning, vocabulary
+from capkit.probes.corpus import DIALECT, meaning, vocabulary
 from capkit.probes.habits import SCRIPT, scripted_entries, undefined_values
 from capkit.probes.rules import CATCH_ALL, Difference, used_capabilities
 from capkit.probes.sending import SAMPLE, ProbeRun
@@ -52,7 +52,13 @@ class Followed(Struct, frozen=True):
 def probed_differences(sent: ProbeRun, route: str) -> Iterator[tuple[Step, list[Difference]]]:
     """Each probe's call on a gateway, and what differs in it. A turn that is handed back has a judge of its own."""
     handed_back = {probe.capability for probe in sent.manifest.probes if probe.then}
-    apis = [(step.call.api, step.upstream.arrived.api) for (_, on), steps in sent.steps.items() if on == route for step in steps[:1] if step.upstream]
+    apis = [
+        (step.call.api, step.upstream.arrived.api)
+        for (_, on), steps in sent.steps.items()
+        if on == route
+        for step in steps[:1]
+        if step.upstream
+    ]
     for (trial, on), steps in sent.steps.items() if apis else ():
         for step in (steps[:1] if trial.capability in handed_back else steps) if on == route else ():
             if trial.capability in CATCH_ALL.values() and step.call.error:
@@ -70,7 +76,15 @@ def _differences(step: Step) -> list[Difference]:
     shared = unreadable(api, step.upstream.body) if breaches else ()
     is_misshapen = not APIS[call.api].is_answer(call.body or {})  # then every leaf has moved, for that one cause
     return [one for one in step.explained[0] if one.side == "request" or not is_misshapen] + [
-        Difference("response", api != call.api, "unreadable", one, severity="loss", capability="readable_answers", message=f"{one[0].upper()}{one[1:]}.")
+        Difference(
+            "response",
+            api != call.api,
+            "unreadable",
+            one,
+            severity="loss",
+            capability="readable_answers",
+            message=f"{one[0].upper()}{one[1:]}.",
+        )
         for one in breaches
         if one not in shared
     ]
@@ -98,24 +112,40 @@ def _refusal(step: Step, provider_api: str) -> Iterator[Difference]:
     label, translated = call.row.conversation.rpartition(" ")[0], call.api != provider_api
     severity: Severity = "review"
     if call.row.workload == CATCH_ALL["answer"]:
-        side, message = "response", f"The gateway fails on an answer with {label}."
+        side, message = "response", f"The gateway fails on an answer with `{label}`."
     else:
-        side, message = "request", f"A request with {label} is refused."
+        doubt = ", which the model itself may refuse too" * ("(setting" in label)
+        side, message = "request", f"A request with `{label}` is refused{doubt}."
         if upstream and (fields := undefined_values(upstream.arrived.api, upstream.arrived.body)):
-            message = f"For {label}, the provider is sent a value at `{fields[0]}` that its API does not define."
+            message = f"For `{label}`, the provider is sent a value at `{fields[0]}` that its API does not define."
         meanings = vocabulary(provider_api, "request")[0]
         leaves = [leaf for leaf in step.sent.leaves if leaf.keys[0] not in ("headers", "stream", "stream_options")]
         # A gateway may also decline to fetch from a private address.
-        if any(meaning(leaf) not in meanings or str(leaf.value).startswith("http") for leaf in leaves):
+        if DIALECT in label or any(
+            meaning(leaf) not in meanings or str(leaf.value).startswith("http") for leaf in leaves
+        ):
             severity = "info"
-    yield Difference(side, translated, "refused", label, severity=severity, capability=call.row.workload, code="errors_higher", message=message)
+    yield Difference(
+        side,
+        translated,
+        "refused",
+        label,
+        severity=severity,
+        capability=call.row.workload,
+        code="errors_higher",
+        message=message,
+    )
 
 
 @hides_errors
 def probe_diffs(sent: ProbeRun) -> pd.DataFrame:
     """Every path at which a probe's request or answer differs on the two sides of a gateway. Empty for live probes."""
-    lines = [line for route in list(sent.manifest.routes)[1:] for line in _lines(route, probed_differences(sent, route))]
-    return pd.DataFrame(lines, columns=_DIFF_COLUMNS, dtype=object).astype({"count": int, "of": int, "translated": bool})
+    lines = [
+        line for route in list(sent.manifest.routes)[1:] for line in _lines(route, probed_differences(sent, route))
+    ]
+    return pd.DataFrame(lines, columns=_DIFF_COLUMNS, dtype=object).astype(
+        {"count": int, "of": int, "translated": bool}
+    )
 
 
 @hides_errors
@@ -141,8 +171,14 @@ def follow_sample(sent: ProbeRun) -> Followed:
                         arrivals.append((route, name, call.row.id, call.row.workload, name in harmed))
                     yield step, differences
 
-    lines = [line for route in run.compared for line in _lines(route, steps(route, sent.manifest.extras.get(route, Extras())))]
-    diffs = pd.DataFrame(lines, columns=_DIFF_COLUMNS, dtype=object).astype({"count": int, "of": int, "translated": bool})
+    lines = [
+        line
+        for route in run.compared
+        for line in _lines(route, steps(route, sent.manifest.extras.get(route, Extras())))
+    ]
+    diffs = pd.DataFrame(lines, columns=_DIFF_COLUMNS, dtype=object).astype(
+        {"count": int, "of": int, "translated": bool}
+    )
     # The provider bills a stream like any other call, and one group of them may hold all the writes.
     calls = [replace(billed[call.key], stream=False) for call in run.calls if call.key in billed]
     costs, studied = _priced(replace(run, calls=calls), sent.config.traffic or Traffic())

@@ -1,4 +1,4 @@
-"""What the recording upstream does beyond the sandbox: answer from the corpus, and refuse what its API does not define."""
+"""The recording upstream's own habits: it answers from the corpus, and refuses what its API does not define."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -41,7 +41,9 @@ def scripted_answer(api: str, script: re.Match[bytes], request: Body, stamp: str
     """The answer that a script names. One that was written for another API gets a plain answer."""
     data = corpus_of(api)["answer"]
     parts = [entry.body for entry in scripted_entries(api, script)] or [data["plain"]]
-    return assembled(api, [*parts, data["base"]], {"stamp": stamp, "url": "https://example.invalid"}) | {"model": request.get("model")}
+    return assembled(api, [*parts, data["base"]], {"stamp": stamp, "url": "https://example.invalid"}) | {
+        "model": request.get("model")
+    }
 
 
 def _halves(text: str) -> tuple[str, str]:
@@ -64,7 +66,9 @@ def _chat_events(answer: Body, request: Body) -> Events:
                 deltas += [{name: piece} for piece in (_halves(value) if isinstance(value, str) else [value])]
         at = {"index": choice["index"], "finish_reason": None}
         for number, delta in enumerate(deltas):
-            yield envelope | {"choices": [at | {"delta": delta, "logprobs": choice.get("logprobs") if number == 1 else None}]}
+            yield envelope | {
+                "choices": [at | {"delta": delta, "logprobs": choice.get("logprobs") if number == 1 else None}]
+            }
         ending = {name: value for name, value in choice.items() if name not in ("message", "logprobs")}
         yield envelope | {"choices": [ending | {"delta": {}}]}
     if as_dict(request.get("stream_options")).get("include_usage"):
@@ -73,23 +77,38 @@ def _chat_events(answer: Body, request: Body) -> Events:
 
 
 def _responses_events(answer: Body, request: Body) -> Events:
-    opening = {"response": answer | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}}
+    opening: Body = {
+        "response": answer | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    }
     events = [("created", opening), ("in_progress", opening)]
     for index, item in enumerate(answer["output"]):
         at = {"item_id": item.get("id"), "output_index": index}
         grown = {"message": ("content",), "reasoning": ("summary", "content"), "function_call": ("arguments",)}
         fields = [name for name in grown.get(item["type"], ()) if name in item]
-        events.append(("output_item.added", {"output_index": index, "item": item | {name: item[name][:0] for name in fields}}))
+        events.append(
+            ("output_item.added", {"output_index": index, "item": item | {name: item[name][:0] for name in fields}})
+        )
         for name in fields:
             if name == "arguments":
                 events += _growing("function_call_arguments", at, name, item[name])
             for number, part in enumerate(dicts(item[name])):
                 where, key = at | {f"{name}_index": number}, "refusal" if part["type"] == "refusal" else "text"
-                frame, kind = ("reasoning_summary_part", "reasoning_summary_text") if name == "summary" else ("content_part", part["type"])
-                events.append((f"{frame}.added", where | {"part": part | {key: ""} | ({"annotations": []} if "annotations" in part else {})}))
+                frame, kind = (
+                    ("reasoning_summary_part", "reasoning_summary_text")
+                    if name == "summary"
+                    else ("content_part", part["type"])
+                )
+                events.append(
+                    (
+                        f"{frame}.added",
+                        where | {"part": part | {key: ""} | ({"annotations": []} if "annotations" in part else {})},
+                    )
+                )
                 events += _growing(kind, where | ({"logprobs": []} if kind == "output_text" else {}), key, part[key])
                 for count, note in enumerate(part.get("annotations", ())):
-                    events.append(("output_text.annotation.added", where | {"annotation_index": count, "annotation": note}))
+                    events.append(
+                        ("output_text.annotation.added", where | {"annotation_index": count, "annotation": note})
+                    )
                 events.append((f"{frame}.done", where | {"part": part}))
         events.append(("output_item.done", {"output_index": index, "item": item}))
     for number, (name, own) in enumerate([*events, (answer["status"], {"response": answer})]):

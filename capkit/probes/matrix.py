@@ -102,7 +102,11 @@ _GROUPS = {
         "unknown_response_field": ("New response field", "field_lost", "New features wait for a gateway release."),
     },
     "Every other field": {
-        "readable_answers": ("Answers that the SDK can read", "answer_unreadable", "The application does not get them."),
+        "readable_answers": (
+            "Answers that the SDK can read",
+            "answer_unreadable",
+            "The application does not get them.",
+        ),
         "request_fields": ("Other fields of a request", "field_lost", ""),
         "answer_fields": ("Other fields of an answer", "field_lost", ""),
     },

@@ -1,5 +1,6 @@
 """One finding for each cause: a capability that is lost, a field that the sample meets, or the rest of one kind."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ MAX_SENTENCES = 3  # of evidence in one cell or finding; differences.csv has eve
 MAX_FIELDS = 12  # that one finding names
 MAX_OWN_FINDINGS = 10  # for single fields of the sample's rows, on one route
 
+_CONTENT = ("messages", "input", "system", "tools", "content", "output", "choices", "usage")
 _OTHERS = {
     ("request", "lost"): "Never reached the provider",
     ("request", "changed"): "Arrived changed",
@@ -41,7 +43,7 @@ def probe_findings(matrix: pd.DataFrame, diffs: pd.DataFrame, sample: Followed) 
     """Each names the probes that show it, and the workloads that would meet it."""
     probed, own = ([line for line in frame.itertuples() if line.severity] for frame in (diffs, sample.diffs))
     findings = _matrix_findings(matrix)
-    uses = {key: asked for key, asked in sample.arrivals.groupby(["route", "capability"], sort=False)}
+    uses = dict(iter(sample.arrivals.groupby(["route", "capability"], sort=False)))
     for key, finding in findings.items():
         # A request that arrived intact has shown that it does not meet the loss. An answer cannot show that.
         if key in uses and not any((line.route, line.capability, line.side) == (*key, "request") for line in probed):
@@ -102,9 +104,15 @@ def _field_findings(probed: list[Any], own: list[Any]) -> Iterator[Finding]:
     left: list[Any] = []
     for lines in grouped(own, lambda line: line.route).values():
         for at, line in enumerate(lines):
-            probes = [row for one in shown_by.pop((line.route, line.side, line.verdict, line.field), ()) for row in one.examples]
+            probes = [
+                row
+                for one in shown_by.pop((line.route, line.side, line.verdict, line.field), ())
+                for row in one.examples
+            ]
             if at < MAX_OWN_FINDINGS and line.severity != "info":
-                yield _of_fields([line], f"{line.message} It happened to {line.count:,} of {line.of:,} sample rows.", probes)
+                yield _of_fields(
+                    [line], f"{line.message} It happened to {line.count:,} of {line.of:,} sample rows.", probes
+                )
             else:
                 left.append(line)
     left += [line for lines in shown_by.values() for line in lines]
@@ -115,14 +123,22 @@ def _field_findings(probed: list[Any], own: list[Any]) -> Iterator[Finding]:
     for (_, side, severity, in_sample, _), lines in grouped(left, kind).items():
         message = in_sentences([line.message for line in lines])
         if len(lines) > MAX_SENTENCES or severity == "info":
-            # A block or a setting that is gone whole is named once.
             fields = sorted({line.field for line in lines}, key=lambda field: (field.count("."), field))
-            heads = list(grouped(fields, lambda field: field.partition(".")[0] if "[" not in field else field).values())
-            names = [f"`{same[0] if len(same) == 1 else same[0].partition('.')[0] + '.*'}`" for same in heads]
+            names = [f"`{same[0] if len(same) == 1 else head + '.*'}`" for head, same in grouped(fields, _head).items()]
             more = f", and {len(names) - MAX_FIELDS} more" if len(names) > MAX_FIELDS else ""
-            what = _OTHERS[side, lines[0].verdict] if severity != "info" else f"Left out of {side}s or refused, mostly since the other API has no place for it"
+            what = (
+                _OTHERS[side, lines[0].verdict]
+                if severity != "info"
+                else f"Differs in {side}s, where one API has no place for what the other says"
+            )
             message = f"{what}: {', '.join(names[:MAX_FIELDS])}{more}. See `differences.csv`."
         yield _of_fields(lines, message, [] if in_sample else [row for line in lines for row in line.examples[:1]])
+
+
+def _head(field: str) -> str:
+    """The setting that a field is part of, so that one which is gone whole is named once."""
+    first = re.split(r"[.\[]", field)[0]
+    return field if first in _CONTENT else first
 
 
 def _of_fields(lines: list[Any], message: str, probes: list[str]) -> Finding:
@@ -130,4 +146,6 @@ def _of_fields(lines: list[Any], message: str, probes: list[str]) -> Finding:
     workloads = tuple(sorted({name for line in lines for name in line.workloads}))
     more = {"count": len(rows), "of": first.of, "path": first.path, "workloads": workloads}
     code = first.code if first.severity != "info" else "field_lost"
-    return finding_in(code, first.route, first.severity, message, rows, probes=tuple(dict.fromkeys(probes))[:MAX_EXAMPLES], **more)
+    return finding_in(
+        code, first.route, first.severity, message, rows, probes=tuple(dict.fromkeys(probes))[:MAX_EXAMPLES], **more
+    )

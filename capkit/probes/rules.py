@@ -1,4 +1,4 @@
-"""Explain each difference between the two sides of a call. Whatever no rule in rules.toml calls harmless is reported."""
+"""Explain each difference between the two sides of a call. What no rule in rules.toml calls harmless is reported."""
 
 import re
 import tomllib
@@ -30,7 +30,11 @@ CATCH_ALL = {"request": "request_fields", "answer": "answer_fields"}
 
 _TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 _FATES = {
-    "request": {"lost": "never reached the provider", "changed": "arrived changed", "added": "was added to the request"},
+    "request": {
+        "lost": "never reached the provider",
+        "changed": "arrived changed",
+        "added": "was added to the request",
+    },
     "answer": {"lost": "never came back", "changed": "came back changed", "added": "was added to the answer"},
 }
 _CODES = {"lost": "field_lost", "added": "field_added", "changed": "value_changed", "moved": "value_changed"}
@@ -43,6 +47,7 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, rename={"subject": "
     """A line of rules.toml, which explains the keys."""
 
     subject: str
+    place: str = ".*"
     role: str = ".*"
     note: str = ".*"
     value: str = ".*"
@@ -87,7 +92,9 @@ def circumstances(call: Call, sent: Asked, arrived: Asked, answered: list[Leaf])
     for verb, leaves in (("sent", sent.leaves), ("arrived", arrived.leaves), ("answered", answered)):
         for name, role in {(leaf.name, leaf.unit.role) for leaf in leaves}:
             holding |= {f"{verb} {name}", f"{verb} {name} as {role}"}
-        holding.update(f"{verb} {leaf.name}={leaf.value}" for leaf in leaves if leaf.name in (*MEANINGS["enumerated"], "ending"))
+        holding.update(
+            f"{verb} {leaf.name}={leaf.value}" for leaf in leaves if leaf.name in (*MEANINGS["enumerated"], "ending")
+        )
     return holding | {name for name, holds in flags.items() if holds}
 
 
@@ -95,11 +102,17 @@ def explain(call: Call, sent: Asked, arrived: Asked, answer: Any, private: bool)
     """The differences in both directions, and the call's circumstances. A `private` call holds the user's words."""
     has_counts = not call.stream or stream_reports_usage(sent.api, sent.body)
     is_answered = not call.error and call.body is not None
-    issued, returned = (answer_leaves(body, has_counts) if is_answered else [] for body in (answer, call.body))
+    issued, returned = (answer_leaves(body or {}, has_counts) if is_answered else [] for body in (answer, call.body))
     holding = circumstances(call, sent, arrived, issued) | ({"sample"} if private else set())
-    if any(leaf.value == read_answer(answer).stop_reason for leaf in returned if "reason" in leaf.place[-9:] or leaf.name == "ending"):
+    if any(
+        leaf.value == read_answer(answer).stop_reason
+        for leaf in returned
+        if "reason" in leaf.place[-9:] or leaf.name == "ending"
+    ):
         holding.add("original kept")
-    for side, leaves, api in (("request", sent.leaves, arrived.api), ("answer", issued, sent.api)) if sent.api != arrived.api else ():
+    for side, leaves, api in (
+        (("request", sent.leaves, arrived.api), ("answer", issued, sent.api)) if sent.api != arrived.api else ()
+    ):
         meanings = vocabulary(api, side)[0]
         if any(leaf.name[0] == "." and leaf.name not in meanings and leaf.is_anchor for leaf in leaves):
             holding.add(f"foreign {side}")
@@ -118,17 +131,18 @@ def explain(call: Call, sent: Asked, arrived: Asked, answer: Any, private: bool)
 
 def used_capabilities(sent: Asked, holding: set[str]) -> set[str]:
     """The capabilities that a request depends on: those that the loss of one of its leaves would harm."""
-    leaves = {(leaf.name, leaf.unit.role, str(leaf.value)[:2] * (not leaf.is_anchor), "image" in leaf.place): leaf for leaf in sent.leaves}
-    rules = (_rule("request", Change("lost", leaf, None), holding | _about(leaf)) for leaf in leaves.values())
+    leaves = {
+        (leaf.name, leaf.unit.role, str(leaf.value)[:2] * (not leaf.is_anchor), "image" in leaf.place): leaf
+        for leaf in sent.leaves
+    }
+    rules = (_rule("request", Change("lost", leaf, None), holding) for leaf in leaves.values())
     met = (names.split() for condition, names in _TABLE["met_by"].items() if _holds(condition, holding))
     return {rule.capability for rule in rules if rule.capability}.union(*met)
 
 
-def _about(leaf: Leaf) -> set[str]:
-    return {"image"} if "image" in leaf.place else set()
-
-
-def _explained(side: Side, changes: list[Change], before: list[Leaf], api: str, holding: set[str]) -> Iterator[Difference]:
+def _explained(
+    side: Side, changes: list[Change], before: list[Leaf], api: str, holding: set[str]
+) -> Iterator[Difference]:
     meanings, spellings = vocabulary(api, side)
     beside: dict[Any, set[str]] = {}
     for leaf in before if changes else ():
@@ -140,7 +154,7 @@ def _explained(side: Side, changes: list[Change], before: list[Leaf], api: str, 
         beside.setdefault(change.leaf.unit, set()).add(f"{change.verdict} with {change.leaf.name}")
     for change in changes:
         old, new, leaf = change.old, change.new, change.leaf
-        own = {one.removeprefix(f"{change.verdict} ") for one in beside[leaf.unit]} | _about(leaf)
+        own = {one.removeprefix(f"{change.verdict} ") for one in beside[leaf.unit]}
         if leaf.unit.role or leaf.name[0] != ".":
             unit = leaf.unit
             while unit.parent and (unit := unit.parent).parent:
@@ -157,7 +171,11 @@ def _explained(side: Side, changes: list[Change], before: list[Leaf], api: str, 
 
 @lru_cache(maxsize=8192)
 def _candidates(side: str, subject: str, role: str, note: str) -> list[Rule]:
-    return [rule for rule in _rules(side) if all(map(re.fullmatch, (rule.subject, rule.role, rule.note), (subject, role, note)))]
+    return [
+        rule
+        for rule in _rules(side)
+        if all(map(re.fullmatch, (rule.subject, rule.role, rule.note), (subject, role, note)))
+    ]
 
 
 @cache
@@ -172,7 +190,11 @@ def _holds(condition: str, holding: set[str]) -> bool:
 def _rule(side: Side, change: Change, holding: set[str]) -> Rule:
     leaf = change.leaf
     values = [one.value for one in (change.old, change.new if change.verdict != "moved" else None) if one]
-    is_bare = leaf.name == "schema" and isinstance(leaf.value, dict) and not any(v for k, v in leaf.value.items() if k != "type")
+    is_bare = (
+        leaf.name == "schema"
+        and isinstance(leaf.value, dict)
+        and not any(v for k, v in leaf.value.items() if k != "type")
+    )
     value = "no parameters" if is_bare else " -> ".join(str(one)[:_VALUE_CHARS] for one in values)
     size = leaf.value if type(leaf.value) is int else change.words
     subject = f"{change.verdict} {leaf.name}".replace("\n", " ")
@@ -180,6 +202,7 @@ def _rule(side: Side, change: Change, holding: set[str]) -> Rule:
         rule
         for rule in _candidates(side, subject, leaf.unit.role, change.note)
         if re.fullmatch(rule.value, value, re.DOTALL)
+        and re.fullmatch(rule.place, leaf.place, re.DOTALL)
         and (rule.below is None or size < rule.below)
         and all(_holds(condition, holding) for condition in rule.when)
         and not any(_holds(condition, holding) for condition in rule.unless)
@@ -194,7 +217,10 @@ def _difference(side: Side, change: Change, rule: Rule, holding: set[str], spell
     values = " -> ".join(shown) if all(shown) else ""
     note = change.note if change.note not in ("copy", "joined", "wrapping") else ""
     note = note or (counted(change.words, "word") if verdict == "added" and leaf.name == "text" else "")
-    fate = _FATES[side].get(verdict) or f"was moved {note if note.startswith(('to the', 'to another')) else f'to `{to_field}`'}"
+    fate = (
+        _FATES[side].get(verdict)
+        or f"was moved {note if note.startswith(('to the', 'to another')) else f'to `{to_field}`'}"
+    )
     fate = "arrived untranslated" if note == "untranslated" else fate
     details = ", ".join(filter(None, (note if verdict != "moved" else "", values)))
     noun = _TABLE["nouns"].get(leaf.name)
@@ -220,13 +246,19 @@ def _shown(leaf: Leaf, private: bool) -> str:
     """A value, if it is nobody's text."""
     value = leaf.value
     if type(value) in (int, float, bool):
-        return "" if leaf.name in ("result_id", "parallel") or (private and "metadata" in leaf.keys) else f"{value:,}" if type(value) is int else str(value)
+        return (
+            ""
+            if leaf.name in ("result_id", "parallel") or (private and "metadata" in leaf.keys)
+            else f"{value:,}"
+            if type(value) is int
+            else str(value)
+        )
     is_word = type(value) is str and (value in _SAFE_VALUES or (leaf.name == "beta" and _BETA_FLAG.fullmatch(value)))
     return str(value) if is_word and leaf.name not in ("text", "thinking", "stop") else ""
 
 
 def _where(leaf: Leaf, private: bool, spellings: frozenset[str]) -> tuple[str, str]:
-    """A leaf's field and its path. A key that may be content is a star: in the user's rows, any below an unknown one."""
+    """A leaf's field and its path. In the user's rows a key below an unknown one may be content, and is a star."""
     kinds = re.findall(r"\[([^\]]*)\]", leaf.place)
     kinds = kinds if len(kinds) == sum(type(key) is int for key in leaf.keys) else []
     field, path, in_a_map = "", "root", False
@@ -237,7 +269,13 @@ def _where(leaf: Leaf, private: bool, spellings: frozenset[str]) -> tuple[str, s
             path += f"[{key}]"
             continue
         is_known = key in FIELD_NAMES or key in _keys_in(spellings) or key == "headers"
-        shown = key if is_known and not (private and in_a_map and key != "user_id") else "*" if private and in_a_map else shown_key(key)
+        shown = (
+            key
+            if is_known and not (private and in_a_map and key != "user_id")
+            else "*"
+            if private and in_a_map
+            else shown_key(key)
+        )
         in_a_map = in_a_map or not is_known or key == "metadata"
         field, path = f"{field}.{shown}", f"{path}['{shown}']"
     return field[1:], path

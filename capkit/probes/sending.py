@@ -34,7 +34,18 @@ from capkit.probes.corpus.calls import Batch, batches, request_of, singly
 from capkit.probes.live import LIVE_PROBES
 from capkit.probes.matrix import CAPABILITIES
 from capkit.probes.rules import CATCH_ALL
-from capkit.probes.trials import LARGEST_MINIMUM_TOKENS, PLAIN, Extras, Probe, StepsBy, Trial, first_rows, gather, later_rows, provider_model
+from capkit.probes.trials import (
+    LARGEST_MINIMUM_TOKENS,
+    PLAIN,
+    Extras,
+    Probe,
+    StepsBy,
+    Trial,
+    first_rows,
+    gather,
+    later_rows,
+    provider_model,
+)
 from capkit.probes.upstream import BEFORE_SAMPLE, Scripts, Watch, guard, match_upstream, serve_upstream, stamp_of
 from capkit.probes.wire import WIRE_PROBES
 from capkit.replay import send
@@ -282,7 +293,12 @@ def _send_wire(
 
 
 def _send_corpus(
-    manifest: Manifest, folder: Path, config: Config, watch: Watch, apis: dict[tuple[str, str], tuple[str, str]], url: str
+    manifest: Manifest,
+    folder: Path,
+    config: Config,
+    watch: Watch,
+    apis: dict[tuple[str, str], tuple[str, str]],
+    url: str,
 ) -> dict[str, Run]:
     """Send it to each gateway. `apis` holds the client's and the provider's, by route and model."""
     config, numbers, runs = _with_settings(config, allow_side_effects=True), count(), {}  # nothing real is behind it

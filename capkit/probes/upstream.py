@@ -132,12 +132,18 @@ class Recorder:
             status, data = 400, orjson.dumps(Refused(f"{fields[0]}: the API does not define this value").body(api))
         elif script := SCRIPT.search(raw):
             answer, stream = scripted_answer(api, script, body, stamp), bool(body.get("stream"))
-            data = b": keep-alive\n\n" * (api == "chat") + encode(EVENTS[api](answer, body)) if stream else orjson.dumps(answer)
+            data = (
+                b": keep-alive\n\n" * (api == "chat") + encode(EVENTS[api](answer, body))
+                if stream
+                else orjson.dumps(answer)
+            )
             self._scripted.update(_TAG.findall(raw))
         else:
             return await provider.handle(http)
         self.add(Exchange(http.path, list(http.headers.items()), raw, api, status, data.decode(), stamp))
-        return web.Response(body=data, status=status, content_type="text/event-stream" if stream else "application/json")
+        return web.Response(
+            body=data, status=status, content_type="text/event-stream" if stream else "application/json"
+        )
 
     def issued(self, call: Call) -> bool:
         """Whether this very upstream stamped the answer."""

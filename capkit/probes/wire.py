@@ -36,7 +36,9 @@ def shown_by(circumstance: str) -> Judge:
     def judge(steps: list[Step], base: list[Step]) -> Verdict:
         if not any(step.explained[1].intersection(circumstance.split("|")) for step in steps):
             return _NO_SUCH_THING
-        return Verdict("honoured", "Came back intact." if "answered" in circumstance else "Arrived at the provider intact.")
+        return Verdict(
+            "honoured", "Came back intact." if "answered" in circumstance else "Arrived at the provider intact."
+        )
 
     return judge
 
@@ -108,14 +110,18 @@ def returns_signature(steps: list[Step], base: list[Step]) -> Verdict:
         return Verdict("honoured", "The signature came back, and reached the provider on the next turn.")
     if gone := {one for one in issued if not any(one in got for got in steps[0].answer.signatures)}:
         is_redacted = all(leaf.name == "redacted" for leaf in leaves if str(leaf.value) in gone)
-        return lost(f"The provider's {'redacted thinking' if is_redacted else 'signature'} never reached the client intact.")
+        return lost(
+            f"The provider's {'redacted thinking' if is_redacted else 'signature'} never reached the client intact."
+        )
     if len(steps) < 2 or not steps[0].answer.tool_calls:
         return Verdict("round_tripped", "The signature came back, but no tool call to answer.")
     if not steps[1].upstream and (verdict := failed(steps[1])).level != "rejected":
         return verdict
     back = _signatures(steps[1].upstream.arrived.leaves) if steps[1].upstream else set()
     if all(leaf.name == "redacted" for leaf in leaves if str(leaf.value) in issued - back):
-        return lost("Redacted thinking came back, but did not reach the provider on the next turn.", level="round_tripped")
+        return lost(
+            "Redacted thinking came back, but did not reach the provider on the next turn.", level="round_tripped"
+        )
     return lost("The signature came back, but did not reach the provider on the next turn.", level="round_tripped")
 
 
@@ -126,7 +132,10 @@ def keeps_block_order(steps: list[Step], base: list[Step]) -> Verdict:
         return failed(steps[0])
     if len(steps) < 2 or not steps[1].upstream or first.arrived.api != "messages":
         return _NO_SUCH_THING
-    issued, back = answer_leaves(first.body), [x for x in steps[1].upstream.arrived.leaves if x.unit.role == "assistant"]
+    issued, back = (
+        answer_leaves(first.body),
+        [x for x in steps[1].upstream.arrived.leaves if x.unit.role == "assistant"],
+    )
     if not _signatures(issued) <= _signatures(back):
         return unverified("The reasoning did not go back, so it has no order.")
     if _kinds(issued) == _kinds(back):
@@ -217,7 +226,11 @@ WIRE_PROBES = (
         PLAIN,
     ),
     Probe("cache_usage", _write_and_read, shown_by("answered cache_read_tokens")),
-    Probe("usage_totals", lambda tokens: [*_write_and_read(tokens), prompts.reasoned_puzzle()], shown_by("answered input_tokens")),
+    Probe(
+        "usage_totals",
+        lambda tokens: [*_write_and_read(tokens), prompts.reasoned_puzzle()],
+        shown_by("answered input_tokens"),
+    ),
     replace(returned("stream_usage", "input_tokens", prompts.counting(40, 256)), streams=STREAMED),
     Probe("reported_cost", lambda tokens: _write_and_read(tokens, READS), charges_its_usage),
     arrival("no_added_prompt", "text", _SIMPLE, prompts.every_kind_of_text()),
@@ -243,7 +256,9 @@ WIRE_PROBES = (
     arrival("tool_errors", "is_error", prompts.after_tool(compose.tool_result("No.", failed=True))),
     returned("parallel_tools", "call_id", prompts.two_cities()),
     arrival("parallel_limit", "parallel", prompts.two_cities() | compose.ONE_CALL),
-    Probe("structured_output", lambda _: [prompts.city_as_json(0)], shown_by("arrived output_schema|arrived forced_tool")),
+    Probe(
+        "structured_output", lambda _: [prompts.city_as_json(0)], shown_by("arrived output_schema|arrived forced_tool")
+    ),
     arrival("whole_prompt", "text", prompts.every_kind_of_text()),
     arrival("documents", "media", prompts.planted_word(0), prompts.with_pdf()),
     arrival("images", "media", prompts.with_image()),

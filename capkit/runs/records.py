@@ -20,7 +20,10 @@ from capkit.prices import Rates
 Spans = list[tuple[int, int]]  # (offset, length) pieces of bodies.bin
 PriceBook = dict[str, dict[str, Rates | None]]  # by route, then by model as sent
 
-_WRONG_FORM = {True: ("one body comes where a stream was asked for",), False: ("a stream comes where none was asked for",)}
+_WRONG_FORM = {
+    True: ("one body comes where a stream was asked for",),
+    False: ("a stream comes where none was asked for",),
+}
 
 
 class RouteInfo(Struct, frozen=True):

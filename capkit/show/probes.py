@@ -166,10 +166,10 @@ def differences(sent: ProbeRun, lines: pd.DataFrame) -> None:
     if sent.manifest.method == "live":
         return page.say("Live probes see one side of each call, so there is no exact difference to show.")
     page.say(
-        f"Over {'your rows' if SAMPLE in sent.stages else 'the probes'}, {counted(len(lines), 'path')} lost or "
-        "changed. `differences.csv` also lists those that were only moved or added."
+        f"Over {'your rows' if SAMPLE in sent.stages else 'the probes'}, {counted(len(lines), 'difference')}. "
+        "`differences.csv` lists them all, with the reason for each harmless one."
     )
-    page.table(lines[["route", "side", "verdict", "path", "note", "values", "count", "of"]], missing="")
+    page.table(lines[["route", "side", "severity", "verdict", "field", "note", "values", "count", "of"]], missing="")
 
 
 def provenance(probed: Probed) -> None:

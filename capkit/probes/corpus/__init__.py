@@ -20,12 +20,14 @@ from capkit.apis.values import Body, as_dict
 
 ENTRIES_A_CALL = 12  # a refused call is sent again entry by entry, so larger ones would not save calls
 MAX_MARKERS = 4  # Anthropic's limit, beyond which a gateway is right to drop some
+DIALECT = ", dialect"  # in the label of an entry that no API promises to take
 _SLOT = re.compile(r"\$([a-z]+)")
 
 
 class Entry(NamedTuple):
     """Part of a request or of an answer."""
 
+    kind: str  # its type or role, or else its fields
     label: str
     body: Body  # with slots, such as $text, still to be filled
     source: str  # written, dialect (not in the SDK's types), or generated
@@ -52,7 +54,9 @@ def entries(api: str, side: Side) -> list[Entry]:
         if prefix := data.get("id_prefixes", {}).get(place):
             body = orjson.loads(orjson.dumps(body).replace(b"$id", f"{prefix}$id".encode()))
         body = body[0] | body[1] if isinstance(body, list) else body
-        return Entry(f"{kind} ({place})", body, source, novel, place in data["exclusive"])
+        return Entry(
+            f"{kind} ({place}{DIALECT * (source == 'dialect')})", body, source, novel, place in data["exclusive"]
+        )
 
     made = [
         entry(place, value, _kind(value), source)
@@ -61,7 +65,7 @@ def entries(api: str, side: Side) -> list[Entry]:
         for value in values
         for place in places.split("|")
     ]
-    kinds, seen = {one.label.partition(" (")[0] for one in made}, set[Record]()
+    kinds, seen = {one.kind for one in made}, set[Record]()
     hints = data.get("hints", []) + corpus_of(api)["hints"]
     for path, *placings in data["generated"]:
         for value in _examples_at(root, path, seen, hints):
@@ -77,10 +81,28 @@ def _kind(value: Any) -> str:
     return str(fields.get("type") or fields.get("role") or ", ".join(fields) or "string")
 
 
+def _label(value: Any) -> str:
+    """Enough to tell an entry from the others of its kind: a block's fields, or a setting's value."""
+    kind, fields = _kind(value), as_dict(value)
+    if fields.get("type") == kind and isinstance(fields.get(kind), dict):  # Chat nests a block's fields under its type
+        fields = fields[kind]
+    elif list(fields) == [kind]:
+        word = as_dict(fields[kind]).get("type", fields[kind])
+        return f"{kind} = {word}" if isinstance(word, str | int | float) and "$" not in str(word) else kind
+    names = [name for name in fields if name not in ("type", "role")]
+    return f"{kind}: {', '.join(names[:4])}" if kind != ", ".join(fields) and names else kind
+
+
 def _put(template: Any, value: Any) -> Any:
     if isinstance(template, dict):
         return {name: _put(item, value) for name, item in template.items()}
-    return [_put(item, value) for item in template] if isinstance(template, list) else value if template == "$" else template
+    return (
+        [_put(item, value) for item in template]
+        if isinstance(template, list)
+        else value
+        if template == "$"
+        else template
+    )
 
 
 def _examples_at(root: Union, path: str, seen: set[Record], hints: list[Any]) -> Iterator[Any]:
@@ -118,7 +140,11 @@ def _record_examples(record: Record, seen: set[Record], hints: list[Any]) -> lis
     seen.add(record)
     columns = {name: _examples(field, name, seen, hints) for name, field in record.fields.items()}
     return [
-        {name: own[at % len(own)] for name, own in columns.items() if at < len(own) or name in (*record.required, "type")}
+        {
+            name: own[at % len(own)]
+            for name, own in columns.items()
+            if at < len(own) or name in (*record.required, "type")
+        }
         for at in range(max(map(len, columns.values()), default=1))
     ]
 
@@ -137,17 +163,27 @@ def packed(api: str, side: Side, chosen: list[int]) -> list[list[int]]:
     whole = []
     for index in chosen:
         entry, text = entries(api, side)[index], orjson.dumps(entries(api, side)[index].body).decode()
-        settings = [name for name, value in entry.body.items() if name not in corpus_of(api)["joined"] or type(value) is not list]
+        settings = [
+            name
+            for name, value in entry.body.items()
+            if name not in corpus_of(api)["joined"] or type(value) is not list
+        ]
         claims = {"clash" if re.fullmatch(clashing, name) else name for name in settings}
         claims |= {"lead"} if entry.leads else set()
         claims |= {"ttl"} if '"ttl"' in text else set()  # lifetimes must come in order, so such a marker goes alone
         markers = MAX_MARKERS if "ttl" in claims else text.count('"cache_control"') + text.count('_breakpoint"')
         # A string cannot be joined with a list, and a written answer is whole.
-        if set(settings) & set(corpus_of(api)["joined"]) or (side == "answer" and (entry.leads or entry.source == "dialect")):
+        if set(settings) & set(corpus_of(api)["joined"]) or (
+            side == "answer" and (entry.leads or entry.source == "dialect")
+        ):
             whole.append([index])
             continue
         for members, taken, marked in packs:
-            if len(members) < ENTRIES_A_CALL and taken.isdisjoint(claims) and (not markers or sum(marked) + markers <= MAX_MARKERS):
+            if (
+                len(members) < ENTRIES_A_CALL
+                and taken.isdisjoint(claims)
+                and (not markers or sum(marked) + markers <= MAX_MARKERS)
+            ):
                 break
         else:
             packs.append((members := [], taken := set(), marked := []))
@@ -181,7 +217,9 @@ def assembled(api: str, parts: list[Body], slots: dict[str, str]) -> Body:
 
 def _merged(first: Any, second: Any, key: str) -> Any:
     if type(first) is type(second) is dict:
-        return first | {name: _merged(first[name], item, name) if name in first else item for name, item in second.items()}
+        return first | {
+            name: _merged(first[name], item, name) if name in first else item for name, item in second.items()
+        }
     if type(first) is type(second) is list:
         return [_merged(first[0], second[0], ""), *first[1:]] if key == "choices" else first + second
     return first
@@ -199,7 +237,11 @@ def spelling(leaf: Leaf) -> str:
 
 def leaves_of(api: str, side: Side, entry: Entry) -> list[Leaf]:
     """An entry's own leaves."""
-    body = assembled(api, [entry.body, corpus_of(api)[side]["base"], {"model": "$word"}], dict.fromkeys(("url", "ask", "stamp"), "http:"))
+    body = assembled(
+        api,
+        [entry.body, corpus_of(api)[side]["base"], {"model": "$word"}],
+        dict.fromkeys(("url", "ask", "stamp"), "http:"),
+    )
     return request_leaves(body, {}) if side == "request" else answer_leaves(body)
 
 

@@ -35,8 +35,12 @@ def batches(side: Side, api: str, other_api: str) -> list[Batch]:
     for index, entry in enumerate(entries(api, side)):
         if api != other_api and entry.source == "generated" and (side == "answer" or not entry.novel):
             continue
-        if api != other_api and side == "request" and not meanings.issuperset(map(meaning, leaves_of(api, side, entry))):
-            foreign.setdefault(entry.label if entry.source == "generated" else str(index), index)
+        if (
+            api != other_api
+            and side == "request"
+            and not meanings.issuperset(map(meaning, leaves_of(api, side, entry)))
+        ):
+            foreign.setdefault(entry.kind if entry.source == "generated" else str(index), index)
         else:
             (twice if entry.novel and (entry.source != "generated" or side == "request") else once).append(index)
     return [
@@ -65,5 +69,7 @@ def request_of(batch: Batch, api: str, model: str, tag: str, url: str) -> Body:
     if batch.stream and is_request and not any(re.fullmatch(corpus_of(api)["rules_out_thinking"], key) for key in keys):
         parts.append(data["thinking"])
     script = "plain" if is_request else "-".join(map(str, (batch.api, *batch.indexes)))
-    body = with_model(assembled(api, [*parts, data["base"]], {"url": url, "ask": f"{tag}Go on. CORPUS:{script}"}), model)
+    body = with_model(
+        assembled(api, [*parts, data["base"]], {"url": url, "ask": f"{tag}Go on. CORPUS:{script}"}), model
+    )
     return with_streaming(api, body if output_limit(body) else with_output_limit(api, body, CORPUS_LIMIT), batch.stream)
