@@ -8,9 +8,9 @@ import pytest
 
 from capkit.apis.asked import Asked
 from capkit.calls import Call, Row
-from capkit.probes.corpus.calls import batches, request_of
+from capkit.diff.rules import explain
+from capkit.probes.batches import batches, request_of
 from capkit.probes.habits import SCRIPT, scripted_answer
-from capkit.probes.rules import explain
 
 MODELS = {"messages": "claude-sonnet-4-6", "chat": "gpt-5.4", "responses": "gpt-5.4"}
 MUTATIONS = 400

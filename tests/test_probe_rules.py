@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from capkit.apis import api_of_url
 from capkit.apis.asked import Asked
 from capkit.apis.compose import MARKED, MARKED_1H, request, text, tool, tool_call, tool_result, turn
+from capkit.apis.corpus import assembled, entries
 from capkit.apis.defined import defined
 from capkit.calls import Call, Row
+from capkit.diff import rules
 from capkit.diff.schemas import schema_changes
 from capkit.findings import CODES
-from capkit.probes import rules
-from capkit.probes.corpus import assembled, entries
 from capkit.probes.habits import undefined_values
 from capkit.probes.matrix import CAPABILITIES
 

@@ -26,8 +26,8 @@ _DATA_URL = re.compile(r"data:([^;,]*)[^,]*;base64,")
 _MAX_DEPTH = 24  # anything deeper is one value
 _MODEL_ITEMS = re.compile(r"reasoning$|_call$")
 _RESULTS = re.compile(r"^tool$|^function$|^tool_result$|_call_output$")
-# The order in which a provider reads a request, and a Chat turn, whatever the order of the keys.
-_FIRST = dict.fromkeys(("tools", "functions"), -2) | dict.fromkeys(("system", "instructions"), -1) | {"tool_calls": 1}
+# The order in which a provider reads a request, whatever the order of the keys.
+_FIRST = dict.fromkeys(("tools", "functions"), -2) | dict.fromkeys(("system", "instructions"), -1)
 
 
 class Unit(Struct, eq=False):
@@ -121,7 +121,7 @@ def _leaves(side: Side, body: Body) -> tuple[list[Leaf], Unit]:
             value = MEANINGS["synonyms"][name].get(value, value)
         if value != {} or len(keys) == 1:
             leaves.append(leaf := Leaf(name, value, place, keys, unit))
-            if unit is not root and (name in ANCHORS or (keys[-1] == "type" and place.endswith("].type"))):
+            if unit is not root and (name in ANCHORS or (name[0] == "." and place.endswith("].type"))):
                 leaf.is_anchor = True
                 unit.anchors.append(leaf)
 
@@ -153,7 +153,7 @@ def _leaves(side: Side, body: Body) -> tuple[list[Leaf], Unit]:
             if inner is not unit and unit is not root and key not in ("citations", "annotations"):
                 unit.anchors += inner.anchors
 
-    for name in sorted(body, key=lambda name: _FIRST.get(name, 0)):
+    for name in sorted(body, key=lambda name: (_FIRST.get(name, 0), name == "functions")):
         role = {-2: "tools", -1: "system"}.get(_FIRST.get(name, 0), "user" if name == "input" else "")
         is_prompt = side == "request" and role and (name != "input" or type(body[name]) is str)
         walk(body[name], f".{name}", (name,), Unit(role, root) if is_prompt else root)

@@ -216,7 +216,7 @@ class _Sides:
             yield Change("changed", old, new, _how(old.value, new.value))
         if old.is_anchor:
             if old.unit.role != new.unit.role and old.name in ("text", "media"):
-                yield Change("moved", old, new, f"to the role {new.unit.role}")
+                yield Change("moved", old, new, f"to the role {new.unit.role or 'unknown'}")
         elif set(self.owners(old)).isdisjoint(self.owners(new)) and _anchors(old.unit) and _anchors(new.unit):
             yield Change("moved", old, new, "to another block")
         elif any(self._is_followed(anchor) for anchor in _anchors(old.unit)[-1:]):

@@ -16,6 +16,7 @@ from capkit.checks.delivery import error_findings
 from capkit.config import Config
 from capkit.config.sections import Traffic
 from capkit.cost.logged import MATERIAL
+from capkit.diff.rules import Difference
 from capkit.files import StrPath
 from capkit.findings import SEVERITIES, Finding, rank
 from capkit.frames import calls_frame
@@ -25,14 +26,21 @@ from capkit.probes.caching import cache_verdict, fit_probes, probe_costs
 from capkit.probes.differences import Followed, follow_sample, probe_diffs, probed_differences
 from capkit.probes.matrix import ACCOUNTING, CACHING, CAPABILITIES, WORKING, Cell, Level
 from capkit.probes.reporting import in_sentences, probe_findings
-from capkit.probes.rules import Difference
 from capkit.probes.sending import SAMPLE, Manifest, ProbeRun, send_probes
 from capkit.probes.trials import Probe, Step, StepsBy, Trial, Verdict, as_billed, as_replay, failed, trials, unverified
 from capkit.summary import route_stats, write_csv, write_summary
 
 _SEEN_ON_ARRIVAL = ("cache_ttl_unverified", "cache_unreported")  # unknown to a replay; the wire test checks both
-# The simulated provider takes these for any model, so in the wire test it is no control for a refusal.
-_NOT_ON_EVERY_MODEL = ("stop_sequences", "temperature", "reasoning_budget", "reasoning_effort", "later_system")
+# The simulated provider takes these for any model and in any API, so in the wire test it is no control for a refusal.
+_NOT_ON_EVERY_MODEL = (
+    "stop_sequences",
+    "temperature",
+    "reasoning_budget",
+    "reasoning_effort",
+    "later_system",
+    "documents",
+    "citations",
+)
 _SHOWS_NOTHING = Verdict("accepted", "The route reports the same whatever it is sent, so that shows nothing.")
 
 
@@ -122,7 +130,7 @@ def _cells(sent: ProbeRun) -> Iterator[tuple[Cell, tuple[str, ...]]]:
                 verdict = _blamed(verdict, control, steps, base)
                 if verdict.severity and not live and trial.capability in _NOT_ON_EVERY_MODEL:
                     verdict = verdict._replace(
-                        severity="review", evidence=f"{verdict.evidence} The model itself may refuse it too."
+                        severity="review", evidence=f"{verdict.evidence} The real provider may refuse it too."
                     )
             elif live:
                 verdict = _against(verdict, control, usd[route], usd[sent.baseline])

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import orjson
 import pandas as pd
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from capkit.apis import APIS
+from capkit.apis.corpus import DIALECT, meaning, vocabulary
 from capkit.cache.replayed import fit_behaviours
 from capkit.checks.delivery import is_refused
 from capkit.checks.validity import unreadable
@@ -18,12 +18,11 @@ from capkit.cost.model import monthly_costs
 from capkit.cost.production import read_production
 from capkit.cost.replayed import cost_model
 from capkit.cost.study import Study, study
+from capkit.diff.rules import CATCH_ALL, Difference, used_capabilities
 from capkit.findings import MAX_EXAMPLES, SEVERITIES, Severity
 from capkit.frames import calls_frame, pairs_frame
 from capkit.notebook import hides_errors
-from capkit.probes.corpus import DIALECT, meaning, vocabulary
-from capkit.probes.habits import SCRIPT, scripted_entries, undefined_values
-from capkit.probes.rules import CATCH_ALL, Difference, used_capabilities
+from capkit.probes.habits import undefined_values
 from capkit.probes.sending import SAMPLE, ProbeRun
 from capkit.probes.trials import Extras, Step, as_billed
 from capkit.probes.upstream import by_stamp, records
@@ -92,9 +91,7 @@ def _differences(step: Step) -> list[Difference]:
 
 def _in_dialect(step: Step, differences: list[Difference]) -> list[Difference]:
     """What happens to an answer in another provider's dialect is only for review: the user's may never send one."""
-    assert step.upstream
-    script = SCRIPT.search(orjson.dumps(step.sent.body)) if step.call.row.workload == CATCH_ALL["answer"] else None
-    if not any(entry.source == "dialect" for entry in scripted_entries(step.upstream.arrived.api, script)):
+    if DIALECT not in (step.call.row.conversation or ""):
         return differences
     return [
         replace(one, severity="review", capability=CATCH_ALL["answer"], code=one.code or "field_lost")

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
+from capkit.apis.corpus import assembled, corpus_of, entries
 from capkit.apis.defined import undefined
 from capkit.apis.values import Body, as_dict, dicts
-from capkit.probes.corpus import Entry, assembled, corpus_of, entries
 from capkit.sandbox.answers import events_of
 
 SCRIPT = re.compile(rb"CORPUS:([a-z]+)((?:-\d{1,4})*)")  # an API, and the indexes of its answer entries
@@ -31,16 +31,11 @@ def _tolerated(api: str) -> set[tuple[str, str]]:
     return {_case(path, value) for body in bodies for path, _, value in undefined(api, "request", body)}
 
 
-def scripted_entries(api: str, script: re.Match[bytes] | None) -> list[Entry]:
-    """The entries that a script names, if it was written for this API."""
-    indexes = map(int, script[2].split(b"-")[1:]) if script and script[1].decode() == api else ()
-    return [entries(api, "answer")[index] for index in indexes if index < len(entries(api, "answer"))]
-
-
 def scripted_answer(api: str, script: re.Match[bytes], request: Body, stamp: str) -> Body:
     """The answer that a script names. One that was written for another API gets a plain answer."""
-    data = corpus_of(api)["answer"]
-    parts = [entry.body for entry in scripted_entries(api, script)] or [data["plain"]]
+    data, known = corpus_of(api)["answer"], entries(api, "answer")
+    indexes = map(int, script[2].split(b"-")[1:]) if script[1].decode() == api else ()
+    parts = [known[index].body for index in indexes if index < len(known)] or [data["plain"]]
     return assembled(api, [*parts, data["base"]], {"stamp": stamp, "url": "https://example.invalid"}) | {
         "model": request.get("model")
     }

@@ -7,11 +7,11 @@ from typing import Any
 import pandas as pd
 from msgspec.structs import replace
 
+from capkit.diff.rules import CATCH_ALL
 from capkit.findings import MAX_EXAMPLES, SEVERITIES, Finding, finding_in
 from capkit.groups import grouped
 from capkit.probes.differences import Followed
 from capkit.probes.matrix import CAPABILITIES
-from capkit.probes.rules import CATCH_ALL
 
 MAX_SENTENCES = 3  # of evidence in one cell or finding; differences.csv has every line
 MAX_FIELDS = 12  # that one finding names

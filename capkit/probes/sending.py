@@ -16,24 +16,24 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from capkit.apis import LIVE_APIS
+from capkit.apis.corpus import corpus_of
 from capkit.apis.edits import route_tag, with_model
 from capkit.apis.requests import model_of
 from capkit.cache.follow_ups import echo
 from capkit.calls import Row
 from capkit.config import Config
 from capkit.config.sections import Traffic
+from capkit.diff.rules import CATCH_ALL
 from capkit.errors import CapkitError, suggest
 from capkit.files import FORMAT, OWNER_ONLY, StrPath, now_text, read_record, write_json
 from capkit.frames import calls_frame
 from capkit.groups import grouped
 from capkit.notebook import hides_errors, tell
 from capkit.probes import prompts
+from capkit.probes.batches import Batch, batches, request_of, singly
 from capkit.probes.caching import EXPIRY_WAIT_S
-from capkit.probes.corpus import corpus_of
-from capkit.probes.corpus.calls import Batch, batches, request_of, singly
 from capkit.probes.live import LIVE_PROBES
 from capkit.probes.matrix import CAPABILITIES
-from capkit.probes.rules import CATCH_ALL
 from capkit.probes.trials import (
     LARGEST_MINIMUM_TOKENS,
     PLAIN,

@@ -20,11 +20,11 @@ from capkit.apis.values import Body
 from capkit.calls import Call, CallKey, Row
 from capkit.checks.delivery import is_refused
 from capkit.config import Config
-from capkit.config.routes import FromEnv, Route
+from capkit.config.sections import FromEnv, Route
+from capkit.diff.rules import Difference, explain
 from capkit.findings import Severity
 from capkit.groups import grouped
 from capkit.probes.matrix import Level
-from capkit.probes.rules import Difference, explain
 from capkit.runs import Run
 
 PLAIN: tuple[bool, ...] = (False,)

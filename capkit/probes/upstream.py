@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from capkit.apis.answers import read_answer
 from capkit.apis.asked import Asked, promised
+from capkit.apis.corpus import corpus_of
 from capkit.apis.http import MASK, is_credential, replayable_headers
 from capkit.apis.streams import read_stream
 from capkit.apis.values import as_dict, parsed
@@ -29,7 +30,6 @@ from capkit.calls import Call, CallKey
 from capkit.config import Config, Route
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY
-from capkit.probes.corpus import corpus_of
 from capkit.probes.habits import EVENTS, SCRIPT, scripted_answer, undefined_values
 from capkit.probes.trials import PLAIN, Upstream
 from capkit.replay.refusals import reason

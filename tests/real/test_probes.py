@@ -11,11 +11,17 @@ from capkit.config import Config, Replay, Route
 from capkit.config.sections import Probe, Traffic
 from capkit.notebook import example
 
-LITELLM_TRANSLATED = {"strict_tools", "beta_headers", "pause", "context_exceeded"}
-PORTKEY_MESSAGES = {"cache_top_level", "reasoning_effort", "structured_output"}
-PORTKEY_LAX = PORTKEY_MESSAGES | {"cache_ttl_1h", "cache_tool_result", "later_system"}
-PORTKEY_LAX |= {"strict_tools", "tool_schema", "parallel_limit", "documents", "citations"}
-PORTKEY_CHAT = PORTKEY_LAX | {"reasoning_signature", "refusal", "pause", "context_exceeded"}
+ENDINGS = {"pause", "context_exceeded"}
+LITELLM_CHAT = ENDINGS | {"strict_tools", "tool_schema", "beta_headers"}
+LITELLM_RESPONSES = LITELLM_CHAT | {"cache_tool_result", "documents"}  # each only inside a tool result
+LITELLM_TO_OPENAI = {"documents", "stop_sequences", "reasoning_effort", "refusal", "citations"}
+PORTKEY_MESSAGES = {"cache_top_level", "reasoning_effort", "structured_output", "request_fields"}
+PORTKEY_LAX = PORTKEY_MESSAGES | {"cache_ttl_1h", "cache_tool_result", "cache_messages", "later_system", "user_id"}
+PORTKEY_LAX |= {"strict_tools", "tool_schema", "parallel_limit", "documents", "readable_answers"}
+PORTKEY_CHAT = PORTKEY_LAX | ENDINGS | {"reasoning_signature", "refusal", "citations"}
+TENSORZERO = {f"cache_{name}" for name in ("system", "tools", "messages", "tool_result", "top_level", "breakpoint")}
+TENSORZERO |= ENDINGS | {"cache_conversation", "later_system", "reasoning_budget", "user_id", "beta_headers"}
+TENSORZERO |= {"refusal", "citations", "parallel_tools", "request_fields"}
 
 
 def wire_test(route, port, sample=None, **more):
@@ -37,9 +43,9 @@ def base_url(server, api):
 @pytest.mark.parametrize(
     ("api", "lost", "order"),
     [
-        ("chat", LITELLM_TRANSLATED, "round_tripped"),
-        ("responses", LITELLM_TRANSLATED, "round_tripped"),
-        ("messages", set(), "honoured"),
+        ("chat", LITELLM_CHAT, "round_tripped"),
+        ("responses", LITELLM_RESPONSES, "round_tripped"),
+        ("messages", {"request_fields"}, "honoured"),
     ],
 )
 def test_litellm_on_the_wire(api, lost, order, litellm, upstream_port):
@@ -47,9 +53,28 @@ def test_litellm_on_the_wire(api, lost, order, litellm, upstream_port):
     probed = wire_test(route, upstream_port)
     assert losses(probed) == lost
     assert levels(probed, "reasoning_order") == {order}
-    gone = probed.diffs.query("side == 'request' and verdict == 'lost'")["path"].tolist()
-    assert gone == ["root['tools'][0]['strict']" if lost else "root['capkit_future_field']['enabled']"]
-    for capability in ("cache_ttl_1h", "cache_tool_result", "later_system", "reasoning_signature", "documents"):
+    for capability in ("cache_ttl_1h", "later_system", "reasoning_signature", "readable_answers", "reported_cost"):
+        assert levels(probed, capability) == {"honoured"}
+
+
+def test_litellm_from_messages_to_openai(litellm, upstream_port):
+    route = Route(api="messages", base_url=litellm.url, key_env=litellm.key_env, model="gpt")
+    probed = run_probes(
+        Config(routes={"gateway": route}, probe=Probe(upstream_port=upstream_port, models=("gpt-5.4",)))
+    )
+    assert losses(probed) == LITELLM_TO_OPENAI
+    assert any("`service_tier` that its API does not define" in finding.message for finding in probed.findings)
+    assert (
+        not probed.diffs.query("side == 'request' and verdict == 'lost' and capability == 'request_fields'")
+        .query("severity != 'info'")
+        .size
+    )
+
+
+def test_tensorzero_on_the_wire(tensorzero, upstream_port):
+    probed = wire_test(Route(api="chat", base_url=tensorzero.url, model=tensorzero.model), upstream_port)
+    assert losses(probed) == TENSORZERO
+    for capability in ("reasoning_signature", "tool_choice", "images", "strict_tools", "structured_output"):
         assert levels(probed, capability) == {"honoured"}
 
 

@@ -54,9 +54,8 @@ def entries(api: str, side: Side) -> list[Entry]:
         if prefix := data.get("id_prefixes", {}).get(place):
             body = orjson.loads(orjson.dumps(body).replace(b"$id", f"{prefix}$id".encode()))
         body = body[0] | body[1] if isinstance(body, list) else body
-        return Entry(
-            f"{kind} ({place}{DIALECT * (source == 'dialect')})", body, source, novel, place in data["exclusive"]
-        )
+        label = f"{_label(value)} ({place}{DIALECT * (source == 'dialect')})"
+        return Entry(kind, label, body, source, novel, place in data["exclusive"])
 
     made = [
         entry(place, value, _kind(value), source)
@@ -88,7 +87,7 @@ def _label(value: Any) -> str:
         fields = fields[kind]
     elif list(fields) == [kind]:
         word = as_dict(fields[kind]).get("type", fields[kind])
-        return f"{kind} = {word}" if isinstance(word, str | int | float) and "$" not in str(word) else kind
+        return f"{kind} = {'a string' if '$' in str(word) else word}" if isinstance(word, str | int | float) else kind
     names = [name for name in fields if name not in ("type", "role")]
     return f"{kind}: {', '.join(names[:4])}" if kind != ", ".join(fields) and names else kind
 

@@ -10,19 +10,18 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from capkit.apis.answers import ENDINGS, read_answer
+from capkit.apis.answers import read_answer
 from capkit.apis.asked import Asked
-from capkit.apis.correspondences import ENUMERATIONS, FIELD_NAMES
+from capkit.apis.corpus import meaning, spelling, vocabulary
 from capkit.apis.defined import Side
 from capkit.apis.leaves import MEANINGS, Leaf, answer_leaves
 from capkit.apis.models import is_other_model, model_facts
 from capkit.apis.requests import stream_reports_usage
-from capkit.apis.usage import PROBLEMS
 from capkit.calls import Call
-from capkit.diff.shapes import shown_key
 from capkit.diff.sides import Change, follow
+from capkit.diff.wording import Wording
 from capkit.findings import Severity
-from capkit.probes.corpus import meaning, spelling, vocabulary
+from capkit.groups import grouped
 from capkit.text import counted
 
 FRAMING_TOKENS = 8  # what a gateway may count for its own framing
@@ -38,8 +37,11 @@ _FATES = {
     "answer": {"lost": "never came back", "changed": "came back changed", "added": "was added to the answer"},
 }
 _CODES = {"lost": "field_lost", "added": "field_added", "changed": "value_changed", "moved": "value_changed"}
-_SAFE_VALUES = ENUMERATIONS | {*ENDINGS.values(), *PROBLEMS}
-_BETA_FLAG = re.compile(r"[a-z0-9-]{3,50}-20\d\d-\d\d-\d\d")
+_MOVES = {
+    "untranslated": "arrived untranslated",
+    "to another block": "was moved to another block",
+    "to the role system": "was moved ahead of the history, into the system prompt",
+}
 _VALUE_CHARS = 200  # of a value, for a rule's pattern
 
 
@@ -60,6 +62,7 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True, rename={"subject": "
     capability: str = ""
     code: str = ""
     says: str = ""
+    message: str = ""
 
 
 class Difference(Struct, frozen=True):
@@ -104,29 +107,36 @@ def explain(call: Call, sent: Asked, arrived: Asked, answer: Any, private: bool)
     is_answered = not call.error and call.body is not None
     issued, returned = (answer_leaves(body or {}, has_counts) if is_answered else [] for body in (answer, call.body))
     holding = circumstances(call, sent, arrived, issued) | ({"sample"} if private else set())
-    if any(
-        leaf.value == read_answer(answer).stop_reason
-        for leaf in returned
-        if "reason" in leaf.place[-9:] or leaf.name == "ending"
-    ):
-        holding.add("original kept")
-    for side, leaves, api in (
-        (("request", sent.leaves, arrived.api), ("answer", issued, sent.api)) if sent.api != arrived.api else ()
-    ):
-        meanings = vocabulary(api, side)[0]
-        if any(leaf.name[0] == "." and leaf.name not in meanings and leaf.is_anchor for leaf in leaves):
-            holding.add(f"foreign {side}")
+    reasons = [leaf.value for leaf in returned if leaf.place.endswith("reason")]
+    holding |= {"original kept"} if reasons and read_answer(answer).stop_reason in reasons else set()
+
     keeps_order = "chat" not in (sent.api, arrived.api)  # Chat has a field for each kind of block
-    changes = follow(sent.leaves, arrived.leaves, keeps_order)
-    if sent.api != arrived.api and (known := vocabulary(arrived.api, "request")[1]):
-        copied = set(map(spelling, sent.leaves)) - known
-        named = (leaf for leaf in arrived.leaves if leaf.name[0] != "." and leaf.keys[0] not in ("headers", "model"))
-        changes += [Change("moved", leaf, leaf, "untranslated") for leaf in named if spelling(leaf) in copied]
+    requests = follow(sent.leaves, arrived.leaves, keeps_order) + _untranslated(sent, arrived)
+    sides: dict[Side, tuple[list[Change], list[Leaf], str]] = {
+        "request": (requests, sent.leaves, arrived.api),
+        "answer": (follow(issued, returned, keeps_order), issued, sent.api),
+    }
+    for side, (_, before, to_api) in sides.items() if sent.api != arrived.api else ():
+        meanings = vocabulary(to_api, side)[0]
+        if any(leaf.is_anchor and leaf.name[0] == "." and leaf.name not in meanings for leaf in before):
+            holding.add(f"foreign {side}")
+    wording = Wording((sent.api, arrived.api), [*sent.leaves, *issued] if private else None)
     differences = [
-        *_explained("request", changes, sent.leaves, arrived.api, holding),
-        *_explained("answer", follow(issued, returned, keeps_order), issued, sent.api, holding),
+        _difference(side, change, rule, wording)
+        for side, own in sides.items()
+        for change, rule in _ruled(side, *own, holding)
+        if not rule.default
     ]
     return differences, holding
+
+
+def _untranslated(sent: Asked, arrived: Asked) -> list[Change]:
+    """The leaves that a translator copied in the client's spelling, which the provider's API does not have."""
+    if sent.api == arrived.api or not (known := vocabulary(arrived.api, "request")[1]):
+        return []
+    copied = set(map(spelling, sent.leaves)) - known
+    named = (leaf for leaf in arrived.leaves if leaf.name[0] != "." and leaf.keys[0] != "headers")
+    return [Change("moved", leaf, leaf, "untranslated") for leaf in named if spelling(leaf) in copied]
 
 
 def used_capabilities(sent: Asked, holding: set[str]) -> set[str]:
@@ -140,33 +150,34 @@ def used_capabilities(sent: Asked, holding: set[str]) -> set[str]:
     return {rule.capability for rule in rules if rule.capability}.union(*met)
 
 
-def _explained(
-    side: Side, changes: list[Change], before: list[Leaf], api: str, holding: set[str]
-) -> Iterator[Difference]:
-    meanings, spellings = vocabulary(api, side)
-    beside: dict[Any, set[str]] = {}
-    for leaf in before if changes else ():
-        own = beside.setdefault(leaf.unit, set())
-        own.add(f"beside {leaf.name}")
-        if meanings and (leaf.is_anchor or leaf.name == "tool_choice") and meaning(leaf) not in meanings:
-            own.add("with no counterpart")
+def _ruled(
+    side: Side, changes: list[Change], before: list[Leaf], to_api: str, holding: set[str]
+) -> Iterator[tuple[Change, Rule]]:
+    """Each change, and the rule that fits it in the call's circumstances and its own."""
+    meanings, spellings = vocabulary(to_api, side)
+    blocks = grouped(before if changes else (), lambda leaf: leaf.unit)
+    fates = grouped(changes, lambda change: (change.leaf.unit, change.verdict))
+    foreign = {
+        leaf.unit
+        for leaves in blocks.values()
+        for leaf in leaves
+        if meanings and (leaf.is_anchor or leaf.name == "tool_choice") and meaning(leaf) not in meanings
+    }
     for change in changes:
-        beside.setdefault(change.leaf.unit, set()).add(f"{change.verdict} with {change.leaf.name}")
-    for change in changes:
-        old, new, leaf = change.old, change.new, change.leaf
-        own = {one.removeprefix(f"{change.verdict} ") for one in beside[leaf.unit]}
-        if leaf.unit.role or leaf.name[0] != ".":
-            unit = leaf.unit
-            while unit.parent and (unit := unit.parent).parent:
-                own |= beside.get(unit, set()) & {"with no counterpart"}
-        own |= {"no counterpart"} if meanings and old and meaning(old) not in meanings else set()
-        own |= {"unknown spelling"} if spellings and new and spelling(new) not in spellings else set()
+        old, new, unit = change.old, change.new, change.leaf.unit
+        flags = {
+            "no counterpart": meanings and old and meaning(old) not in meanings,
+            "with no counterpart": unit in foreign or (unit.role and unit.parent in foreign and unit.parent.role),
+            "unknown spelling": spellings and new and spelling(new) not in spellings,
+        }
+        own = {name for name, holds in flags.items() if holds}
+        own.update(f"beside {leaf.name}" for leaf in blocks.get(unit, ()))
+        own.update(f"with {other.leaf.name}" for other in fates[unit, change.verdict])
         if old and new and old.name == new.name == "model" and is_other_model(str(old.value), str(new.value)):
             change = change._replace(note="another model")
         elif old and new and old.name == new.name == "input_tokens" and abs(old.value - new.value) <= FRAMING_TOKENS:
             change = change._replace(note="by a few")
-        if not (rule := _rule(side, change, holding | own)).default:
-            yield _difference(side, change, rule, holding | own, spellings)
+        yield change, _rule(side, change, holding | own)
 
 
 @lru_cache(maxsize=8192)
@@ -209,26 +220,24 @@ def _rule(side: Side, change: Change, holding: set[str]) -> Rule:
     )
 
 
-def _difference(side: Side, change: Change, rule: Rule, holding: set[str], spellings: frozenset[str]) -> Difference:
-    private, leaf, verdict = "sample" in holding, change.leaf, change.verdict
-    field, path = _where(leaf, private, spellings)
-    to_field, to_path = _where(change.new, private, spellings) if change.new and verdict == "moved" else (None, None)
-    shown = [_shown(one, private) for one in (change.old, change.new if verdict != "moved" else None) if one]
-    values = " -> ".join(shown) if all(shown) else ""
-    note = change.note if change.note not in ("copy", "joined", "wrapping") else ""
-    note = note or (counted(change.words, "word") if verdict == "added" and leaf.name == "text" else "")
-    fate = (
-        _FATES[side].get(verdict)
-        or f"was moved {note if note.startswith(('to the', 'to another')) else f'to `{to_field}`'}"
-    )
-    fate = "arrived untranslated" if note == "untranslated" else fate
-    details = ", ".join(filter(None, (note if verdict != "moved" else "", values)))
-    noun = _TABLE["nouns"].get(leaf.name)
-    message = f"{f'{noun} at ' if noun else ''}`{field}` {fate}{f' ({details})' if details else ''}"
+def _difference(side: Side, change: Change, rule: Rule, wording: Wording) -> Difference:
+    leaf, verdict, note = change.leaf, change.verdict, change.note
+    field, path = wording.where(leaf)
+    to_field, to_path = wording.where(change.new) if change.new and verdict == "moved" else (None, None)
+    values = wording.values([one for one in (change.old, None if to_path else change.new) if one])
+    if note in ("copy", "joined", "wrapping", "") and verdict in ("added", "lost"):
+        note = counted(change.words, "word") if verdict == "added" and leaf.name == "text" else ""
+
+    fate = _FATES[side].get(verdict) or _MOVES.get(note) or f"was moved to `{to_field}`"
+    fate = f"was moved {note}" if note.startswith("to the role") and note not in _MOVES else fate
+    details = ", ".join(filter(None, ("" if to_path else note, values)))
+    words = [f"{_TABLE['nouns'][leaf.name]} at"] if leaf.name in _TABLE["nouns"] else []
+    words += [f"`{field}`", fate, *[f"({details})"] * bool(details)]
+    message = rule.message.format(values=values) or ", ".join(filter(None, (" ".join(words), rule.says))) + "."
     capability = rule.capability or CATCH_ALL[side] if rule.severity else None
     return Difference(
         side="request" if side == "request" else "response",
-        translated="translated" in holding,
+        translated=len(set(wording.apis)) > 1,
         verdict=verdict,
         field=field,
         path=path,
@@ -238,49 +247,5 @@ def _difference(side: Side, change: Change, rule: Rule, holding: set[str], spell
         severity=rule.severity,
         capability=capability,
         code=rule.code or (_CODES[verdict] if capability == CATCH_ALL[side] else None),
-        message=f"{message}{f', {rule.says}' if rule.says else ''}." if rule.severity else "",
+        message=message if rule.severity else "",
     )
-
-
-def _shown(leaf: Leaf, private: bool) -> str:
-    """A value, if it is nobody's text."""
-    value = leaf.value
-    if type(value) in (int, float, bool):
-        return (
-            ""
-            if leaf.name in ("result_id", "parallel") or (private and "metadata" in leaf.keys)
-            else f"{value:,}"
-            if type(value) is int
-            else str(value)
-        )
-    is_word = type(value) is str and (value in _SAFE_VALUES or (leaf.name == "beta" and _BETA_FLAG.fullmatch(value)))
-    return str(value) if is_word and leaf.name not in ("text", "thinking", "stop") else ""
-
-
-def _where(leaf: Leaf, private: bool, spellings: frozenset[str]) -> tuple[str, str]:
-    """A leaf's field and its path. In the user's rows a key below an unknown one may be content, and is a star."""
-    kinds = re.findall(r"\[([^\]]*)\]", leaf.place)
-    kinds = kinds if len(kinds) == sum(type(key) is int for key in leaf.keys) else []
-    field, path, in_a_map = "", "root", False
-    for key in leaf.keys:
-        if isinstance(key, int):
-            kind = kinds.pop(0) if kinds else ""
-            field += f"[{kind if re.fullmatch(r'[a-z_.]{1,40}([0-9]{8})?', kind) else ''}]"
-            path += f"[{key}]"
-            continue
-        is_known = key in FIELD_NAMES or key in _keys_in(spellings) or key == "headers"
-        shown = (
-            key
-            if is_known and not (private and in_a_map and key != "user_id")
-            else "*"
-            if private and in_a_map
-            else shown_key(key)
-        )
-        in_a_map = in_a_map or not is_known or key == "metadata"
-        field, path = f"{field}.{shown}", f"{path}['{shown}']"
-    return field[1:], path
-
-
-@cache
-def _keys_in(spellings: frozenset[str]) -> frozenset[str]:
-    return frozenset(key for keys in spellings for key in keys.split("."))

@@ -4,11 +4,11 @@ import re
 from typing import NamedTuple
 
 from capkit.apis.compose import CORPUS_LIMIT
+from capkit.apis.corpus import assembled, corpus_of, entries, leaves_of, meaning, packed, vocabulary
 from capkit.apis.defined import Side
 from capkit.apis.edits import with_model, with_output_limit, with_streaming
 from capkit.apis.requests import output_limit
 from capkit.apis.values import Body
-from capkit.probes.corpus import assembled, corpus_of, entries, leaves_of, meaning, packed, vocabulary
 
 
 class Batch(NamedTuple):
