@@ -74,7 +74,7 @@ class Call(Struct, frozen=True, kw_only=True, gc=False):
     total_s: float | None = None
     content_events: int = 0
     last_content_s: float | None = None
-    breaches: tuple[str, ...] = ()  # of its API's rules for a stream, in words that are safe to share
+    breaches: tuple[str, ...] = ()  # of its API's envelope and rules for a stream, in words that are safe to share
 
     # What the route says of the call.
     charged_usd: float | None = None

@@ -32,7 +32,7 @@ CAUGHT_BY = {
     "usage-double-counted": ("usage_inconsistent", "usage_totals", "usage_totals"),
     "usage-undercounted": ("usage_inconsistent", "usage_totals", None),
     "stream-usage-lost": ("usage_inconsistent", "stream_usage", "stream_usage"),
-    "cost-mispriced": ("cost_mispriced", None, None),
+    "cost-mispriced": ("cost_mispriced", "reported_cost", None),
     "signature-dropped": ("signature_lost", "reasoning_signature", "reasoning_signature"),
     "reasoning-not-replayed": (None, "reasoning_signature", "reasoning_signature"),
     "reasoning-setting-lost": (None, "reasoning_budget", None),
@@ -165,7 +165,10 @@ def test_look_alikes_are_not_losses(tempting, api, left_out):
     switches = {*LOOK_ALIKES.values()} - {None, left_out}
     run, findings = replayed(tempting, switches, api)
     assert not any(call.error for call in run.calls)
-    assert not losses(findings + probed(switches, api, tempting).findings + probed(switches, api, live=True).findings)
+    on_the_wire = probed(switches, api, tempting).findings
+    assert not losses(findings + on_the_wire + probed(switches, api, live=True).findings)
+    # A count that leaves the cached tokens out misleads a client that trusts the API, so it is for review.
+    assert not [one for one in on_the_wire if one.severity == "review" and "contradict" not in one.message]
 
 
 def test_the_demo_gateway_spares_one_workload(sample):

@@ -6,11 +6,13 @@ import socket
 import pytest
 
 from capkit.apis.streams import read_stream
+from capkit.calls import Row
 from capkit.checks import response_findings
 from capkit.checks.validity import fits, unreadable
 from capkit.config import Config
 from capkit.diff import diff_run
 from capkit.runs import recorded_run
+from capkit.runs.records import Exchange, read_call
 from capkit.sample import parse_row
 from capkit.sandbox.answers import encode, events_of
 
@@ -54,7 +56,7 @@ GOOD_CALL = ("StockCheck", {"zone": "a"})
         (TOOLS | {"tool_choice": {"type": "any"}}, said(calls=[GOOD_CALL]), said(), "demands one"),
         (TOOLS | {"tool_choice": {"type": "none"}}, said(), said(calls=[GOOD_CALL]), "forbids"),
         ({}, said(tokens=64, stop="max_tokens"), said(tokens=81), "output limit"),
-        ({}, said(), said() | {"content": "Fine."}, "`content` holds a str"),
+        ({}, said(), said() | {"content": [{"type": "text"}]}, "`content[].text` is missing"),
     ],
 )
 def test_a_breach_is_the_routes_unless_the_baseline_shares_it(fields, good, bad, words):
@@ -83,9 +85,17 @@ def test_a_dropped_redacted_block_is_not_called_a_lost_signature():
 
 def test_an_answer_in_another_apis_envelope_has_not_arrived():
     chat = {"choices": [{"index": 0, "message": {"role": "assistant", "content": "Fine."}, "finish_reason": "stop"}]}
-    assert unreadable("chat", chat) == []
-    assert unreadable("messages", chat) == [
-        "the answer is in the form of the chat API, on a route that speaks messages"
+
+    def breaches(api, body=chat, stream=False):
+        exchange = Exchange("r", "gateway", status=200, stream=stream, headers={"server": "x"}, text=json.dumps(body))
+        call = read_call(exchange, Row("r", api, {}), api)
+        return unreadable(call.body, call.breaches)
+
+    assert breaches("chat") == []
+    assert breaches("messages") == ["the answer is in the form of the chat API, on a route that speaks messages"]
+    assert breaches("chat", stream=True) == ["one body comes where a stream was asked for"]
+    assert breaches("messages", said() | {"content": {"text": "Fine."}}) == [
+        "`content` holds a dict, which the API does not allow there"
     ]
 
 
@@ -133,7 +143,7 @@ def test_the_vendors_own_answers_are_all_readable(shared_data):
     breaches = []
     for row in (row for row in own if row["api"] != "other" and "rig" not in row["source"]):  # rig redacts its streams
         stream = read_stream(row.get("response_sse") or json.dumps(row["response"]))
-        breaches += unreadable(row["api"], stream.body, stream.breaches) if stream.finished else []
+        breaches += unreadable(stream.body, stream.breaches) if stream.finished else []
     assert len(own) > 500
     assert not breaches
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from capkit.apis import APIS, response_api
+from capkit.apis import response_api
 from capkit.apis.answers import Answer
 from capkit.apis.asked import Promised, promised
 from capkit.apis.defined import undefined
@@ -28,28 +28,27 @@ _READ_BY_ALL = words("content choices message output text name input arguments c
 _RENAMED = "A tool is called by a name that the request spells in another case, so the client cannot find it."
 
 
-def unreadable(api: str, body: Any, stream_breaches: tuple[str, ...] = ()) -> list[str]:
-    """Why the official SDK of `api` would fail to read an answer, in words that are safe to share."""
-    if (shape := response_api(body)) != api and not APIS[api].is_answer(body):
-        return [f"the answer is in the form of the {shape} API, on a route that speaks {api}"]
-    breaches = list(stream_breaches)
-    for path, problem, value in undefined(api, "answer", body, _READ_BY_ALL):
+def unreadable(body: Any, breaches_in_transit: tuple[str, ...] = (), types: bool = True) -> list[str]:
+    """Why the official SDK would fail to read an answer, in words that are safe to share."""
+    breaches = list(breaches_in_transit)
+    for path, problem, value in undefined(response_api(body) or "", "answer", body, _READ_BY_ALL):
         # New enumeration values are tolerated, and so are the arguments of a call that a stream left unfinished.
         if problem == "missing":
             breaches.append(f"`{path[1:]}` is missing")
-        elif problem == "type" and not (path.endswith(".input") and body.get("stop_reason") != "tool_use"):
+        elif types and problem == "type" and not (path.endswith(".input") and body.get("stop_reason") != "tool_use"):
             breaches.append(f"`{path[1:]}` holds a {type(value).__name__}, which the API does not allow there")
     return breaches
 
 
 def unreadable_findings(compared: Compared) -> Iterator[Finding]:
     """Report answers in the wrong envelope, with the wrong types, or with stream events out of order."""
+    types = not any(line.note == "retyped" and line.sure and line.same_api for line in compared.lines)  # `type_changed`
     showing: dict[str, list[Pair]] = defaultdict(list)
     for pair in compared.pairs:
-        for breach in set(unreadable(pair.call.api, pair.call.body, pair.call.breaches)):
+        for breach in set(unreadable(pair.call.body, pair.call.breaches, types)):
             showing[breach].append(pair)
     bases = (pair.base for pair in compared.pairs if showing)
-    shared = {breach for base in bases for breach in unreadable(base.api, base.body, base.breaches)}
+    shared = {breach for base in bases for breach in unreadable(base.body, base.breaches)}
     if own := sorted(showing.keys() - shared, key=lambda breach: (-len(showing[breach]), breach)):
         pairs = {id(pair): pair for breach in own for pair in showing[breach]}
         message = f"The official SDK cannot read these answers whole: {'; '.join(own[:3])}."

@@ -45,6 +45,7 @@ def follow(before: list[Leaf], after: list[Leaf], keeps_order: bool) -> list[Cha
     sides.pair(lambda leaf: [(leaf.name, _value(leaf), mark) for mark in sides.marks[leaf]], anchors=True)
     sides.pair(lambda leaf: [(leaf.name, _value(leaf), leaf.unit.role)], anchors=True)
     sides.pair(lambda leaf: [(leaf.name, _value(leaf))], anchors=True)
+    sides.pair(lambda leaf: [leaf.name] if leaf.name == "call_id" else [], anchors=True)  # a copy may keep the old id
     sides.join()
     sides.pair(lambda leaf: [_value(leaf)] if _is_distinct(leaf) else [], anchors=True)
     sides.find_inside(anchors=True)
@@ -161,10 +162,12 @@ class _Sides:
 
     def find_inside(self, anchors: bool) -> None:
         """Link strings that have become part of another, as a document does that is put into the prompt."""
-        news = [new for new in self.after if type(new.value) is str and (new not in self.reached or new in self.rest)]
+        strings = [new for new in self.after if type(new.value) is str]
+        news = [new for new in strings if new not in self.reached or new in self.rest]
+        ids = [new for new in strings if new.name == "call_id"]  # LiteLLM keeps Gemini's signatures there
         for old in self.open(anchors)[0]:
-            holders = (new for new in news if new.name != old.name and type(old.value) is str and _is_distinct(old))
-            if new := next((new for new in holders if self._take(old, new)), None):
+            holders = news + ids * (old.name == "signature") if type(old.value) is str and _is_distinct(old) else []
+            if new := next((new for new in holders if new.name != old.name and self._take(old, new)), None):
                 self.link(old, new)
 
     def changes(self) -> Iterator[Change]:
@@ -200,6 +203,8 @@ class _Sides:
         for other in others:
             if other.value == leaf.value or (other.name in _JOINABLE and leaf.value in str(other.value)):
                 return "copy"
+            if other.name == leaf.name == "signature" and leaf.value.endswith(str(other.value)):
+                return "copy"  # in a gateway's wrapping
             if other.name in _JOINABLE:
                 rest = rest.replace(str(other.value).strip(), "")
         return "" if rest.strip() else "copy"

@@ -31,7 +31,7 @@ from capkit.probes.trials import Probe, Step, StepsBy, Trial, Verdict, as_billed
 from capkit.summary import route_stats, write_csv, write_summary
 
 _SEEN_ON_ARRIVAL = ("cache_ttl_unverified", "cache_unreported")  # unknown to a replay; the wire test checks both
-# The simulated provider takes these for any model and in any API, so in the wire test it is no control for a refusal.
+# The simulated provider takes these for any model and API, so in the wire test it is no control for a refusal.
 _NOT_ON_EVERY_MODEL = (
     "stop_sequences",
     "temperature",

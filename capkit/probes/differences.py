@@ -71,8 +71,8 @@ def _differences(step: Step) -> list[Difference]:
     """Those of its leaves, and what keeps the client's SDK from reading the answer."""
     assert step.upstream
     call, api = step.call, step.upstream.arrived.api
-    breaches = unreadable(call.api, call.body, call.breaches)
-    shared = unreadable(api, step.upstream.body) if breaches else ()
+    breaches = unreadable(call.body, call.breaches)
+    shared = unreadable(step.upstream.body) if breaches else ()
     is_misshapen = not APIS[call.api].is_answer(call.body or {})  # then every leaf has moved, for that one cause
     return [one for one in step.explained[0] if one.side == "request" or not is_misshapen] + [
         Difference(

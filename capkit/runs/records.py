@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 from msgspec import Struct, field
 
-from capkit.apis import response_api
+from capkit.apis import APIS, response_api
 from capkit.apis.answers import is_answered, is_error
 from capkit.apis.http import fell_back, gateway_retries, is_stored_answer
 from capkit.apis.streams import read_stream
@@ -108,6 +108,8 @@ def read_call(exchange: Exchange, row: Row, api: str | None = None, offset: int 
     body, error, content_ends, breaches = _read_body(exchange.text)
     if exchange.status and exchange.headers and exchange.stream != (content_ends is not None):
         breaches += _WRONG_FORM[exchange.stream]
+    if api and body and not error and not APIS[api].is_answer(body):
+        breaches = (f"the answer is in the form of the {response_api(body)} API, on a route that speaks {api}",)
     status = exchange.status
     if exchange.failure and not (exchange.failure == "disconnected" and error in (None, "stream_truncated")):
         error = exchange.failure

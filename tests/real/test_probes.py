@@ -53,7 +53,7 @@ def test_litellm_on_the_wire(api, lost, order, litellm, upstream_port):
     probed = wire_test(route, upstream_port)
     assert losses(probed) == lost
     assert levels(probed, "reasoning_order") == {order}
-    for capability in ("cache_ttl_1h", "later_system", "reasoning_signature", "readable_answers", "reported_cost"):
+    for capability in ("cache_ttl_1h", "later_system", "reasoning_signature", "readable_answers"):
         assert levels(probed, capability) == {"honoured"}
 
 
@@ -98,6 +98,8 @@ def test_the_recipe_in_the_manual_runs_through_the_notebook(litellm, portkey, up
     matrix = json.loads((tmp_path / "run" / "summary.json").read_text(encoding="utf-8"))["matrix"]
     lifetime = {(cell["route"], cell["level"]) for cell in matrix if cell["capability"] == "cache_ttl_1h"}
     assert lifetime == {("direct", "honoured"), ("litellm", "honoured"), ("portkey", "accepted")}
+    assert not [cell for cell in matrix if cell["capability"] == "reported_cost" and cell["severity"]]
+    assert ("litellm", "honoured") in {(c["route"], c["level"]) for c in matrix if c["capability"] == "reported_cost"}
     assert "Simulated provider" in page
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert litellm.key.encode() not in stored
