@@ -94,11 +94,16 @@ def circumstances(call: Call, sent: Asked, arrived: Asked, answered: list[Leaf])
     holding = {f"to {arrived.api}", f"from {sent.api}", *(f"refuses {setting}" for setting in model.refuses)}
     for verb, leaves in (("sent", sent.leaves), ("arrived", arrived.leaves), ("answered", answered)):
         for name, role in {(leaf.name, leaf.unit.role) for leaf in leaves}:
-            holding |= {f"{verb} {name}", f"{verb} {name} as {role}"}
+            holding |= {f"{verb} {name}", f"{verb} {name} as {role}", f"{verb} kind {_kind(name)}"}
         holding.update(
             f"{verb} {leaf.name}={leaf.value}" for leaf in leaves if leaf.name in (*MEANINGS["enumerated"], "ending")
         )
     return holding | {name for name, holds in flags.items() if holds}
+
+
+@lru_cache(maxsize=8192)
+def _kind(name: str) -> str | None:
+    return next((kind for kind, pattern in MEANINGS["kinds"].items() if re.search(pattern, name)), None)
 
 
 def explain(call: Call, sent: Asked, arrived: Asked, answer: Any, private: bool) -> tuple[list[Difference], set[str]]:
@@ -165,7 +170,9 @@ def _ruled(
     }
     for change in changes:
         old, new, unit = change.old, change.new, change.leaf.unit
+        kind = _kind(change.leaf.name)
         flags = {
+            "kind on both sides": kind and {f"sent kind {kind}", f"arrived kind {kind}"} <= holding,
             "no counterpart": meanings and old and meaning(old) not in meanings,
             "with no counterpart": unit in foreign or (unit.role and unit.parent in foreign and unit.parent.role),
             "unknown spelling": spellings and new and spelling(new) not in spellings,
