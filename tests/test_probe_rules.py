@@ -149,6 +149,10 @@ def test_a_translation_is_judged_by_what_it_means(sent, arrived, lost):
     assert harmed(sent, arrived, ("chat", "messages")) == lost
 
 
+def test_a_translation_into_an_api_without_a_corpus_accuses_of_nothing():
+    assert not flagged(Asked("chat", HELLO), Asked("an unknown API", {"contents": [{"parts": [{"text": "Hello"}]}]}))
+
+
 def test_no_word_of_a_row_is_in_a_difference():
     secret = {"metadata": {"zebra": "zebra"}, "stop": ["zebra"], "guard": {"zebra_flag": 1}, "user": "zebra"}
     differences = flagged(Asked("chat", HELLO | secret), Asked("chat", HELLO | {"user": "zebras"}), private=True)

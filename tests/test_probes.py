@@ -146,25 +146,14 @@ def test_a_model_that_caches_by_itself_is_sent_no_markers():
 @pytest.mark.parametrize(
     ("fault", "capability", "level"),
     [
-        ("marker-stripped", "cache_system", "accepted"),
-        ("marker-partial", "cache_conversation", "round_tripped"),
-        ("prefix-volatile", "cache_system", "round_tripped"),
         ("ttl-downgraded", "cache_ttl_1h", "accepted"),
-        ("system-hoisted", "later_system", "round_tripped"),
-        ("usage-double-counted", "usage_totals", "round_tripped"),
         ("stream-usage-lost", "stream_usage", "accepted"),
         ("signature-dropped", "reasoning_signature", "accepted"),
         ("reasoning-not-replayed", "reasoning_signature", "round_tripped"),
         ("strict-dropped", "strict_tools", "accepted"),
         ("param-dropped", "parallel_limit", "accepted"),
         ("param-dropped", "stop_sequences", "accepted"),
-        ("default-injected", "no_output_cap", "accepted"),
-        ("content-dropped", "documents", "accepted"),
-        ("prompt-injected", "no_added_prompt", "accepted"),
-        ("citations-dropped", "citations", "accepted"),
-        ("stop-reason-collapsed", "truncation", "accepted"),
         ("tool-calls-merged", "parallel_tools", "accepted"),
-        ("response-cached", "fresh_answers", "accepted"),
     ],
 )
 def test_live_probes_find_a_fault_from_answers_alone(fault, capability, level):

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from capkit.apis.answers import read_answer
 from capkit.apis.asked import Asked
-from capkit.apis.corpus import meaning, spelling, vocabulary
+from capkit.apis.corpus import corpus_of, meaning, spelling, vocabulary
 from capkit.apis.defined import Side
 from capkit.apis.leaves import MEANINGS, Leaf, answer_leaves
 from capkit.apis.models import is_other_model, model_facts
@@ -81,6 +81,20 @@ class Difference(Struct, frozen=True):
     code: str | None = None  # where it is not the capability's own
     message: str = ""
 
+    @property
+    def cause(self) -> tuple[str | None, ...]:
+        """What it shares with the same thing in other calls, whose indexes, numbers and counts of words vary."""
+        word = self.values if self.values[:1].isalpha() and self.severity else ""
+        return (
+            self.side,
+            self.verdict,
+            self.field,
+            self.severity,
+            self.capability,
+            self.note.lstrip("0123456789,"),
+            word,
+        )
+
 
 def circumstances(call: Call, sent: Asked, arrived: Asked, answered: list[Leaf]) -> set[str]:
     """What a rule's `when` can ask about a whole call."""
@@ -108,6 +122,8 @@ def _kind(name: str) -> str | None:
 
 def explain(call: Call, sent: Asked, arrived: Asked, answer: Any, private: bool) -> tuple[list[Difference], set[str]]:
     """The differences in both directions, and the call's circumstances. A `private` call holds the user's words."""
+    if sent.api != arrived.api and not (corpus_of(sent.api) and corpus_of(arrived.api)):
+        return [], set()  # without both vocabularies, a translation could not be told from a loss
     has_counts = not call.stream or stream_reports_usage(sent.api, sent.body)
     is_answered = not call.error and call.body is not None
     issued, returned = (answer_leaves(body or {}, has_counts) if is_answered else [] for body in (answer, call.body))

@@ -16,7 +16,7 @@ from capkit.diff.shapes import shown_key
 _SAFE_VALUES = ENUMERATIONS | {*ENDINGS.values(), *PROBLEMS}
 _BETA_FLAG = re.compile(r"[a-z0-9-]{3,50}-20\d\d-\d\d-\d\d")
 _KIND = re.compile(r"[a-z][a-z0-9_.]{0,50}")
-_UNSHOWN = ("text", "thinking", "stop", "result_id", "parallel")  # content, and values that capkit has rewritten
+_UNSHOWN = ("text", "thinking", "stop", "marker", "result_id", "parallel")  # content, or of no use to a reader
 
 
 class Wording(Struct, frozen=True, dict=True):

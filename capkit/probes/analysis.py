@@ -20,6 +20,7 @@ from capkit.diff.rules import Difference
 from capkit.files import StrPath
 from capkit.findings import SEVERITIES, Finding, rank
 from capkit.frames import calls_frame
+from capkit.groups import grouped
 from capkit.logs.names import shown_model
 from capkit.notebook import hides_errors
 from capkit.probes.caching import cache_verdict, fit_probes, probe_costs
@@ -154,15 +155,9 @@ def _harmed(verdict: Verdict, rows: list[str], harmed: list[tuple[Difference, st
     worst = harmed[0][0]
     if verdict.severity and SEVERITIES.index(verdict.severity) <= SEVERITIES.index(worst.severity or "info"):
         return verdict, rows
-    firsts = {(one.field, one.verdict, one.note.lstrip("0123456789,")): one.message for one, _ in reversed(harmed)}
-    messages = [
-        firsts[one.field, one.verdict, one.note.lstrip("0123456789,")]
-        for one, _ in harmed
-        if one.severity == worst.severity
-    ]
-    return Verdict("accepted", in_sentences(messages), worst.severity, worst.code), list(
-        dict.fromkeys(row for _, row in harmed)
-    )
+    causes = grouped((one for one, _ in harmed if one.severity == worst.severity), lambda one: one.cause)
+    evidence = in_sentences([same[0].message for same in causes.values()])
+    return Verdict("accepted", evidence, worst.severity, worst.code), list(dict.fromkeys(row for _, row in harmed))
 
 
 def _fitted(sent: ProbeRun, traffic: Traffic) -> Fitted | None:

@@ -32,6 +32,7 @@ _DIFF_COLUMNS = (
     *("route", "side", "translated", "verdict", "path", "to_path", "note", "values", "count", "of"),
     *("field", "severity", "capability", "code", "message", "workloads", "examples", "rows"),
 )
+_BROKEN_ON_PURPOSE = ("stream_cut", "stream_error")
 _ARRIVAL_COLUMNS = {"route": "str", "capability": "str", "row": "str", "workload": "str", "lost": "bool"}
 _COST_COLUMNS = {"route": "str", "workload": "str", "model": "str", "calls": "float64", "total_usd": "float64"}
 
@@ -51,19 +52,15 @@ class Followed(Struct, frozen=True):
 def probed_differences(sent: ProbeRun, route: str) -> Iterator[tuple[Step, list[Difference]]]:
     """Each probe's call on a gateway, and what differs in it. A turn that is handed back has a judge of its own."""
     handed_back = {probe.capability for probe in sent.manifest.probes if probe.then}
-    apis = [
-        (step.call.api, step.upstream.arrived.api)
-        for (_, on), steps in sent.steps.items()
-        if on == route
-        for step in steps[:1]
-        if step.upstream
-    ]
-    for (trial, on), steps in sent.steps.items() if apis else ():
-        for step in (steps[:1] if trial.capability in handed_back else steps) if on == route else ():
+    own = {trial: steps for (trial, on), steps in sent.steps.items() if on == route}
+    # The provider's API for each model, which a call that never reached it cannot show.
+    apis = {trial.model: steps[0].upstream.arrived.api for trial, steps in reversed(own.items()) if steps[0].upstream}
+    for trial, steps in own.items():
+        for step in steps[:1] if trial.capability in handed_back else steps:
             if trial.capability in CATCH_ALL.values() and step.call.error:
                 # A failed call is matched by its tag, which only here is the call's own.
-                yield step, [*step.explained[0], *_refusal(step, apis[0][1])]
-            elif step.upstream and not step.call.error and trial.capability not in ("stream_cut", "stream_error"):
+                yield step, [*step.explained[0], *_refusal(step, apis.get(trial.model, step.call.api))]
+            elif step.upstream and not step.call.error and trial.capability not in _BROKEN_ON_PURPOSE:
                 yield step, _in_dialect(step, _differences(step))
 
 
@@ -104,7 +101,7 @@ def _in_dialect(step: Step, differences: list[Difference]) -> list[Difference]:
 def _refusal(step: Step, provider_api: str) -> Iterator[Difference]:
     """A failure of one entry of the corpus. It is loud, and right where the provider's API has no such thing."""
     call, upstream = step.call, step.upstream
-    if not call.row.conversation or not (is_refused(call) or call.status in (200, 500)):
+    if not call.row.conversation or not (is_refused(call) or call.status in (200, 500) or call.error == "disconnected"):
         return
     label, translated = call.row.conversation.rpartition(" ")[0], call.api != provider_api
     severity: Severity = "review"
@@ -200,9 +197,9 @@ def _lines(route: str, steps: Iterable[tuple[Step, list[Difference]]]) -> list[d
     for step, differences in steps:
         total += 1
         for one in differences:
-            word = one.values if one.values[:1].isalpha() and one.severity else ""  # numbers and counts of words vary
-            key = (one.side, one.verdict, one.field, one.severity, one.capability, one.note.lstrip("0123456789,"), word)
-            firsts.setdefault(key, (one, {}))[1][step.call.row.id] = step.call.row.workload if step.private else ""
+            firsts.setdefault(one.cause, (one, {}))[1][step.call.row.id] = (
+                step.call.row.workload if step.private else ""
+            )
     lines = [
         asdict(one)
         | {"route": route, "count": len(rows), "of": total, "rows": tuple(rows), "examples": tuple(rows)[:MAX_EXAMPLES]}

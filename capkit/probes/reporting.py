@@ -12,6 +12,7 @@ from capkit.findings import MAX_EXAMPLES, SEVERITIES, Finding, finding_in
 from capkit.groups import grouped
 from capkit.probes.differences import Followed
 from capkit.probes.matrix import CAPABILITIES
+from capkit.text import listed
 
 MAX_SENTENCES = 3  # of evidence in one cell or finding; differences.csv has every line
 MAX_FIELDS = 12  # that one finding names
@@ -33,10 +34,13 @@ _OTHERS = {
 
 
 def in_sentences(messages: list[str]) -> str:
-    """The first few of some differences' messages, and how many others there are."""
+    """The first few of some differences' messages. Those that differ only in their field are said as one."""
     distinct = list(dict.fromkeys(messages))
-    more = f" `differences.csv` has {len(distinct) - MAX_SENTENCES} more." if len(distinct) > MAX_SENTENCES else ""
-    return " ".join(distinct[:MAX_SENTENCES]) + more
+    parts = [re.split(r"(`[^`]*`)", message, maxsplit=1) for message in distinct[:MAX_SENTENCES]]
+    alike = grouped(parts, lambda own: (own[0], "".join(own[2:])))
+    sentences = [f"{start}{listed([''.join(own[1:2]) for own in same])}{end}" for (start, end), same in alike.items()]
+    more = [f"`differences.csv` has {len(distinct) - MAX_SENTENCES} more."] * (len(distinct) > MAX_SENTENCES)
+    return " ".join(sentences + more)
 
 
 def probe_findings(matrix: pd.DataFrame, diffs: pd.DataFrame, sample: Followed) -> list[Finding]:
