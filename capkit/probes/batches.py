@@ -44,9 +44,10 @@ def batches(side: Side, api: str, other_api: str) -> list[Batch]:
         else:
             (twice if entry.novel and (entry.source != "generated" or side == "request") else once).append(index)
     return [
+        # First, since a gateway may spend seconds on retrying one that it cannot translate.
+        *(Batch(side, api, [index], False) for index in foreign.values()),
         *(Batch(side, api, pack, stream) for pack in packed(api, side, twice) for stream in (False, True)),
         *(Batch(side, api, pack, at % 2 == 1) for at, pack in enumerate(packed(api, side, once))),
-        *(Batch(side, api, [index], False) for index in foreign.values()),
     ]
 
 
