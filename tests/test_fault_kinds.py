@@ -158,8 +158,7 @@ def test_a_faultless_gateway_loses_nothing(sample, api):
 
 @pytest.mark.parametrize(
     ("api", "left_out"),
-    # The two respellings of Chat's usage exclude each other.
-    [("messages", None), ("chat", "usage-exclusive"), ("chat", "cache-usage-renamed"), ("responses", None)],
+    [("messages", None), ("chat", "usage-exclusive"), ("responses", None)],
 )
 def test_look_alikes_are_not_losses(tempting, api, left_out):
     switches = {*LOOK_ALIKES.values()} - {None, left_out}
@@ -167,8 +166,17 @@ def test_look_alikes_are_not_losses(tempting, api, left_out):
     assert not any(call.error for call in run.calls)
     on_the_wire = probed(switches, api, tempting).findings
     assert not losses(findings + on_the_wire + probed(switches, api, live=True).findings)
-    # A count that leaves the cached tokens out misleads a client that trusts the API, so it is for review.
-    assert not [one for one in on_the_wire if one.severity == "review" and "contradict" not in one.message]
+    assert not [one for one in on_the_wire if one.severity == "review"]
+
+
+def test_a_count_without_its_cached_tokens_is_only_for_review(tempting):
+    """This respelling of Chat's usage excludes the other. It misleads a client that trusts the API's definition."""
+    switch, names = ["usage-exclusive"], ("cache_system", "cache_usage", "usage_totals", "stream_usage")
+    findings = [one for live in (False, True) for one in probed(switch, "chat", live=live, capabilities=names).findings]
+    assert {(one.code, one.severity) for one in findings if one.severity != "info"} == {
+        ("usage_inconsistent", "review")
+    }
+    assert not losses(replayed(tempting, switch, "chat")[1])
 
 
 def test_the_demo_gateway_spares_one_workload(sample):
