@@ -61,7 +61,6 @@ class Sending(Struct, frozen=True, kw_only=True):
     needs_limit: bool = False
     counts_cache_apart: bool = False  # whether its count of input leaves out cache reads and writes
     usage_option: str | None = None  # the stream option without which a stream has no usage
-    foreign_keys: tuple[str, ...] = ()  # other APIs' switches, which a gateway may leave out on the way here
     # The turns that hand an answer back, with or without its reasoning, and its tools' results by call id.
     hand_back: Callable[[Body, dict[str, str], bool], list[Body]]
 

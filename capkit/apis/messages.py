@@ -84,7 +84,6 @@ API = Api(
         limit_key=lambda model: "max_tokens",
         needs_limit=True,
         counts_cache_apart=True,
-        foreign_keys=("stream_options", "store", "prompt_cache_key"),
         hand_back=_hand_back,
     ),
     read_answer=_read,

@@ -95,7 +95,6 @@ API = Api(
         usual_model="gpt-5.4",
         text_type="input_text",
         limit_key=lambda model: "max_output_tokens",
-        foreign_keys=("stream_options",),
         hand_back=_hand_back,
     ),
     read_answer=_read,

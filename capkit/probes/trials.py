@@ -20,7 +20,7 @@ from capkit.apis.values import Body
 from capkit.calls import Call, CallKey, Row
 from capkit.checks.delivery import is_refused
 from capkit.config import Config
-from capkit.config.sections import FromEnv, Route
+from capkit.config.routes import FromEnv, Route
 from capkit.diff.rules import Difference, explain
 from capkit.findings import Severity
 from capkit.groups import grouped

@@ -96,6 +96,8 @@ def litellm(llama_port, upstream_port, tmp_path_factory):
         "claude": ("anthropic/claude-sonnet-4-6", upstream_url),
         "claude-sonnet-4-6": ("anthropic/claude-sonnet-4-6", upstream_url),
         "gpt": ("openai/gpt-5.4", f"{upstream_url}/v1"),
+        "gemini": ("gemini/gemini-2.5-flash", f"{upstream_url}/v1beta"),
+        "bedrock": ("bedrock/converse/us.anthropic.claude-sonnet-4-6", upstream_url),
         "vllm": ("hosted_vllm/house", f"{upstream_url}/v1"),
     }
     config = {
