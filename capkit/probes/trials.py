@@ -14,7 +14,7 @@ from capkit.apis.asked import Asked
 from capkit.apis.compose import as_accepted, spelt_for
 from capkit.apis.edits import route_tag, with_model, with_tag
 from capkit.apis.http import MASK, default_headers, replayable_headers
-from capkit.apis.models import USUAL_TTL_S, model_facts
+from capkit.apis.models import USUAL_TTL_S, listed_family, model_facts
 from capkit.apis.usage import read_usage
 from capkit.apis.values import Body
 from capkit.calls import Call, CallKey, Row
@@ -210,7 +210,7 @@ def _spelt(
 def provider_model(config: Config, model: str) -> str:
     """The baseline's name for a model, unless that is an alias and this one is not."""
     named = next(iter(config.routes.values())).model_for(model) or model
-    return model if model_facts(model).vendor and not model_facts(named).vendor else named
+    return model if listed_family(model) and not listed_family(named) else named
 
 
 def _cached_from_tokens(model: str, config: Config) -> int:

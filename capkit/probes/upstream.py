@@ -36,7 +36,8 @@ from capkit.replay.refusals import reason
 from capkit.runs import Run, private_folder
 from capkit.sandbox import Exchange, Provider, serve_gateway, simulated_route
 from capkit.sandbox.answers import encode
-from capkit.sandbox.serving import Refused, api_of_path, in_background, listening
+from capkit.sandbox.endpoints import endpoint_of
+from capkit.sandbox.serving import Refused, error_body, in_background, listening
 
 Scripts = dict[str, tuple[bool, ...]]
 Watch = Callable[[Call], None] | None
@@ -121,7 +122,8 @@ class Recorder:
 
     async def handle(self, provider: Provider, http: web.BaseRequest) -> web.StreamResponse:
         """Serve the corpus and its files, and leave the rest to the sandbox. The user's provider may define more."""
-        raw, api = await http.read(), api_of_path(http.path)
+        raw, endpoint = await http.read(), endpoint_of(http)
+        api = endpoint.api if endpoint and not endpoint.cloud else ""
         if http.path in _FILES:
             slot, media_type = _FILES[http.path]
             return web.Response(body=base64.b64decode(corpus_of("chat")["slots"][slot]), content_type=media_type)
@@ -129,7 +131,10 @@ class Recorder:
             return await provider.handle(http)
         stamp, status, stream = f"rcpt{secrets.token_hex(8)}", 200, False
         if fields := undefined_values(api, body):
-            status, data = 400, orjson.dumps(Refused(f"{fields[0]}: the API does not define this value").body(api))
+            status, data = (
+                400,
+                orjson.dumps(error_body(api, Refused(f"{fields[0]}: the API does not define this value").error)),
+            )
         elif script := SCRIPT.search(raw):
             answer, stream = scripted_answer(api, script, body, stamp), bool(body.get("stream"))
             data = (
