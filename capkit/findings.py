@@ -35,9 +35,9 @@ class Finding(Struct, frozen=True):
     probes: tuple[str, ...] = ()  # the ids of the first few probes that show it, which hold nothing of the user's
 
     def costing(self, monthly_usd: float | None) -> "Finding":
-        """The finding with its cost in cents, if that is known."""
+        """The finding with its cost, if that is known."""
         is_known = monthly_usd is not None and not isnan(monthly_usd)
-        return replace(self, monthly_usd=round(float(monthly_usd or 0), 2) + 0.0) if is_known else self
+        return replace(self, monthly_usd=round(float(monthly_usd or 0), 4) + 0.0) if is_known else self
 
 
 class Code(NamedTuple):
@@ -74,7 +74,11 @@ CODES = {
         "cache",
     ),
     "cache_ttl_downgraded": Code("shortens the cache's lifetime", _CHECK_TTL, ("cache lifetime",), "cache"),
-    "cache_ttl_unverified": Code("may shorten the cache's lifetime", f"{_CHECK_TTL} The probe notebook tests it."),
+    "cache_ttl_unverified": Code(
+        "may shorten the cache's lifetime",
+        f"{_CHECK_TTL} A replay settles it with `wait_for_expiry`, and the wire test with the same sample.",
+        hides=("cache",),
+    ),
     "cache_markers_changed": Code("changes cache markers", "Check the route's settings for caching.", PARTS[:2]),
     "cache_unreported": Code(
         "hides the cache counters",

@@ -6,20 +6,22 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from json_lines import write_lines
+from msgspec.structs import replace
 from scripted import request_body
 
 import capkit
 from capkit.cli import main
 from capkit.config import Config, Route
-from capkit.config.sections import Rule, Sandbox, Traffic
+from capkit.config.sections import Probe, Rule, Sandbox, Traffic
 from capkit.errors import CapkitError
+from capkit.probes import run_probes
 from capkit.report import write_report
 from capkit.sandbox import serve_gateway, serve_provider
 from capkit.show import decision, replay
 
 
-def write_inputs():
-    cached = [{"workload": "support", "request": request_body(f"Case {n}")} for n in range(12)]
+def write_inputs(**fields):
+    cached = [{"workload": "support", "request": request_body(f"Case {n}", **fields)} for n in range(12)]
     short = {"model": "claude-sonnet-4-6", "max_tokens": 20}
     asks = [[{"role": "user", "content": f"Reply with exactly: OK {n}"}] for n in range(30)]
     plain = [{"workload": "triage", "request": short | {"messages": ask}} for ask in asks]
@@ -36,8 +38,8 @@ def on_sandbox(*faults, **rule):
     return Config(sandbox=Sandbox(faults, pace=0), traffic=Traffic(calls_per_day=4000), rule=Rule(30, **rule))
 
 
-def decided(config):
-    found = capkit.evaluate(config, tasks="tasks.jsonl", runs=1, replay_run="replay")
+def decided(config, **more):
+    found = capkit.evaluate(config, tasks="tasks.jsonl", runs=1, replay_run="replay", **more)
     return found, json.loads((found.scores.folder / "summary.json").read_bytes())["routes"]["gateway"]
 
 
@@ -144,3 +146,21 @@ def test_a_scratch_cell_voids_no_report():
     cells = [("cell-0", 1, "result"), ("f3a1", 9, "error"), ("77c2", None, None), ("cell-1", 5, "result")]
     page = write_report(saved(*cells)).read_text(encoding="utf-8")
     assert page.count("<p>Result") == 2 and "secret" not in page and "NameError" not in page
+
+
+@pytest.mark.parametrize(
+    ("faults", "sample", "verdicts"),
+    [
+        (["strict-dropped"], "s.jsonl", {"support": "stay", "triage": "move"}),
+        (["strict-dropped"], None, {"support": "unknown", "triage": "unknown"}),
+        (["defaults-omitted"], "s.jsonl", {"support": "move", "triage": "move"}),
+    ],
+)
+def test_a_wire_test_holds_back_only_the_workloads_that_would_meet_its_loss(faults, sample, verdicts):
+    write_inputs(tools=[{"name": "find", "strict": True, "input_schema": {"type": "object"}}])
+    config = replace(on_sandbox(*faults), probe=Probe(capabilities=("strict_tools",)))
+    capkit.investigate("s.jsonl", config, "replay")
+    run_probes(config, sample, "probes")
+    gateway = decided(config, probe_run="probes")[1]
+    held = {one["workload"]: "stay" if one["objections"][0]["proven"] else "unknown" for one in gateway["exceptions"]}
+    assert dict.fromkeys(gateway["migrate_workloads"], "move") | held == verdicts

@@ -17,7 +17,17 @@ from capkit.errors import CapkitError
 from capkit.evals import compare
 from capkit.evals.compare import Consistency, Gap
 from capkit.evals.decision import Decision, Exclusion, decide
-from capkit.evals.evidence import NOT_MEASURED, RouteEvidence, check_routes, read_replay
+from capkit.evals.evidence import (
+    NOT_MEASURED,
+    ProbeManifest,
+    RouteEvidence,
+    Summary,
+    check_probed_routes,
+    check_routes,
+    read_probes,
+    read_replay,
+    with_probes,
+)
 from capkit.evals.results import Files, Source, read_results
 from capkit.evals.rule import (
     Registration,
@@ -59,7 +69,8 @@ class Scores(Struct, frozen=True, kw_only=True):
     findings: list[Finding] = []
     replay: Plan | None = None
     replayed: dict[str, RouteEvidence] = {}  # by route, in lower case
-    replay_sent_to: list[dict[str, Any]] = []
+    probes: ProbeManifest | None = None
+    sent_to: dict[str, list[dict[str, Any]]] = {}  # by the kind of the other run
     replay_came_first: bool = False  # the replay's results could be seen before the rule was fixed
 
     def __repr__(self) -> str:
@@ -120,11 +131,19 @@ def evaluate(
     runs: int = 3,
     baseline: str = DEFAULT_BASELINE,
     replay_run: StrPath | None = None,
+    probe_run: StrPath | None = None,
     run_dir: StrPath | None = None,
 ) -> Evaluation:
     """Run `tasks` or read `results`, judge them, and write summary.json."""
     scores = score_routes(
-        config, results=results, tasks=tasks, runs=runs, baseline=baseline, replay_run=replay_run, run_dir=run_dir
+        config,
+        results=results,
+        tasks=tasks,
+        runs=runs,
+        baseline=baseline,
+        replay_run=replay_run,
+        probe_run=probe_run,
+        run_dir=run_dir,
     )
     return conclude_eval(scores, scores.trials, *compare.compare_trials(scores.trials, scores.baseline))
 
@@ -138,6 +157,7 @@ def score_routes(
     runs: int = 3,
     baseline: str = DEFAULT_BASELINE,
     replay_run: StrPath | None = None,
+    probe_run: StrPath | None = None,
     run_dir: StrPath | None = None,
 ) -> Scores:
     """Run and grade `tasks`, or read `results`. With neither, take up `run_dir` or run the example tasks."""
@@ -146,14 +166,17 @@ def score_routes(
     registered = read_register(register_path(config.path)) if config.path else []
     replay_folder = Path(str(replay_run))
     plan, summary = read_replay(replay_folder) if replay_run else (None, None)
+    manifest, probed = read_probes(Path(probe_run)) if probe_run else (None, None)
 
     def checked_routes(names: list[str], known: dict[str, RouteInfo], simulated: bool) -> list[str]:
         names = _baseline_first(names, str(baseline), next(iter(config.routes), None) if results else names[0])
         if plan:
             check_routes(plan, replay_folder, names, known, simulated)
+        if manifest:
+            check_probed_routes(manifest, Path(str(probe_run)), names, known, simulated)
         return names
 
-    known = _configured_routes(config) if plan else {}
+    known = _configured_routes(config) if plan or manifest else {}
     if results:
         scores = _read_scores(results, config, registered, run_dir)
     else:
@@ -162,14 +185,19 @@ def score_routes(
         scores = _run_tasks(_tasks_path(tasks, config, run_dir), runs, config, registered, run_dir)
     known = scores.run.routes if scores.run and not scores.run.plan.recorded else known
     names = checked_routes(list(scores.trials["route"].unique()), known, scores.simulated)
+    evidence = {name.casefold(): summary.evidence(name) for name in plan.routes} if plan and summary else {}
+    for name in list(manifest.routes)[1:] if manifest else ():
+        replayed = evidence.get(name.casefold(), NOT_MEASURED) if plan else None
+        evidence[name.casefold()] = with_probes(replayed, probed or Summary({}, []), name)
     places = {name: place for place, name in enumerate(names)}
     return replace(
         scores,
         trials=scores.trials.sort_values("route", key=lambda own: own.map(places), kind="stable", ignore_index=True),
         baseline=names[0],
         replay=plan,
-        replayed={name.casefold(): summary.evidence(name) for name in plan.routes} if plan and summary else {},
-        replay_sent_to=summary.sent_to if summary else [],
+        probes=manifest,
+        replayed=evidence,
+        sent_to={kind: one.sent_to for kind, one in (("replay", summary), ("probes", probed)) if one},
         replay_came_first=plan is not None and _came_before_rule(plan, scores.rule_status, registered),
     )
 
@@ -293,7 +321,7 @@ def _comparison(
 ) -> Comparison:
     rule, status = scores.rule, scores.rule_status
     # A route that the replay lacks has none of the replay's conditions measured.
-    replayed = scores.replayed.get(route.casefold(), NOT_MEASURED) if scores.replay else None
+    replayed = scores.replayed.get(route.casefold(), NOT_MEASURED) if scores.replay or scores.probes else None
     widened = compare.gap_over(pairs, shared_level(routes)) if routes > 1 else gap
     decision, holds = decide(pairs, gap, rule, replayed) if rule else None, None
     if rule and decision and decision.workloads:

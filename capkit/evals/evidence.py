@@ -7,15 +7,17 @@ from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from capkit.config.sections import Loss
 from capkit.errors import CapkitError
 from capkit.files import read_record
 from capkit.findings import CODES, Code, Finding
 from capkit.runs import Plan, RouteInfo, load_plan
-from capkit.runs.folder import SUMMARY
+from capkit.runs.folder import PROBE_MANIFEST, SUMMARY
 from capkit.trace import MOSTLY
 
+_HIDDEN_LIFETIME = "cache_ttl_unverified"
 TIMES_TO_DECLINE = 2  # a loss that the replay saw only once has not been reproduced
 
 # By finding code; or by kind of loss, where nothing was measured. True: it reproduces. False: it is not ruled out.
@@ -108,6 +110,65 @@ def read_replay(folder: Path) -> tuple[Plan, Summary]:
     return plan, read_record(path, Summary, "Run replay.ipynb on its folder again.")
 
 
+class ProbeManifest(Struct):
+    """The part of a probe run's probe.json that a decision reads."""
+
+    created: str
+    method: str
+    routes: dict[str, RouteInfo]
+    sample_name: str = ""
+    complete: bool = False
+
+
+def read_probes(folder: Path) -> tuple[ProbeManifest, Summary]:
+    """A probe run's manifest and its summary."""
+    if not ((folder / PROBE_MANIFEST).exists() and (folder / SUMMARY).exists()):
+        raise CapkitError(f"{folder} holds no finished run of probe.ipynb. As `probe_run`, name the run_dir of one.")
+    again = "Run probe.ipynb on its folder again."
+    return read_record(folder / PROBE_MANIFEST, ProbeManifest, again), read_record(folder / SUMMARY, Summary, again)
+
+
+def with_probes(replayed: RouteEvidence | None, probed: Summary, route: str) -> RouteEvidence:
+    """A route's evidence with that of probes, which hold back the workloads whose own requests would meet a loss."""
+    own = probed.evidence(route)
+    followed = {line.workload: line.evidence({}) for line in probed.workloads if line.route == route and line.pairs}
+    base = replayed or replace(own, workloads=list(followed.values()), whole=replace(own.whole, losses={}), findings=[])
+
+    def joined(one: WorkloadEvidence) -> WorkloadEvidence:
+        if one.name not in followed:  # nothing says which of the losses its requests would meet
+            return replace(one, losses=dict.fromkeys(losses_in(own.findings, True), False) | one.losses)
+        met = [finding for finding in own.findings if one.name in finding.workloads]
+        # A probe sees a loss itself, or repeats its call, so one sighting is proof.
+        losses = losses_in([replace(finding, count=TIMES_TO_DECLINE) for finding in met], True)
+        if _HIDDEN_LIFETIME in one.losses:  # the wire test saw the lifetime arrive, and priced what it saw
+            rest = {code: proven for code, proven in one.losses.items() if code != _HIDDEN_LIFETIME}
+            one = replace(followed[one.name], losses=rest, share=one.share)
+        return replace(
+            one, losses=one.losses | {code: proven or one.losses.get(code, False) for code, proven in losses.items()}
+        )
+
+    workloads = list(map(joined, base.workloads))
+    losses = {} if workloads else joined(base.whole).losses
+    for code, proven in (item for one in workloads for item in one.losses.items()):
+        losses[code] = proven or losses.get(code, False)
+    whole, part = replace(base.whole, losses=losses), base.priced_part
+    if [one.monthly_gap_usd for one in workloads] != [one.monthly_gap_usd for one in base.workloads]:
+        part = _total(workloads, base.fixed_monthly_usd)
+        whole = replace(whole, monthly_gap_usd=part[0], range_usd=part[1])
+    met = [finding for finding in own.findings if finding.workloads or not followed]
+    return replace(base, workloads=workloads, whole=whole, findings=base.findings + met, priced_part=part)
+
+
+def _total(workloads: list[WorkloadEvidence], fixed_usd: float) -> tuple[float | None, tuple[float, float] | None]:
+    figures = [
+        (one.monthly_gap_usd, *one.range_usd) for one in workloads if one.monthly_gap_usd is not None and one.range_usd
+    ]
+    if len(figures) < len(workloads):
+        return None, None
+    gap_usd, low_usd, high_usd = (fixed_usd + sum(column) for column in zip(*figures, strict=True))
+    return gap_usd, (low_usd, high_usd)
+
+
 def met_by(workload: str, findings: Iterable[Finding]) -> list[Finding]:
     """A replay's findings that concern a workload. One that names none concerns all."""
     return [finding for finding in findings if workload in finding.workloads or not finding.workloads]
@@ -150,4 +211,23 @@ def check_routes(plan: Plan, folder: Path, names: list[str], known: dict[str, Ro
             raise CapkitError(
                 f"The replay in {folder} is of another route `{name}`: its address, API, model, headers or other "
                 "settings differ from the config's. Use the replay's config, or replay again with this one."
+            )
+
+
+def check_probed_routes(
+    manifest: ProbeManifest, folder: Path, names: list[str], known: dict[str, RouteInfo], simulated: bool
+) -> None:
+    """Refuse probes that are not of the eval's routes. The wire test's gateway may be a copy at another address."""
+    wanted = {name.casefold(): name for name in names[1:]}
+    probed = {wanted[name.casefold()]: info for name, info in manifest.routes.items() if name.casefold() in wanted}
+    if not probed:
+        raise CapkitError(
+            f"The probes in {folder} are of other routes: {', '.join(manifest.routes)}, where the eval has "
+            f"{', '.join(names)}. Give the routes the same names, or name another `probe_run`."
+        )
+    for name, info in probed.items():
+        if info.simulated != simulated or (name in known and known[name].api != info.api):
+            raise CapkitError(
+                f"The probes in {folder} are of another route `{name}`: it speaks another API, or only one of the two "
+                "is the sandbox. Probe this route, or leave out `probe_run`."
             )

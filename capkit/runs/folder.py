@@ -22,6 +22,7 @@ from capkit.notebook import setting_advice
 from capkit.runs.records import Entry, Exchange, Plan, Spans
 
 PLAN, ROWS, CALLS, JOURNAL, BODIES = "plan.json", "rows.jsonl", "calls.jsonl", "journal.jsonl", "bodies.bin"
+PROBE_MANIFEST = "probe.json"  # in place of a plan, in a folder whose stages are runs
 SUMMARY, TRACE = "summary.json", "trace.npz"
 FOLLOW_UPS, FOLLOW_UPS_DUE = "follow-ups", "follow-ups-due"  # a folder of small runs, and a flag until they are sent
 _UNFINISHED = "unfinished-"  # with a hash of the work, a flag in a default folder

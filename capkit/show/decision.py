@@ -133,7 +133,7 @@ def details(evaluation: Evaluation) -> None:
 def data_sent(evaluation: Evaluation) -> None:
     """Which hosts received which workloads in each run, and what had been redacted."""
     scores = evaluation.scores
-    recipients({"eval": scores.run.sent_to if scores.run else [], "replay": scores.replay_sent_to})
+    recipients({"eval": scores.run.sent_to if scores.run else []} | scores.sent_to)
     redaction = (scores.replay.redaction or "It does not record what was redacted.") if scores.replay else None
     page.say("Tasks are sent as they are written." if scores.run else None, redaction and f"The replay: {redaction}")
 
@@ -262,6 +262,12 @@ def _next_steps(evaluation: Evaluation) -> list[str]:
         steps += _route_steps(route, each, each.decision, evaluation) if each.decision else []
     if not scores.replay and any(each.decision and each.decision.workloads for each in evaluation.comparisons.values()):
         steps.append(f"This weighs answers only. To weigh cost, caching and reasoning too, {_name_a_replay()}.")
+    if (
+        scores.replay
+        and not scores.probes
+        and any(each.decision and each.decision.workloads for each in evaluation.comparisons.values())
+    ):
+        steps.append(f"A replay cannot see a setting that is dropped on the way. To weigh that too, {_name_probes()}.")
     if scores.rule_status.timing != "before":
         steps.append("For a decision that was fixed in advance, run `capkit register` and then collect new results.")
     return list(dict.fromkeys(steps))
@@ -269,6 +275,10 @@ def _next_steps(evaluation: Evaluation) -> list[str]:
 
 def _merit(decided: Decision | None) -> tuple[int, float]:
     return (-len(decided.workloads), decided.monthly_gap_usd or 0) if decided else (0, 0)
+
+
+def _name_probes() -> str:
+    return f"{setting_advice('probe_run', 'DIR')}, with the folder of a wire test that was given the replay's sample"
 
 
 def _name_a_replay() -> str:
@@ -320,10 +330,13 @@ def _measuring_steps(route: str, each: Comparison, doubts: list[tuple[str, Objec
     if each.replayed is None:
         return [f"Run replay.ipynb on the same routes, with `[traffic]` set. Then {_name_a_replay()}."] * bool(doubts)
     remedies = {one.code: one.remedy for one in each.replayed.findings if one.remedy and code_of(one.code).hides}
+    probed = {one.code for one in each.replayed.findings if one.probes}
     steps, rest = [], []
     for name, doubt in doubts:
         if doubt.code in remedies:
-            steps.append(f"The replay could not rule out a {doubt.cause} loss on {route}. {remedies[doubt.code]}")
+            steps.append(f"Nothing has ruled out a {doubt.cause} loss on {route}. {remedies[doubt.code]}")
+        elif doubt.code in probed:
+            steps.append(f"The probes found losses on {route}, and not which workloads meet them: {_name_probes()}.")
         else:
             rest.append(name)
     if rest:

@@ -153,4 +153,9 @@ def provenance(evaluation: Evaluation) -> None:
         facts["Rule"] = f"SHA-256 `{scores.rule_status.sha256}`"
     if replay:
         facts["Replay"] = f"begun {replay.created}, of {replay.sample_name}, SHA-256 `{replay.sample_sha256}`"
+    if probes := scores.probes:
+        sample = f"following {probes.sample_name}" if probes.sample_name else "with no sample"
+        facts["Probes"] = (
+            f"the {probes.method} ones, begun {probes.created}, {sample}{', unfinished' * (not probes.complete)}"
+        )
     page.provenance(facts)
