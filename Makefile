@@ -4,7 +4,7 @@ READY := .venv/.installed
 # Kernels and commands that the tests start must come from this environment too.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: help demo test lint lab test-real test-install bench screenshot pins
+.PHONY: help demo test test-slow lint lab test-real test-install bench screenshot pins
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -31,7 +31,10 @@ demo: $(READY) ## Go from a day's log to a decision on the sandbox, and write th
 
 # Many tests wait on a server or a kernel, so four workers keep two cores busy.
 test: $(READY) ## Run the tests, offline
-	"$(BIN)/pytest" -q -n 4 --dist worksteal
+	"$(BIN)/pytest" -q -n 4 --dist worksteal -m "not slow"
+
+test-slow: $(READY) ## Run the sweeps over every recording, fault and seed, offline
+	"$(BIN)/pytest" -q -n 3 --dist worksteal -m slow
 
 lint: $(READY) ## Check style and types
 	"$(BIN)/ruff" check .
@@ -41,7 +44,7 @@ lint: $(READY) ## Check style and types
 lab: $(READY) ## Open the notebooks in JupyterLab
 	"$(BIN)/jupyter" lab notebooks
 
-test-real: $(READY) ## Test against LiteLLM, Portkey and llama.cpp (needs npm and micromamba)
+test-real: $(READY) ## Test against LiteLLM, Portkey, TensorZero and llama.cpp (needs npm and micromamba)
 	"$(BIN)/python" tests/real/install.py
 	"$(BIN)/pytest" -q tests/real
 

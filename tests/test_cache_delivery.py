@@ -232,6 +232,7 @@ def test_the_real_hoisted_system_message_is_a_loss_and_nothing_else_on_a_real_mo
     assert lost == {("live-llama-late-system", "live.portkey.chat>messages", "cache_partial")}
 
 
+@pytest.mark.slow
 def test_no_real_marked_prompt_raises_an_alarm(shared_data):
     sample = []
     for line in (shared_data / "recorded" / "exchanges.jsonl").read_bytes().splitlines():

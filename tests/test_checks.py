@@ -368,12 +368,12 @@ def test_damaged_signatures_at_each_boundary(direct, routed, rows, expected):
     assert severity("signature_lost", direct, routed, rows=rows) == expected
 
 
-def repeating(block, again_s=1.0):
+def repeating(block, again_s=1.0, first_s=1.0):
     """A route that gives each row the same block again, under a new id. Its repeats take `again_s`."""
     blocks = {}
 
     def answer(n):
-        total_s = again_s if n in blocks else 1.0
+        total_s = again_s if n in blocks else first_s
         return message(blocks.setdefault(n, block())), {"total_s": total_s}
 
     return answer
@@ -391,6 +391,14 @@ def repeating(block, again_s=1.0):
 )
 def test_stored_answers_at_each_boundary(block, again_s, expected):
     assert severity("response_cached", lambda _: message(block()), repeating(block, again_s), runs=2) == expected
+
+
+@pytest.mark.parametrize(("first_s", "expected"), [(0.2, "review"), (0.19, None)])  # SHORTEST_MODEL_CALL_S
+def test_a_repeat_that_is_quicker_by_a_hiccup_is_no_stored_answer(first_s, expected):
+    def block():
+        return text(text="Yes")
+
+    assert severity("response_cached", lambda _: message(block()), repeating(block, 0.001, first_s), runs=2) == expected
 
 
 def counting(input_tokens, read=0, output=100, chars=80):

@@ -416,6 +416,7 @@ def test_the_manuals_function_works_with_boto3(monkeypatch, tmp_path):
     (tmp_path / "bedrock_adapter.py").write_text(manual_blocks("configuration.md", "py")[0], encoding="utf-8")
     rows = [Row(str(stream), "messages", {"model": PROFILE, **ASK, "stream": stream}) for stream in (False, True)]
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("boto3.DEFAULT_SESSION", None)  # another test's holds that test's environment
     with serve_provider(pace=0) as provider:
         monkeypatch.setenv("AWS_ENDPOINT_URL", provider.url)
         monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")

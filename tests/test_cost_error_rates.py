@@ -33,6 +33,7 @@ def alarms_by_chance(row_count, runs):
 
 
 @pytest.mark.parametrize(("row_count", "runs"), RUNS.items())
+@pytest.mark.slow
 def test_chance_is_blamed_in_one_run_of_100_and_reviewed_in_five_at_most(row_count, runs):
     blamed, reviewed = alarms_by_chance(row_count, runs)
     assert blamed <= ceil(0.01 * runs) and reviewed <= ceil(0.05 * runs)

@@ -314,6 +314,7 @@ def test_one_pair_the_other_way_shows_that_the_model_is_erratic():
     assert citation_line([*uncited(6), (message(), message(cited()))]) == ("noise", False)
 
 
+@pytest.mark.slow
 def test_an_erratic_model_is_seldom_accused():
     rng = Random(3)
 

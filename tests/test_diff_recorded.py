@@ -111,6 +111,7 @@ def test_real_pairs_give_only_true_losses(shared_data):
 
 
 @pytest.mark.parametrize("api", ["messages", "chat", "responses", "gemini", "converse"])
+@pytest.mark.slow
 def test_recorded_answers_against_themselves_give_nothing(shared_data, api):
     rows = [row for row in recorded(shared_data, "exchanges") if row["api"] == api and row["status"] == 200]
     run, diffs, findings = analyse(

@@ -160,6 +160,7 @@ def test_a_faultless_gateway_loses_nothing(sample, api):
     ("api", "left_out"),
     [("messages", None), ("chat", "usage-exclusive"), ("responses", None)],
 )
+@pytest.mark.slow
 def test_look_alikes_are_not_losses(tempting, api, left_out):
     switches = {*LOOK_ALIKES.values()} - {None, left_out}
     run, findings = replayed(tempting, switches, api)

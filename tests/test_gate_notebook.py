@@ -33,6 +33,7 @@ def stored(path):
         ("no-usage.jsonl", BASELINE, "fail"),
     ],
 )
+@pytest.mark.slow
 def test_the_notebook_gives_the_commands_verdict(run_notebook, tmp_path, candidate, baseline, verdict):
     write("empty.jsonl")
     write("no-usage.jsonl", {"request": request(0)})

@@ -58,6 +58,7 @@ def refusal(read, path):
     ("start", "filling"),
     [(b'{"a": "', b"a"), (b"[", b"0,"), (b"[\n", b"0,\n"), (ROW, b"a"), (ROW, b" "), (b"", b" "), (b"", b"\n")],
 )
+@pytest.mark.slow
 def test_a_gzip_bomb_is_refused_in_little_memory(reader, start, filling):
     text, peak_mb = refusal(READERS[reader], bomb("big.jsonl.gz", start, filling))
     assert "over" in text
@@ -67,6 +68,7 @@ def test_a_gzip_bomb_is_refused_in_little_memory(reader, start, filling):
 @pytest.mark.parametrize("compress", [bz2.compress, zstandard.compress, partial(lzma.compress, preset=0)])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 @pytest.mark.parametrize(("start", "filling"), [('{"a": "', "a"), ('{\n"a": [\n', "0," * 50 + "\n"), ("", "\n")])
+@pytest.mark.slow
 def test_the_limits_hold_in_every_container(compress, encoding, start, filling):
     text, peak_mb = refusal(READERS["log"], bomb("big", start.encode(encoding), filling.encode(encoding), compress))
     assert "over" in text

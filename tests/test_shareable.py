@@ -105,6 +105,7 @@ def assert_no_marker(texts):
 
 
 @pytest.mark.parametrize("name", ["replay", "eval", "cache", "probe", "contract"])
+@pytest.mark.slow
 def test_no_marker_is_shared_and_text_stays_text(name, server, run_notebook, tmp_path):
     run_notebook(name, tmp_path, run_dir="run", **parameters_for(name))
     texts = shareable_texts()

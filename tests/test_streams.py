@@ -276,6 +276,7 @@ def disagreements(ours, theirs, key=""):
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")
 @pytest.mark.parametrize(("api", "at_least"), [("messages", 60), ("chat", 180), ("responses", 40)])
+@pytest.mark.slow
 def test_recorded_streams_agree_with_the_official_clients(shared_data, api, at_least):
     accepted = 0
     for row in recorded(shared_data, "exchanges"):

@@ -165,6 +165,7 @@ def test_times_that_would_give_a_wrong_volume_are_refused(tmp_path, times, cause
         read_arrivals(tmp_path / "a.csv")
 
 
+@pytest.mark.slow
 def test_every_reference_value_of_the_real_traces(shared_data):
     folder = shared_data / "traces"
     with open(folder / "cache_reference_values.csv", encoding="utf-8") as file:

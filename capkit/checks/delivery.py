@@ -28,6 +28,7 @@ LONG_STREAM_S = 0.25  # a shorter stream also piles up behind a gateway that is 
 BUSY_FACTOR = 4  # ...which shows as a delay of over this many times its length. Buffering adds about one length
 LONG_ANSWER_CHARS = 80  # shorter answers repeat by themselves
 LONG_ID_CHARS = 16  # shorter tool-call ids may be counters
+SHORTEST_MODEL_CALL_S = 0.2  # a quicker first call may be slower than its repeat only because the machine was busy
 INSTANT_SHARE = 0.2  # of the first call's time: a prompt-cache hit alone does not save this much
 
 _PASSING_STATUSES = (401, 402, 408, 409, 429)  # about the account or the moment, and not the request
@@ -216,7 +217,8 @@ def _is_same(repeat: Pair) -> bool:
 
 
 def _is_instant(repeat: Pair) -> bool:
-    return repeat.call.total_s is not None and repeat.call.total_s < INSTANT_SHARE * (repeat.base.total_s or 0)
+    first_s, again_s = repeat.base.total_s or 0, repeat.call.total_s
+    return again_s is not None and first_s >= SHORTEST_MODEL_CALL_S and again_s < INSTANT_SHARE * first_s
 
 
 def _has_same_tool_ids(repeat: Pair) -> bool:

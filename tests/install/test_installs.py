@@ -55,5 +55,6 @@ def test_the_conda_environment_works_and_passes_the_tests_on_python_3_13(tmp_pat
     run(bin_folder / "python", "-m", "pip", "install", *PINS, "--editable", ".[dev]", cwd="clone")
     # These two pass accented names to the system, which an ASCII locale cannot do. `make test` runs them.
     chosen = "not however_it_was_saved and not outside_the_consoles_encoding"
-    run("pytest", "-q", "-n", "auto", "--dist", "worksteal", "-k", chosen, bin_folder=bin_folder, cwd="clone")
+    options = ["-q", "-n", "auto", "--dist", "worksteal", "-m", "not slow", "-k", chosen]
+    run("pytest", *options, bin_folder=bin_folder, cwd="clone")
     shutil.rmtree("env")
