@@ -108,6 +108,9 @@ def span(name, parent=None, input_tokens=2000, **attributes):
         ),
         ([span("a", "b"), span("b", input_tokens=700, usage__output_tokens=90)], [2000, 700]),
         ([span("a", input_tokens=10, usage__cache_read_input_tokens=1990)], [2000]),
+        ([span("a", usage__cached_tokens=1500), span("b", None, 9, usage__cached_tokens=1500)], [3500, 1509]),
+        ([span("a", usage__cached_tokens=1500), span("b", None, 9, usage__cache_hit_tokens=1500)], [2000, 1509]),
+        ([span("a", input_tokens=10, anthropic__usage__cache_read_input_tokens=1990)], [2000]),
         ([span(str(n + 100), "app", response__id=n // 2 + 1) for n in range(1, 20)], [2000] * 10),
     ],
 )
@@ -124,6 +127,7 @@ def test_a_span_is_read_as_each_backend_exports_it():
         {"span_id": "a", "start_timestamp": ISO, "attributes": json.dumps(given)},
         {"context.span_id": "a", "start_time": ISO} | {f"attributes.{key}": value for key, value in given.items()},
         {"timestamp": ISO} | given,
+        {"spanId": "a", "startTime": [EPOCH_S, 0], "attributes": given},
     ):
         (call,) = read([export])
         assert (counts(call), call.started_s, bool(call.row.conversation)) == ((2000, 1500, None, 5), EPOCH_S, True)
@@ -232,6 +236,9 @@ def test_codex_counts_a_repeated_or_inherited_total_once_and_an_equal_one_elsewh
         },
         {"name": "api_request", "session_id": "s", "prompt_tokens": 2000, "cached_tokens": 1990, "output_tokens": 5},
         {"uncached_input_tokens": 10, "cache_read_tokens": 1990, "output_tokens": 5, "bonus_tokens": 0},
+        {"usage": {"input_tokens": 10, "output_tokens": 5}, "cache_read_input_tokens": 1990},
+        {"prompt_tokens": 2000, "completion_tokens": 5, "cached": 1990, "cache_hit": 1, "cache_size": 500},
+        {"type": "message", "message": {"usage": {"input": 10, "output": 5, "cacheRead": 1990, "cost": {"input": 1}}}},
         {
             "response": {
                 "choices": [],
@@ -251,6 +258,7 @@ def test_counters_are_read_in_any_spelling_that_leaves_no_doubt(counters):
         ({"response": {"type": "message", "usage": {"input_tokens": 10, "cache_warm": 9}}}, "`cache_warm`"),
         ({"total_input_tokens": 9000, "total_output_tokens": 50}, "`total_input_tokens`"),
         ({"input_tokens": 2000, "cache_read_tokens": 1990}, "whether `input_tokens` includes"),
+        ({"input_tokens": 10, "extra": {"from_cache": 1990}}, "`extra.from_cache`"),
         ({"input_tokens": 2000, "num_requests": 40}, "add up several calls"),
     ],
 )
@@ -261,6 +269,20 @@ def test_doubtful_counters_are_never_priced(counters, message):
     with pytest.raises(CapkitError, match=message):
         read([{"model": MODEL, **counters}])
     assert message in next(iter(sample_logs(log, "s.jsonl").uncounted))
+
+
+def test_counts_with_a_date_alone_may_be_a_days_unless_they_come_with_a_request():
+    day = {"date": "2027-01-15", "model": MODEL, "input_tokens": 2000}
+    with pytest.raises(CapkitError, match="a date alone"):
+        read([day])
+    assert read([day | {"request": REQUEST}])[0].usage.input_tokens == 2000
+
+
+def test_vercels_spans_take_the_cache_writes_from_the_providers_own_usage():
+    usage = {"input_tokens": 2000, "cache_read_input_tokens": 0, "cache_creation_input_tokens": 900, "output_tokens": 1}
+    logged = span("a")
+    logged["attributes"]["ai.response.providerMetadata"] = json.dumps({"anthropic": {"usage": usage}})
+    assert counts(read([logged])[0]) == (2900, 0, 900, 5)
 
 
 def test_a_format_that_is_not_read_is_named_among_others(capsys):

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from capkit.apis import response_api
-from capkit.apis.usage import CACHE_EXCEEDS_INPUT, MAX_TOKENS, NOT_A_COUNT, Usage, premiums, read_usage
+from capkit.apis.usage import CACHE_EXCEEDS_INPUT, MAX_TOKENS, NOT_A_COUNT, TEMPLATE_TOKENS, Usage, premiums, read_usage
 from capkit.apis.values import Body, words
 from capkit.logs.entry import parsed
 
@@ -15,15 +15,19 @@ UNCLEAR = (
     "nothing shows whether `{}` includes the cached tokens. Name it `prompt_tokens` if it does, "
     "and `uncached_input_tokens` if not"
 )
+DAILY = "the time is a date alone, so the counts may add up a day's calls. Export each call, with its time of day"
 SEVERAL = "the counts add up several calls (`{}`), which hides the pauses between them. Export one row for each call"
 
 # A counter's name is read as a set of words, so that case, order and punctuation do not matter.
 _WORD = re.compile(r"\d+[a-zA-Z]?(?![a-z])|[A-Z]?[a-z]+|[A-Z]+")
-_FILLER = words("gen ai llm anthropic response usage metadata details token tokens count num native used ephemeral")
+_FILLER = words(
+    "gen ai llm anthropic response usage metadata attributes details token tokens tok count num native used ephemeral"
+)
 _INPUT, _OUTPUT = words("input prompt in"), words("output completion out candidates generation")
 _NO_COUNT = words(
     "max maximum min limit remaining budget window estimated estimate time first ms s sec second seconds per latency "
-    "duration rate ratio share percent pct cost costs usd price savings discount ttl id ids key"
+    "duration rate ratio share percent pct cost costs usd price savings discount ttl id ids key size "
+    "bytes age at timestamp expires"
 )
 _SPELLINGS = {
     "total": "total",
@@ -41,7 +45,8 @@ _SPELLINGS = {
 }
 _KINDS = {words(spelling): kind for kind, spellings in _SPELLINGS.items() for spelling in spellings.split(",")}
 _BESIDE_OTHER_FIELDS = re.compile(
-    r"token|cache.?(read|write|creation)|(num|api|total)\w*(requests|calls)$|(request|call).?count|^usage(.?details)?\W",
+    r"tok(en|$)|cache.?(read|write|creation)|(num|api|total)\w*(requests|calls)$|(request|call).?count"
+    r"|^usage(.?details)?\W",
     re.I,
 )
 _HOLDERS = ("usage", "Usage", "usageMetadata", "usage_metadata", "token_usage", "tokenUsage", "tokens")
@@ -82,7 +87,7 @@ def counter_kind(name: str) -> str | None:
         return f"{kind} {side}"
     if kind and not (side and kind in ("total", "calls")):  # `total_input_tokens` may be a running total
         return kind
-    return "unknown" if side or re.search("token|cache", name, re.I) else None
+    return "unknown" if side or re.search(r"tok(en|\b)|cache", name, re.I) else None
 
 
 @lru_cache(maxsize=1024)
@@ -120,6 +125,28 @@ def read_counters(holder: Body) -> Counted:
     overlooked = (reads and not usage.cache_read_tokens) or (writes and not usage.cache_write_tokens)
     is_providers = response_api(holder) or _is_providers_own(tuple(counters))
     return usage if is_providers and not overlooked else spelt, None
+
+
+def with_strays(counted: Counted, counters: Body, entry: Body, meaning: Input) -> Counted:
+    """The counts, with any count of cached tokens that stands elsewhere in the entry. An unknown one is a doubt."""
+    usage = counted[0]
+    if usage.input_tokens is None or None not in (usage.cache_read_tokens, usage.cache_write_tokens):
+        return counted
+    lacks = {"unknown": usage.cache_read_tokens, "read": usage.cache_read_tokens, "write": usage.cache_write_tokens}
+    fields = flattened(entry)
+    strays = {
+        name: count
+        for name, kind in _cache_names(tuple(fields))
+        if lacks.get(kind, 0) is None and isinstance(count := parsed(fields[name]), int | float)
+        # A smaller number is a flag or a count of hits, and an equal one is a copy.
+        if count > TEMPLATE_TOKENS and count not in lacks.values()
+    }
+    return read_counts(counters | strays, meaning) if strays else counted
+
+
+@lru_cache(maxsize=1024)
+def _cache_names(names: tuple[str, ...]) -> list[tuple[str, str]]:
+    return [(name, kind) for name in names if "cache" in name.lower() and (kind := counter_kind(name))]
 
 
 def read_counts(counters: Body, meaning: Input) -> Counted:

@@ -51,6 +51,8 @@ class Span(Struct, gc=False):
     trace: str
     id: str
     parent: str
+    cache_names: tuple[str, ...] = ()  # its counters of cached tokens, if no total shows whether the input has those,
+    with_cache_added: Usage | None = None  # and its counts if it has not
 
 
 class Alike(NamedTuple):

@@ -1,5 +1,6 @@
 """Turn a log's entry into a call, in the same terms whatever wrote the log."""
 
+import re
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -16,11 +17,12 @@ from capkit.apis.values import Body, as_dict, as_text
 from capkit.calls import Call, Row
 from capkit.errors import CapkitError
 from capkit.files import parse_time
-from capkit.logs.counts import read_counters
+from capkit.logs.counts import DAILY, Input, counters_of, read_counters, with_strays
 from capkit.logs.entry import NO_REQUEST, Entry, parsed
 from capkit.logs.names import WorkloadNamer, digest, shareable_id, shareable_label, shown_model
 
 _MAX_WEIGHT = 1e12
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
 _FAILURES = frozenset({"error", "errored", "failed", "failure", "timeout"})
 _NOT_A_CONVERSATION = ("/embeddings", "/moderations", "/count_tokens", "/input_tokens", ":counttokens", "/speech")
 # Arguments of an SDK's method that are no part of the body. Some hold credentials.
@@ -104,7 +106,10 @@ def _usage(entry: Entry, response: Body | None) -> Usage:
         usage, entry.doubt = read_counters(response)
         if usage.input_tokens is not None or (entry.doubt and response_api(response)):
             return usage
-    usage, doubt = read_counters(as_dict(entry.counters))
+    fields = as_dict(entry.counters)
+    usage, doubt = with_strays(read_counters(fields), counters_of(fields), fields, Input.AS_SPELT)
+    if entry.request is None and isinstance(entry.time, str) and _DATE.fullmatch(entry.time):
+        usage, doubt = Usage(), DAILY
     # With no request either, a call without counts would be read for nothing.
     entry.doubt = doubt or (entry.doubt if usage.input_tokens is None and entry.request is None else None)
     return usage

@@ -17,7 +17,7 @@ from capkit.apis.requests import is_request, turns_of
 from capkit.apis.usage import read_usage
 from capkit.apis.values import Body, as_dict
 from capkit.files import parse_time, plain_name
-from capkit.logs.counts import Input, counter_names, read_counts
+from capkit.logs.counts import Input, counter_kind, counter_names, read_counts, with_strays
 from capkit.logs.entry import HIDDEN, NOT_A_CALL, TRACE, Entry, Span, damage, inside, parsed
 
 Find = Callable[[str], Any]  # the value at some paths
@@ -51,8 +51,12 @@ def _complete_span(entry: Entry, find: Find) -> None:
     """Only OpenInference keeps the request. The other instrumentations drop its cache markers."""
     answer = as_dict(parsed(find("output.value")))
     entry.id = entry.id or answer.get("id")
-    if (usage := read_usage(parsed(find("gen_ai.usage.raw")) or answer)).input_tokens is not None:
+    raw = parsed(find("gen_ai.usage.raw ai.response.providerMetadata/anthropic/usage"))
+    if (usage := read_usage(raw or answer)).input_tokens is not None:
+        if raw and entry.usage and (entry.usage.output_tokens or 0) > (usage.output_tokens or 0):  # a stream's start
+            usage = replace(usage, output_tokens=entry.usage.output_tokens)
         entry.usage, entry.doubt = usage, None
+        entry.span = entry.span and replace(entry.span, cache_names=())
     if find("openinference.span.kind span_kind") and (body := _sent_body(find("input.value"))):
         entry.request, entry.problem = body, damage(body, [HIDDEN])
     entry.error = entry.error or str(find("status/code status/status_code status_code")).upper().endswith("ERROR")
@@ -147,9 +151,9 @@ SOURCES = (
             "workload": "workload gen_ai.agent.name",
             "error": "error.type",
             "ttft_s": "gen_ai.response.time_to_first_chunk",
-            "trace": "traceId context/trace_id context.trace_id",
-            "span": "spanId context/span_id context.span_id id",
-            "parent": "parentSpanId parent_id references/0/spanID",
+            "trace": "traceId context/trace_id context.trace_id trace.trace_id",
+            "span": "spanId context/span_id context.span_id trace.span_id id",
+            "parent": "parentSpanId parent_id parentSpanContext/spanId trace.parent_id references/0/spanID",
         },
         fixed={"problem": TRACE},
         counters=r"(?i)(gen_ai|llm|ai|anthropic)[._](usage|token_count)[._].*",
@@ -210,6 +214,13 @@ SOURCES = (
         counters="(?i)tokens.*",
         input_is=Input.WITH_CACHE,
     ),
+    # The sessions of the pi coding agent.
+    Source(
+        {"type": "message", "message/usage/cacheRead": r"\d+"},
+        fields={"id": "id", "model": "message/model", "time": "timestamp", "error": "message/errorMessage"},
+        usage="message/usage",
+        input_is=Input.WITHOUT_CACHE,
+    ),
     # Formats that do not show single calls, or not what was cached.
     Source(
         {"type": "assistant|user|result|system|stream_event", "session_id": None, "parent_tool_use_id subtype": None},
@@ -219,6 +230,10 @@ SOURCES = (
     Source(
         {"type": r"turn\.completed", "usage": None},
         "the output of `codex exec --json`, whose usage is a running total. Name its sessions, in ~/.codex/sessions",
+    ),
+    Source(
+        {"sessionId": None, "projectHash": None, "messages": None},
+        "a saved chat of Gemini CLI, which is not read. Run it under `capkit record`",
     ),
     Source({"usage_date_utc num_model_requests": None}, _BUCKETS),
     Source({"starting_at start_time": None, "ending_at end_time": None, "results": None}, _BUCKETS),
@@ -281,16 +296,26 @@ def _entry(source: Source, value: Body, find: Find) -> Entry:
         fields["time"] = end
         with suppress(ValueError, TypeError):  # a time that is none is refused later, with its line
             fields["time"] = parse_time(end) - duration_ms / 1000
+    if isinstance(fields["time"], list):  # JavaScript's seconds and nanoseconds
+        with suppress(ValueError, TypeError):
+            seconds, nanoseconds = fields["time"]
+            fields["time"] = seconds + nanoseconds / 1e9
     if (thread := fields.pop("thread", None)) and "conversation" in fields:
         fields["conversation"] = f"{fields['conversation']} {thread}"
     if own_key_usd := fields.pop("own_key_usd", None):
         with suppress(TypeError):
             fields["cost_usd"] = parsed(fields.get("cost_usd", 0)) + parsed(own_key_usd)
-    span = Span(*(str(fields.pop(name, "")) for name in ("trace", "span", "parent")))
+    span = Span(str(fields.pop("trace", "")), str(fields.pop("span", "")), str(fields.pop("parent", "")))
     counters = as_dict(parsed(find(source.usage))) or {
         name: parsed(value[name]) for name in counter_names(tuple(value)) if re.fullmatch(source.counters, name)
     }
     usage, doubt = read_counts(counters, source.input_is)
+    if not source.usage:
+        usage, doubt = with_strays((usage, doubt), counters, value, source.input_is)
+    kinds = {name: counter_kind(name) for name in counters}
+    if source.input_is is Input.USUALLY_WITH_CACHE and "total" not in kinds.values():
+        span.cache_names = tuple(name for name, kind in kinds.items() if kind in ("read", "write") and counters[name])
+        span.with_cache_added = read_counts(counters, Input.WITHOUT_CACHE)[0] if span.cache_names else None
     entry = Entry(**fields, usage=usage, doubt=doubt, span=span if "span" in source.fields else None, unique_id=True)
     if source.complete:
         source.complete(entry, find)

@@ -78,21 +78,25 @@ def _value(typed: Any) -> Any:
 def merged(entries: Iterable[Located]) -> Iterator[Located]:
     """The entries, with one for each call that several spans describe."""
     held: list[Located] = []
-    reported: set[tuple[str, str]] = set()
+    reported: set[tuple[str, str]] = set()  # models, and the counts that some span gives for them
+    apart: set[tuple[str, str]] = set()  # models, and the counters that some span leaves out of its input
     for located in entries:
         if not located[2].span:
             yield located
             continue
         held.append(located)
         if len(held) > 2 * _HELD:
-            held = _one_for_each_call(held, reported)
+            held = _one_for_each_call(held, reported, apart)
             yield from held[:-_HELD]
             del held[:-_HELD]
-    yield from _one_for_each_call(held, reported)
+    yield from _one_for_each_call(held, reported, apart)
 
 
-def _one_for_each_call(held: list[Located], reported: set[tuple[str, str]]) -> list[Located]:
+def _one_for_each_call(
+    held: list[Located], reported: set[tuple[str, str]], apart: set[tuple[str, str]]
+) -> list[Located]:
     spans = [(entry, entry.span) for _, _, entry in held if entry.span]
+    _add_cache_to_input(spans, apart)
     kept = _without_wrappers(spans)
     calls: dict[Any, Entry] = {}
     for entry, span in spans:
@@ -103,6 +107,16 @@ def _one_for_each_call(held: list[Located], reported: set[tuple[str, str]]) -> l
                 _fill(first, entry)
     _restore_zeros([entry for entry, _ in spans], reported)
     return [located for located in held if id(located[2]) in kept]
+
+
+def _add_cache_to_input(spans: list[tuple[Entry, Span]], apart: set[tuple[str, str]]) -> None:
+    """A writer whose input is once too small to hold the cached tokens never includes them."""
+    named = [(entry, span, {(str(entry.model), name) for name in span.cache_names}) for entry, span in spans]
+    apart.update(*(names for entry, span, names in named if entry.usage == span.with_cache_added))
+    for entry, span, names in named:
+        if names & apart:
+            entry.usage = span.with_cache_added
+        span.cache_names = ()  # it may yet take another span's counts
 
 
 def _without_wrappers(spans: list[tuple[Entry, Span]]) -> set[int]:
