@@ -12,6 +12,7 @@ from capkit.prices.rates import MEDIA_TOKENS, by_kind
 from capkit.trace import Array, Trace
 
 TOLERANCE = 0.01  # of a charge; gateways round rates and counts
+_FEWEST_CHARGES = 3  # one or two fit some wrong rate, or some factor, by chance
 _ROUNDING_USD = 0.00006  # some routes round to four places
 
 
@@ -105,11 +106,11 @@ def check_charges(checked: Checked, rates: Sequence[Rates | None], trusted: Arra
     if not wrong.any():
         return Charges(wrong)
     ratio = float(charged[wrong].sum() / ours[1, wrong].sum())
-    for mix_up in _MIX_UPS:
+    for mix_up in _MIX_UPS if wrong.sum() >= _FEWEST_CHARGES else ():
         usd = total_usd(trace, bills[1], [mix_up.of(one) for one in rates])
         if fits(usd, usd)[wrong].all():
             return Charges(wrong, ratio, mix_up=mix_up)
-    for usd in ours:
+    for usd in ours if judged.sum() >= _FEWEST_CHARGES else ():
         factor = float(np.median(charged[judged] / usd[judged]))
         if fits(low * factor, high * factor)[judged].all():
             return Charges(wrong, round(factor, 4), flat=True)

@@ -34,7 +34,7 @@ def audit(logs: tuple[Path, ...], config: Path | None, as_json: bool) -> None:
     gc.enable()
     found = audit_logs(logs, load_config(config))
     if as_json:
-        click.echo(orjson.dumps(found.summary, option=orjson.OPT_INDENT_2))
+        click.echo(orjson.dumps(found.summary, option=orjson.OPT_INDENT_2).decode())
         for line in skipped_lines(found.files.skipped):
             click.echo(line, err=True)
     else:

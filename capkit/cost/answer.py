@@ -129,10 +129,11 @@ def _headline(found: Audit, spent_usd: float) -> str:
         sentences.append(f"{fixes} would save {'a further ' * bool(losses)}{usd(total)} {period_of(found)}{share}.")
     if sentences:
         return " ".join(sentences)
-    if any(finding.severity == "review" for finding in found.findings):
-        return "No route is shown to lose caching, but some of it is wasted or cannot be checked."
+    if count := sum(finding.severity == "review" for finding in found.findings):
+        needs = "one finding needs" if count == 1 else f"{count:,} findings need"
+        return f"No loss is proven and no fix can be priced, but {needs} a review."
     if any(served.unprompted.any() for served in found.served.values()):
-        return "Usage alone shows no fix. Without their prompts, it cannot show that these calls are cached well."
+        return "Usage alone shows no fix, but only the prompts could show that these calls are cached well."
     if any(served.judged.evidence.asked.stored.any() for served in found.served.values()):
         return "The caching that these calls ask for is delivered."
     return "No logged prompt both asks for caching and is long enough for it."

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from capkit.apis.usage import TEMPLATE_TOKENS
+from capkit.cost.fixes import FEWEST_CALLS
 from capkit.cost.inferred import CAUSES
 from capkit.cost.logged import MATERIAL
 from capkit.cost.model import usd_of
@@ -69,11 +70,11 @@ def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
         cached = np.fmax(calls["cache_read_tokens"], calls["cache_write_tokens"])[own]
         if large.any() and unclear and unclear != UNTIMED:
             yield _finding(served, line, "cache_unreported", f"{unclear}.", large)
-        elif large.any() and not (cached > TEMPLATE_TOKENS).any():
+        elif large.sum() >= FEWEST_CALLS and not (cached > TEMPLATE_TOKENS).any():
             doubt = "changes their start" if rule.automatic else "drops their markers, if they have any"
             message = (
-                "These prompts are long enough to cache, and none was read or written. Usage alone cannot show whether "
-                f"they repeat, or whether the route {doubt}."
+                "These prompts are long enough to cache, and no cached token was logged. Usage alone cannot show "
+                f"whether they repeat, or whether the route {doubt}."
             )
             code = "cache_never_read" if rule.automatic else "cache_not_asked"
             yield _finding(served, line, code, message, large)
