@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from capkit.apis.models import model_facts
-from capkit.apis.prompt import KEY_SETTINGS, SEGMENTS, Block, Request, common_start
+from capkit.apis.prompt import KEY_SETTINGS, Block, Request, common_start
 
 TIMESTAMP, TOOL_ORDER, KEY_ORDER = "a timestamp", "reordered tools", "reordered keys"
-ID, NUMBER, SETTING, TAIL, OTHER = "an id", "a number", "a changed setting", "a varying tail", "other content"
+ID, NUMBER, SETTING, TAIL, OTHER = "an id", "a number", "a changed setting", "a varying tail", "other text"
 
 _REMEMBERED = 256  # requests held for comparison, which bounds the prompt text in memory
 _REMEMBERED_BLOCKS = 100_000
@@ -24,6 +24,7 @@ _PATIENCE, _THEN_EVERY = 200, 32  # after so many comparisons that taught nothin
 _CONTEXT_CHARS = 48  # on each side of a difference; enough for the longest date
 _LABEL_CHARS = 8  # ahead of a value, by which it is found again; more could take in a tenant's name
 _ALIKE_CHARS = 200  # behind a value: two texts that share these are one template
+_VALUE_CHARS = 200  # the longest text that is taken for a value, such as a name and address
 _WORTH_A_BLOCK_CHARS = 2048  # about the shortest prefix that any provider caches
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _CLOCK = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?( ?[ap]m\b)?"
@@ -32,10 +33,11 @@ _TIME = (
     rf"|\b1[5-9]\d{{8}}(\d{{3}}|\.\d+)?\b|\b{_MONTH} \d\d?\b|\b\d\d? {_MONTH}"
     r"|\b(mon|tues|wednes|thurs|fri|satur|sun)day\b)"
 )
+_IN_ID = r"[A-Za-z\d_+/-]"  # with base64's signs
 # What shows a value to be of a kind, and what any value in the same place can be: a random id may lack a digit.
 _KINDS = (
     (TIMESTAMP, re.compile(_TIME), _TIME),
-    (ID, re.compile(r"(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{6,}|\d{5,}", re.ASCII), r"(?a:[\w-]+)"),
+    (ID, re.compile(rf"(?={_IN_ID}*\d)(?={_IN_ID}*[A-Za-z]){_IN_ID}{{6,}}|\d{{5,}}"), f"{_IN_ID}+"),
     (NUMBER, re.compile(r"\d+"), r"\d+"),
 )
 
@@ -54,9 +56,9 @@ class _Found(NamedTuple):
     """A change, and the edit that undoes it. Edits are made in the order of their places."""
 
     change: Change
-    place: tuple[int, int] = (0, 0)  # the block, and the character in it
-    edit: Edit | None = None
-    name: Hashable = None  # equal for edits that would do the same
+    place: tuple[int, int]  # the block, and the character in it
+    edit: Edit
+    name: Hashable  # equal for edits that would do the same
 
 
 class ChangeFinder:
@@ -68,7 +70,6 @@ class ChangeFinder:
     def __init__(self) -> None:
         self._last: dict[Hashable, Request] = {}
         self._learned: dict[Hashable, list[_Found]] = {}
-        self.edits = 0  # how many it has learned
         self._fruitless: Counter[Hashable] = Counter()
 
     def repairs(self, workload: Hashable, request: Request) -> list[tuple[tuple[Change, ...], Request]]:
@@ -85,8 +86,8 @@ class ChangeFinder:
             (shown, steady),
         ]
 
-    def add(self, workload: Hashable, conversation: int, request: Request, sent_before: int) -> Change | None:
-        """Note a request, of which so many blocks repeat an earlier one, and return how it broke its prefix."""
+    def learn(self, workload: Hashable, conversation: int, request: Request, sent_before: int) -> bool:
+        """Note a request, of which so many blocks repeat an earlier one, and say whether it taught a new edit."""
         last = self._last
         turn, neighbour = last.pop(conversation, None), last.pop(workload, None)
         last[conversation] = last[workload] = request
@@ -96,20 +97,19 @@ class ChangeFinder:
         blocks = request.blocks
         reusable = request.prefixes.earlier or len(blocks) - (blocks[-1].size_bytes < _WORTH_A_BLOCK_CHARS)
         if sent_before >= reusable or not (before := turn or neighbour):
-            return None
+            return False
         self._fruitless[workload] = tries = self._fruitless[workload] + 1
         if not turn and tries > _PATIENCE and tries % _THEN_EVERY:
-            return None
-        learned, first = self._learned.setdefault(workload, []), None
+            return False
+        known = len(learned := self._learned.setdefault(workload, []))
         while found := _first_change(before, request, same_conversation=turn is not None):
-            first = first or found.change
-            if not found.edit or len(learned) == _MOST_EDITS or any(one.name == found.name for one in learned):
+            if len(learned) == _MOST_EDITS or any(one.name == found.name for one in learned):
                 break
             learned[:] = sorted([*learned, found], key=lambda one: one.place)
-            self._fruitless[workload], self.edits = 0, self.edits + 1
+            self._fruitless[workload] = 0
             before, request = found.edit(before), found.edit(request)
             self._last[conversation] = self._last[workload] = request
-        return first
+        return len(learned) > known
 
 
 def _subsets(changes: tuple[Change, ...]) -> Iterator[tuple[Change, ...]]:
@@ -119,13 +119,13 @@ def _subsets(changes: tuple[Change, ...]) -> Iterator[tuple[Change, ...]]:
 def _edited(request: Request, learned: list[_Found]) -> tuple[Request, tuple[Change, ...]]:
     shown: dict[Change, None] = {}
     for change, _, edit, _ in learned:
-        if edit and (edited := edit(request)) is not request:
+        if (edited := edit(request)) is not request:
             request, shown[change] = edited, None
     return request, tuple(shown)
 
 
 def _first_change(before: Request, after: Request, *, same_conversation: bool) -> _Found | None:
-    """The first change that a cache would notice, unless it is merely another conversation."""
+    """The first change that a cache would notice, unless it is merely another conversation or cannot be undone."""
     old, new = before.prefixes.digests, after.prefixes.digests
     at = next((count - 1 for count in range(1, min(len(old), len(new))) if old[count] != new[count]), None)
     if at is None:
@@ -137,11 +137,8 @@ def _first_change(before: Request, after: Request, *, same_conversation: bool) -
         return _Found(change, (at, 0), _keep_setting(name, before.body.get(name)), name) if name else None
     # Two conversations differ in their histories as a matter of course.
     is_message = was.segment == block.segment == "messages" and not same_conversation
-    if is_message and after.prefixes.earlier:
+    if (is_message and after.prefixes.earlier) or was.path != block.path or not block.path:
         return None
-    if was.path != block.path or not block.path:
-        block = min(block, was, key=lambda one: SEGMENTS.index(one.segment))
-        return None if is_message else _Found(Change(block.segment, block.path, OTHER))
     if block.text is None and (kind := _reordering(before.blocks, after.blocks, at)):
         # Where the order of a list is random, so is the first item that is out of place.
         change = Change(block.segment, re.sub(r"\[\d+\].*", "", block.path), kind)
@@ -176,15 +173,35 @@ def _changed_text(earlier: Request, request: Request, at: int, *, must_go_on: bo
         if must_go_on and not (same_next or (is_alike and len(rest) == _ALIKE_CHARS)):
             break
         if is_alike or not can_split:
-            label = after[max(0, now.start() - _LABEL_CHARS) : now.start()]
-            edit = _keep_value(block.path, now.start() - len(label), label, any_value, was[0])
-            return _Found(Change(block.segment, block.path, kind), (at, now.start()), edit, (block.path, label, kind))
+            return _value(block, (at, now.start()), kind, any_value, was[0])
         break
-    if can_split:
-        start = after[: max(after.rfind(" ", 0, place), after.rfind("\n", 0, place), place - _CONTEXT_CHARS)]
-        change = Change(block.segment, block.path, TAIL)
-        return _Found(change, (at, len(start)), _split(block.path, len(start)), len(start))
-    return None if must_go_on else _Found(Change(block.segment, block.path, OTHER))
+    word = max(after.rfind(" ", 0, place), after.rfind("\n", 0, place), place - _CONTEXT_CHARS)
+    # What differs in a message is what is asked about.
+    if block.text and block.segment == "system":
+        goes_on = same_next and new[at + 1].size_bytes >= _WORTH_A_BLOCK_CHARS
+        if free_text := _free_text(before, after, word + 1, may_end=goes_on):
+            return _value(block, (at, word + 1), OTHER, *free_text)
+    if not can_split:
+        return None
+    return _Found(Change(block.segment, block.path, TAIL), (at, word), _split(block.path, word), word)
+
+
+def _free_text(before: str, after: str, start: int, *, may_end: bool) -> tuple[str, str] | None:
+    """A pattern for a value such as a name, which only the text behind it marks off, and the value that came first."""
+    rest = after[start + _VALUE_CHARS : start + _VALUE_CHARS + _ALIKE_CHARS]
+    if not (before.find(rest, start) >= 0 if len(rest) == _ALIKE_CHARS else may_end and not rest):
+        return None
+    # A time or a long id nearby is a change of its own, and may be the only one worth undoing.
+    ends = "|".join((re.escape(rest) or r"\Z", _TIME, rf"{_IN_ID}{{24}}"))
+    pattern = re.compile(rf"(?s:.{{0,{2 * _VALUE_CHARS}}}?)(?={ends})")
+    was, now = pattern.match(before, start), pattern.match(after, start)
+    return (pattern.pattern, was[0]) if was and now and was[0] != now[0] else None
+
+
+def _value(block: Block, place: tuple[int, int], kind: str, any_value: str, first: str) -> _Found:
+    label = block.content[max(0, place[1] - _LABEL_CHARS) : place[1]]
+    edit = _keep_value(block.path, place[1] - len(label), label, any_value, first)
+    return _Found(Change(block.segment, block.path, kind), place, edit, (block.path, label, kind))
 
 
 def _around(pattern: re.Pattern[str], text: str, place: int) -> re.Match[str] | None:

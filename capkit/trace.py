@@ -56,7 +56,6 @@ _FACTS = [
     ("problem", "i2"),  # which of apis.usage.PROBLEMS its counters have; -1 if none
     ("group", "i4"),
     ("conversation", "i4"),
-    ("change", "i4"),  # which of the trace's changes broke its prefix; -1 if none did
 ]
 _PREFIXES = ("end", "head", "tools", "earlier")  # where these parts of the prompt end; see apis.prompt.Prefixes
 PREFIX_FIELDS = (*_PREFIXES, "markers")
@@ -70,7 +69,7 @@ def _record(number: str) -> np.dtype:
 
 
 CALL, _CALL_WITH_DIGESTS = _record("i4"), _record("i8")
-_pack_facts = struct.Struct("=2d11f2h3i").pack
+_pack_facts = struct.Struct("=2d11f2h2i").pack
 _pack_prompt = struct.Struct(f"=6q{MAX_MARKERS}q{MAX_MARKERS}b{MAX_MARKERS}?").pack
 _pack_prefix, _pack_repaired = struct.Struct("=4q").pack, struct.Struct("=3q").pack
 _NO_PROMPT = _pack_prompt(*[0] * (6 + 3 * MAX_MARKERS))
@@ -187,7 +186,6 @@ class Tracer:
     def __init__(self) -> None:
         self._calls = bytearray()
         self._groups: dict[tuple[Any, ...], int] = {}
-        self._changes: dict[Change, int] = {}
         self._finder = ChangeFinder()
         self._repairs: dict[tuple[str, str, tuple[Change, ...]], int] = {}
         self._repaired = array("q")  # repair, digest, the digest that it becomes; repair...
@@ -212,12 +210,12 @@ class Tracer:
         )
         group = self._groups.setdefault(key, len(self._groups))
         conversation = self._follow(row, request)
-        prompt, change = _NO_PROMPT, None
+        self._calls += _facts(row.timestamp_s, row.weight, call, group, conversation.number)
         if request and request.blocks:
-            prompt, change = _prompt(request), self._add_prompt(key[:3], conversation.number, request)
-        changed = self._changes.setdefault(change, len(self._changes)) if change else -1
-        self._calls += _facts(row.timestamp_s, row.weight, call, group, conversation.number, changed)
-        self._calls += prompt
+            self._calls += _prompt(request)
+            self._add_prompt(key[:3], conversation.number, request)
+        else:
+            self._calls += _NO_PROMPT
         if len(self._calls) > MAX_CALLS * _CALL_WITH_DIGESTS.itemsize:
             raise CapkitError(f"{call and call.where}: the log holds over {MAX_CALLS:,} calls. Use fewer days of it.")
         return conversation
@@ -247,14 +245,12 @@ class Tracer:
         self._conversations += 1
         return Conversation(self._conversations)
 
-    def _add_prompt(self, workload: tuple[str, ...], conversation: int, request: Request) -> Change | None:
-        """Add a request's prefixes, and those that it would have without its changes. Return the first of those."""
+    def _add_prompt(self, workload: tuple[str, ...], conversation: int, request: Request) -> None:
+        """Add a request's prefixes, and those that it would have without its changes."""
         finder, sent_before = self._finder, self._add_prefixes(request)
         repairs = finder.repairs(workload, request)
-        shown, steady = repairs[-1] if repairs else ((), request)
-        edits = finder.edits
-        found = finder.add(workload, conversation, steady, self._add_prefixes(steady) if repairs else sent_before)
-        if found and finder.edits > edits:
+        steady = repairs[-1][1] if repairs else request
+        if finder.learn(workload, conversation, steady, self._add_prefixes(steady) if repairs else sent_before):
             repairs = finder.repairs(workload, request)
         for changes, other in repairs:
             if other is not steady:
@@ -263,7 +259,6 @@ class Tracer:
             for digest, becomes in dict(zip(_landmarks(request), _landmarks(other), strict=False)).items():
                 if digest != becomes:
                     self._repaired.frombytes(_pack_repaired(number, digest, becomes))
-        return shown[0] if shown else found
 
     def _add_prefixes(self, request: Request) -> int:
         """Add those that are new, and return how many of its blocks were sent before."""
@@ -328,18 +323,14 @@ class Tracer:
         kept[moved[1]] = True
         renumbered = np.cumsum(kept, dtype=np.int32) - 1
         repaired = np.column_stack([repair.astype(np.int32), *(renumbered[each] for each in moved)])
-        repairs = [
-            Repair(route, workload, tuple(self._changes.setdefault(one, len(self._changes)) for one in changes))
-            for route, workload, changes in self._repairs
-        ]
+        changes = list(dict.fromkeys(change for _, _, undone in self._repairs for change in undone))
+        repairs = [Repair(route, name, tuple(map(changes.index, undone))) for route, name, undone in self._repairs]
         for name in PREFIX_FIELDS:
             calls[name] = renumbered[calls[name]]
         parent = renumbered[nearest(parent, kept)[parent[kept]]]
         size_bytes, position = (np.append(0, values[kept[1:]]).astype(np.int32) for values in (sizes, positions))
         groups = [Group(*key) for key in self._groups]
-        return Trace(
-            calls, groups, list(self._changes), parent, size_bytes, position, repairs=repairs, repaired=repaired
-        )
+        return Trace(calls, groups, changes, parent, size_bytes, position, repairs=repairs, repaired=repaired)
 
 
 def _facts(time_s: float | None, weight: float, call: Call | None, *numbers: int) -> bytes:
@@ -425,7 +416,7 @@ def trace_replay(rows: Trace, calls: list[Call], row_of: list[int]) -> Trace:
     facts = bytearray()
     for call, (of_row, conversation) in zip(calls, records[["group", "conversation"]].tolist(), strict=True):
         group = groups.setdefault((of_row, call.stream, call.usage.premiums), len(groups))
-        facts += _facts(call.started_s, call.row.weight, call, group, conversation, -1)
+        facts += _facts(call.started_s, call.row.weight, call, group, conversation)
     records[[name for name, _ in _FACTS]] = np.frombuffer(facts, _FACTS)
     named = [rows.groups[at]._replace(stream=stream, premiums=premiums) for at, stream, premiums in groups]
     return replace(rows, calls=records, groups=named)
@@ -459,7 +450,8 @@ def read_trace(path: StrPath) -> Trace:
             check_format(fields, path)
             header = msgspec.convert(fields, _Header)
             tree = (stored[name] for name in _TREE)
-            trace = Trace(stored["calls"].astype(CALL, copy=False), header.groups, header.changes, *tree)
+            calls = stored["calls"][list(CALL.names or ())]  # an older trace has more fields
+            trace = Trace(calls.astype(CALL, copy=False), header.groups, header.changes, *tree)
             return replace(trace, repairs=header.repairs, repaired=stored["repaired"]) if header.repairs else trace
     except FileNotFoundError:
         raise CapkitError(f"{path}: no such file. `capkit sample` writes a trace beside the sample.") from None

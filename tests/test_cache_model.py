@@ -119,10 +119,13 @@ def test_a_stored_trace_comes_back_the_same_and_its_tree_holds_each_prompts_size
     assert (trace.parent[1:] < np.arange(1, len(trace.parent))).all()
 
 
-def test_a_trace_stored_without_repairs_opens(tmp_path):
+def test_a_trace_stored_without_repairs_and_with_another_field_opens(tmp_path):
     trace = traced(log_of(days.agent(2)), tmp_path)
     header = msgspec.json.encode({"format": 1, "groups": trace.groups, "changes": trace.changes})
     arrays = {name: getattr(trace, name) for name in ("calls", "parent", "size_bytes", "position")}
+    fields, names = trace.calls.dtype.descr, list(trace.calls.dtype.names)
+    arrays["calls"] = np.zeros(len(trace.calls), [*fields[:17], ("change", "i4"), *fields[17:]])
+    arrays["calls"][names] = trace.calls
     np.savez(tmp_path / "t.npz", header=np.frombuffer(header, np.uint8), **arrays)
     assert_same(read_trace(tmp_path / "t.npz"), trace)
 

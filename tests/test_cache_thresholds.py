@@ -103,6 +103,18 @@ def test_a_charge_may_be_off_by_a_share(factor, expected):
     assert codes(audit(log_of(every(30, small(3, 30_000)), charges(factor)))) == expected
 
 
+@pytest.mark.parametrize(
+    ("gateway", "calls", "expected"),
+    [
+        (charges(cache_read=3), 3, ("cost_mispriced", "review")),
+        (charges(cache_read=3), 4, ("cost_mispriced", "loss")),
+        (charges(1.5), 2, ("cost_mispriced", "review")),
+    ],
+)
+def test_it_takes_three_charges_to_show_a_wrong_rate_or_a_fee(gateway, calls, expected):
+    assert codes(audit(log_of(every(30, small(calls, 30_000)), gateway))) == {expected}
+
+
 @pytest.mark.parametrize(("extra_usd", "is_rounding"), [(0.00006, True), (0.00008, False)])
 def test_a_small_charge_may_be_off_by_its_rounding(extra_usd, is_rounding):
     charged = reports(lambda usage: usage | {"cost": (20 * 3 + 50 * 15) / 1e6 + extra_usd})
@@ -227,18 +239,23 @@ def test_scatter_is_settled_by_ten_prefixes_sent_eight_times_and_known_to_half_a
 
 @pytest.mark.parametrize(("between", "is_compared"), [(254, True), (255, False)])
 def test_a_turn_is_compared_with_its_last_while_that_is_remembered(between, is_compared):
-    first, second = (Request("messages", body) for body in turns("a", 2, 10, 10))
-    edited = Request("messages", second.body | {"messages": [question(0), *second.body["messages"][1:]]})
-    finder = ChangeFinder()
+    def turn(clock):
+        said = [{"role": "user", "content": f"At {clock}. " + "Please help. " * 30}]
+        said += [{"role": "assistant", "content": "Yes."}, question(0)]
+        return Request("messages", {"model": CLAUDE, "messages": said})
+
+    finder, first = ChangeFinder(), turn("09:30")
     for conversation in range(between + 1):
-        finder.add("app", conversation, first, 0)
-    assert (finder.add("app", 0, edited, 1) is not None) == is_compared
+        finder.learn("app", conversation, first, 0)
+    assert finder.learn("app", 0, turn("09:31"), 0) == is_compared
 
 
 def test_the_longest_timestamp_is_known_by_its_last_digit():
     stamps = (f"At 2027-01-31T09:30:00.12345678{digit}Z. " for digit in "12")
     finder, requests = ChangeFinder(), [Request("messages", request(0, 100, start=stamp)) for stamp in stamps]
-    assert [finder.add("app", at, one, 0) for at, one in enumerate(requests)][1].kind == "a timestamp"
+    assert [finder.learn("app", at, one, 0) for at, one in enumerate(requests)] == [False, True]
+    [([change], _)] = finder.repairs("app", requests[1])
+    assert change.kind == "a timestamp"
 
 
 @pytest.mark.parametrize(("framing", "is_whole"), [(8, True), (9, False)])

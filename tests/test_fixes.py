@@ -29,6 +29,7 @@ WASTEFUL = {
     "history": (CHAT, [["mark_history"]]),
     "timestamp": (replace(AGENT, varying=("timestamp",)), [["move_timestamp"]]),
     "id": (App(varying=("id",)), [["move_id"]]),
+    "name": (App(varying=("name",)), [["move_id"]]),
     "tools": (App(varying=("tools",)), [["fix_tool_order"]]),
     "keys": (App(varying=("keys",)), [["fix_key_order"]]),
     "sparse": (App(hours=23), [["lengthen_lifetime"]]),
@@ -170,6 +171,12 @@ def test_usage_alone_advises_no_healthy_workload_and_clears_no_uncached_one(from
     reviewed = {name for one in from_usage["findings"] if one["severity"] == "review" for name in one["workloads"]}
     assert {"unmarked", "id", "timestamp", "gpt-timestamp", "gpt-tools"} <= reviewed
     assert reviewed & HEALTHY.keys() == {"rare"}  # never cached, and only its prompts show that to be right
+
+
+@pytest.mark.parametrize(("visits", "expected"), [(4, set()), (5, {("cache_not_asked", "review")})])
+def test_a_few_uncached_calls_without_prompts_are_no_finding(visits, expected):
+    summary = audit(usage_alone(log_of(App(marks=(), visits=visits).day())))
+    assert codes(summary) - {("prompts_unrecorded", "info")} == expected
 
 
 def test_usage_alone_keeps_to_its_bill_and_does_not_guess_what_was_asked(from_usage, summary):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from capkit.apis.models import Model
 from capkit.apis.prompt import PLACES
-from capkit.changes import ID, KEY_ORDER, NUMBER, SETTING, TAIL, TIMESTAMP, TOOL_ORDER
+from capkit.changes import ID, KEY_ORDER, NUMBER, OTHER, SETTING, TAIL, TIMESTAMP, TOOL_ORDER
 from capkit.cost.inferred import REBUILT
 from capkit.text import duration
 from capkit.trace import LONG_TTL_S, MOSTLY, Array, Group, Trace, copy_of, nearest
@@ -25,6 +25,7 @@ _REPAIRS = {
     TIMESTAMP: ("move_timestamp", f"Move the timestamp {_BEHIND}"),
     ID: ("move_id", f"Move the id {_BEHIND}"),
     NUMBER: ("move_id", f"Move the number that varies {_BEHIND}"),
+    OTHER: ("move_id", f"Move the name or other text that varies {_BEHIND}"),
     TOOL_ORDER: ("fix_tool_order", "Send the tools in `{path}` in the same order on every call."),
     KEY_ORDER: ("fix_key_order", "Serialise the keys in `{path}` in the same order on every call."),
     SETTING: ("keep_setting", "Keep `{path}` the same from call to call. It is part of the cache's key."),
@@ -75,7 +76,7 @@ def repairs(trace: Trace, group: Group) -> list[Edit]:
 
 def is_accident(trace: Trace, group: Group, edit: Edit) -> bool:
     """Whether a change is surely not meant. A prompt for each tenant differs by an id too, but it comes back."""
-    if trace.changes[edit.change or 0].kind not in (ID, NUMBER, SETTING):
+    if trace.changes[edit.change or 0].kind not in (ID, NUMBER, OTHER, SETTING):
         return True
     calls, opening = _openings(trace, group, edit)
     uses = np.unique(opening.astype(np.int64) << 32 | calls["conversation"])
@@ -88,6 +89,14 @@ def is_short_lived(trace: Trace, group: Group, edit: Edit) -> bool:
     first, last = (np.unique(each, return_index=True)[1] for each in (opening, opening[::-1]))
     spans_s = calls["time_s"][::-1][last] - calls["time_s"][first]
     return bool((spans_s < _SHORT_LIVED * np.ptp(calls["time_s"])).mean() >= MOSTLY)
+
+
+def is_seldom_warm(trace: Trace, group: Group, edit: Edit, ttl_s: float) -> bool:
+    """Whether most calls would miss with this change alone, since its value was not in use within the lifetime."""
+    calls, opening = _openings(trace, group, edit)
+    order = np.argsort(opening, kind="stable")
+    is_warm = (np.diff(opening[order]) == 0) & (np.diff(calls["time_s"][order]) < ttl_s)
+    return bool(is_warm.sum() < len(calls) / 2)
 
 
 def _openings(trace: Trace, group: Group, edit: Edit) -> tuple[Array, Array]:

@@ -139,7 +139,9 @@ def _options(demand: Demand, at: int, inferred: Inferred | None) -> _Options:
     repairs = [
         edit
         for edit in edits.repairs(trace, group)
-        if is_cold or edits.is_accident(trace, group, edit) or edits.is_short_lived(trace, group, edit)
+        if edits.is_accident(trace, group, edit)
+        or edits.is_short_lived(trace, group, edit)
+        or (is_cold and edits.is_seldom_warm(trace, group, edit, rule.ttl_s))
     ]
     if not edits.takes_markers(calls, rule):
         return _Options(group, repairs)

@@ -30,7 +30,7 @@ class App:
     pauses_s: tuple = (10, 60)
     marks: tuple = ("system",)  # or "instructions", "question", "last"
     ttl: str | None = None
-    varying: tuple = ()  # "timestamp", "id", "tools", "keys"
+    varying: tuple = ()  # "timestamp", "id", "name", "tools", "keys"
     tenants: int = 1
     shared_tokens: int = 2000
     notes: str | None = None  # each visit's own, after the instructions: in "a block" or "the same block"
@@ -39,9 +39,14 @@ class App:
 
     def fixed(self, code):
         """What an engineer would make of each piece of advice."""
-        steady = {"move_timestamp": "timestamp", "move_id": "id", "fix_tool_order": "tools", "fix_key_order": "keys"}
+        steady = {
+            "move_timestamp": ["timestamp"],
+            "move_id": ["id", "name"],
+            "fix_tool_order": ["tools"],
+            "fix_key_order": ["keys"],
+        }
         if code in steady:
-            return replace(self, varying=tuple(one for one in self.varying if one != steady[code]))
+            return replace(self, varying=tuple(one for one in self.varying if one not in steady[code]))
         changes = {
             "add_marker": {"marks": (*self.marks, "instructions")},
             "move_marker": {
@@ -74,6 +79,7 @@ class App:
             "timestamp" in self.varying
         )
         opening += f"Request {UUID(int=rng.getrandbits(128))}. " * ("id" in self.varying)
+        opening += f"You talk to {' '.join(rng.choices(WORDS, k=3 + visit % 3))}. " if "name" in self.varying else ""
         texts = [opening + prose(self.shared_tokens, workload)] if self.shared_tokens else []
         if self.notes:
             texts.append(prose(1200, f"notes {visit}"))
