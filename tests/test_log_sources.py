@@ -271,6 +271,13 @@ def test_doubtful_counters_are_never_priced(counters, message):
     assert message in next(iter(sample_logs(log, "s.jsonl").uncounted))
 
 
+def test_a_model_whose_input_only_sometimes_has_room_for_the_cache_is_refused():
+    small, large = ({"model": MODEL, "input_tokens": count, "cached_tokens": 1500} for count in (9, 2000))
+    with pytest.raises(CapkitError, match=r"line 2: .*on some lines"):
+        read([small, large])
+    assert [call.usage.input_tokens for call in read([small, large | {"model": "gpt-5.4"}])] == [1509, 2000]
+
+
 def test_counts_with_a_date_alone_may_be_a_days_unless_they_come_with_a_request():
     day = {"date": "2027-01-15", "model": MODEL, "input_tokens": 2000}
     with pytest.raises(CapkitError, match="a date alone"):

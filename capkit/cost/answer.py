@@ -140,17 +140,17 @@ def _headline(found: Audit, spent_usd: float) -> str:
 
 
 def _notes(found: Audit, unpriced: list[str], unprompted: int) -> Iterator[str]:
-    if any(miss.calls for miss in found.causes):
-        causes = []
-        for cause, own in grouped((miss for miss in found.causes if miss.calls), lambda miss: miss.cause).items():
-            amount = sum(_in_period(found, miss.monthly_usd, miss.usd_per_1000_calls) for miss in own)
-            causes.append(f"{usd(amount)} for {_CAUSES[cause]} ({counted(sum(miss.calls for miss in own), 'call')})")
-        yield f"Beyond the price of a read, the misses cost, {period_of(found)}: {listed(causes)}."
     if any(served.unprompted.any() for served in found.served.values()):
         yield (
             f"{counted(unprompted, 'call')} had no prompt in the log. Usage alone cannot show whether a route delivers "
             "what is asked, why a prefix changed, or where a marker belongs. `capkit record` logs whole requests."
         )
+    causes = []
+    for cause, own in grouped((miss for miss in found.causes if miss.calls), lambda miss: miss.cause).items():
+        amount = sum(_in_period(found, miss.monthly_usd, miss.usd_per_1000_calls) for miss in own)
+        causes.append(f"{usd(amount)} for {_CAUSES[cause]} ({counted(sum(miss.calls for miss in own), 'call')})")
+    if causes:
+        yield f"What their misses cost {period_of(found)}, beyond the price of a read: {listed(causes)}."
     unfitted = {
         name
         for served in found.served.values()

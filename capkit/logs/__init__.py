@@ -5,15 +5,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
+from capkit.apis.usage import Usage
 from capkit.apis.values import Body
 from capkit.calls import Call
 from capkit.errors import CapkitError
 from capkit.files import StrPath
+from capkit.logs.counts import MIXED, counters_of
 from capkit.logs.entry import NOT_A_CALL, Alike, Located, inside
 from capkit.logs.folders import LogFiles, log_files, refusals, skipped_lines
 from capkit.logs.formats import BROKEN, REPEATED, TEXT, OnSkip, Reader
 from capkit.logs.logged import interpret
-from capkit.logs.names import WorkloadNamer, shareable_id
+from capkit.logs.names import WorkloadNamer, shareable_ids
 from capkit.logs.spans import merged
 
 __all__ = ["BROKEN", "NOT_A_CALL", "REPEATED", "LogFiles", "log_files", "read_alike", "read_logs", "skipped_lines"]
@@ -54,6 +58,7 @@ def read_alike(
     files = log_files(paths)
     namer, position, field_found = WorkloadNamer(), 0, False
     skipped: Counter[str] = Counter()
+    cache_added: dict[tuple[str | None, ...], bool] = {}  # by model and spelling, which one writer keeps to
 
     def skip(reason: str, where: str) -> None:
         skipped[reason] += 1
@@ -73,13 +78,17 @@ def read_alike(
         if not (call := interpret(entry, where, position + 1, namer)):
             skip(NOT_A_CALL, where)
             continue
+        if (added := entry.cache_added) is not None:
+            writer = (call.model, *counters_of(entry.counters))
+            if cache_added.setdefault(writer, added) != added:
+                call, entry.doubt = replace(call, usage=Usage()), MIXED
         if entry.doubt and not call.error:
             if not on_doubt:
                 raise CapkitError(f"{where}: {entry.doubt}.")
             on_doubt(entry.doubt, where)
         position += 1
         if alike := entry.alike:
-            alike.ids[:] = map(shareable_id, alike.ids, range(position + 1, position + 1 + len(alike.ids)))
+            alike.ids[:] = shareable_ids(alike.ids, position + 1)
             position += len(alike.ids)
         yield call, alike
     if not position:

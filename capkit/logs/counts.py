@@ -15,6 +15,10 @@ UNCLEAR = (
     "nothing shows whether `{}` includes the cached tokens. Name it `prompt_tokens` if it does, "
     "and `uncached_input_tokens` if not"
 )
+MIXED = (
+    "the input is too small to include the cached tokens on some lines and not on others, so nothing shows what it "
+    "counts. Name it `uncached_input_tokens` if it never includes them, or add `total_tokens`"
+)
 DAILY = "the time is a date alone, so the counts may add up a day's calls. Export each call, with its time of day"
 SEVERAL = "the counts add up several calls (`{}`), which hides the pauses between them. Export one row for each call"
 
@@ -142,6 +146,14 @@ def with_strays(counted: Counted, counters: Body, entry: Body, meaning: Input) -
         if count > TEMPLATE_TOKENS and count not in lacks.values()
     }
     return read_counts(counters | strays, meaning) if strays else counted
+
+
+def was_cache_added(usage: Usage, counters: Body) -> bool | None:
+    """Whether the cached tokens were added to the logged input. None if there are none, or a total settled it."""
+    if not (usage.cache_read_tokens or usage.cache_write_tokens):
+        return None
+    logged = {counter_kind(name): count for name, count in counters.items()}
+    return parsed(logged["input"]) != usage.input_tokens if "input" in logged and "total" not in logged else None
 
 
 @lru_cache(maxsize=1024)

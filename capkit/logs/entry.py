@@ -1,6 +1,6 @@
 """A log entry with its fields found but not yet interpreted, and the reasons for which one cannot be replayed."""
 
-from array import array
+import struct
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -59,7 +59,7 @@ class Alike(NamedTuple):
     """More calls that differ from an entry's only in their ids and in `ALIKE_COLUMNS`."""
 
     ids: list[str]
-    numbers: "array[float]"  # one call's after another's
+    numbers: bytearray  # from `pack_alike`, one call's after another's
 
 
 ALIKE_COLUMNS = (
@@ -70,6 +70,7 @@ ALIKE_COLUMNS = (
     "long_write_tokens",
     "output_tokens",
 )
+pack_alike = struct.Struct(f"{len(ALIKE_COLUMNS)}d").pack
 
 
 class Entry(Struct, gc=False):
@@ -106,6 +107,7 @@ class Entry(Struct, gc=False):
     span: Span | None = None
     usage: Usage | None = None  # where the format's reader has read the counts itself,
     doubt: str | None = None  # or why it could not
+    cache_added: bool | None = None  # to its own count of input, where only a spelling or a size said whether to
     alike: Alike | None = None
 
 

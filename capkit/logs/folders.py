@@ -85,9 +85,9 @@ def _starts_with(whole: Path, start: Path) -> bool:
         return all(longer.read(len(piece)) == piece for piece in iter(lambda: shorter.read(4096), b""))
 
 
-def _is_new(path: Path, seen: set[str]) -> bool:
+def _is_new(path: Path, seen: set[str], real: str | None = None) -> bool:
     """Whether a path leads somewhere for the first time. Bedrock's bodies are read with the log that names them."""
-    real = os.path.realpath(path)
+    real = real or os.path.realpath(path)
     is_new = real not in seen and not exports.is_offloaded_body(path)
     seen.add(real)
     return is_new
@@ -95,19 +95,23 @@ def _is_new(path: Path, seen: set[str]) -> bool:
 
 def _inside(folder: Path, files: LogFiles, seen: set[str]) -> Iterator[Path]:
     """The ordinary files at any depth, through links too."""
-    if not _is_new(folder, seen):
+    if not _is_new(folder, seen, real := os.path.realpath(folder)):
         return
     try:
-        paths = sorted(folder.iterdir())
+        items = sorted(os.scandir(folder), key=lambda item: item.name)
     except OSError as error:
         files.skipped[str(folder)] = f"cannot be read ({error.strerror})"
         return
-    if any(marks <= {path.name for path in paths} for marks in _IN_A_RUN_FOLDER):
+    if any(marks <= {item.name for item in items} for marks in _IN_A_RUN_FOLDER):
         files.skipped[str(folder)] = OWN_RUN
         return
-    for path in paths:
-        if path.name in _FOLDERS_OF_COPIES:
+    for item in items:
+        path = folder / item.name
+        if item.name in _FOLDERS_OF_COPIES:
             files.skipped[str(path)] = COPIES
+        elif item.is_file(follow_symlinks=False) and _index_for(path) is path:  # the listing says all about it
+            if _is_new(path, seen, os.path.join(real, item.name)):
+                yield path
         elif os.path.isdir(path):
             yield from _inside(path, files, seen)
         elif not os.path.isfile(path):

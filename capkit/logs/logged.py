@@ -17,7 +17,7 @@ from capkit.apis.values import Body, as_dict, as_text
 from capkit.calls import Call, Row
 from capkit.errors import CapkitError
 from capkit.files import parse_time
-from capkit.logs.counts import DAILY, Input, counters_of, read_counters, with_strays
+from capkit.logs.counts import DAILY, Input, counters_of, read_counters, was_cache_added, with_strays
 from capkit.logs.entry import NO_REQUEST, Entry, parsed
 from capkit.logs.names import WorkloadNamer, digest, shareable_id, shareable_label, shown_model
 
@@ -107,7 +107,9 @@ def _usage(entry: Entry, response: Body | None) -> Usage:
         if usage.input_tokens is not None or (entry.doubt and response_api(response)):
             return usage
     fields = as_dict(entry.counters)
-    usage, doubt = with_strays(read_counters(fields), counters_of(fields), fields, Input.AS_SPELT)
+    counters = counters_of(fields)
+    usage, doubt = with_strays(read_counters(fields), counters, fields, Input.AS_SPELT)
+    entry.cache_added = was_cache_added(usage, counters)
     if entry.request is None and isinstance(entry.time, str) and _DATE.fullmatch(entry.time):
         usage, doubt = Usage(), DAILY
     # With no request either, a call without counts would be read for nothing.

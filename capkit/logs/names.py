@@ -38,6 +38,13 @@ def shareable_id(given: Any, position: int) -> str:
     return str(given) if given is not None and _MACHINE_ID.fullmatch(str(given)) else f"entry-{position}"
 
 
+def shareable_ids(given: list[str], position: int) -> list[str]:
+    """The same for calls in a row, whose ids are seldom anything but a machine's."""
+    if all(map(_MACHINE_ID.fullmatch, given)):
+        return given
+    return [shareable_id(one, at) for at, one in enumerate(given, position)]
+
+
 @lru_cache(maxsize=4096)
 def shareable_label(kind: str, given: str) -> str:
     """A short name as the log gave it; a sentence, an address or a number is replaced by its digest."""

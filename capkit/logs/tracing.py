@@ -55,7 +55,7 @@ def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
     tracer, ids, hosts, simulated = Tracer(), [], {}, False
     errors: Counter[str] = Counter()
     left_out: Counter[str] = Counter()
-    more, numbers = array("q"), array("d")  # how many calls are like each traced one, and how they differ
+    more, numbers = array("q"), bytearray()  # how many calls are like each traced one, and how they differ
     for call, alike in read_alike(paths, lambda reason, where: left_out.update([reason]), in_bulk=True):
         hosts[call.route], simulated = call.host, simulated or call.simulated
         if reason := unbilled(call):
@@ -77,7 +77,7 @@ def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
     return Traced(trace, ids, hosts, errors, +left_out, simulated)
 
 
-def _with_alike(trace: Trace, more: "array[int]", numbers: "array[float]") -> Trace:
+def _with_alike(trace: Trace, more: "array[int]", numbers: bytearray) -> Trace:
     """The trace with each call followed by those that are like it."""
     if not numbers:
         return trace
@@ -85,7 +85,7 @@ def _with_alike(trace: Trace, more: "array[int]", numbers: "array[float]") -> Tr
     calls = np.repeat(trace.calls, copies)
     added = np.ones(len(calls), bool)
     added[np.cumsum(copies) - copies] = False
-    for name, column in zip(ALIKE_COLUMNS, np.asarray(numbers).reshape(-1, len(ALIKE_COLUMNS)).T, strict=True):
+    for name, column in zip(ALIKE_COLUMNS, np.frombuffer(numbers).reshape(-1, len(ALIKE_COLUMNS)).T, strict=True):
         calls[name][added] = column
     return replace(trace, calls=calls)
 

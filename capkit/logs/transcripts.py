@@ -1,6 +1,5 @@
 """Claude Code's transcripts. A call has a line for each block of its answer, and a fork copies earlier lines."""
 
-from array import array
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from itertools import islice
@@ -14,7 +13,7 @@ from msgspec import Meta, Raw, Struct, field
 from capkit.apis.usage import MAX_TOKENS
 from capkit.apis.values import Body, as_dict, dicts
 from capkit.logs.counts import read_counters
-from capkit.logs.entry import NOT_REBUILT, Alike, Entry, Located
+from capkit.logs.entry import NOT_REBUILT, Alike, Entry, Located, pack_alike
 
 _CHAT_LINES = ("user", "assistant", "attachment", "system", "progress")
 _REQUEST_LINES = ("api-request", "api-request-shape", "api-request-blob")
@@ -187,12 +186,12 @@ class Transcript:
                 if others := alike.get(kind):
                     others.ids.append(name)
                     others.numbers.extend(
-                        (line.timestamp.timestamp(), input_tokens, read, written, long, usage.output_tokens)
+                        pack_alike(line.timestamp.timestamp(), input_tokens, read, written, long, usage.output_tokens)
                     )
                 else:
                     firsts.append(located := self._located(name, line))
                     located[2].key = None
-                    located[2].alike = alike[kind] = Alike([], array("d"))
+                    located[2].alike = alike[kind] = Alike([], bytearray())
         yield from firsts
 
     def _located(self, name: str, line: _Line) -> tuple[str, Body, Entry]:
