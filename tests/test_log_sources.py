@@ -110,6 +110,7 @@ def span(name, parent=None, input_tokens=2000, **attributes):
         ([span("a", input_tokens=10, usage__cache_read_input_tokens=1990)], [2000]),
         ([span("a", usage__cached_tokens=1500), span("b", None, 9, usage__cached_tokens=1500)], [3500, 1509]),
         ([span("a", usage__cached_tokens=1500), span("b", None, 9, usage__cache_hit_tokens=1500)], [2000, 1509]),
+        ([span(str(n), None, n, usage__cached_tokens=1500) for n in (9, 2000, 3000)], [1509, 2000, 3000]),
         ([span("a", input_tokens=10, anthropic__usage__cache_read_input_tokens=1990)], [2000]),
         ([span(str(n + 100), "app", response__id=n // 2 + 1) for n in range(1, 20)], [2000] * 10),
     ],

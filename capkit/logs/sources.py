@@ -313,7 +313,7 @@ def _entry(source: Source, value: Body, find: Find) -> Entry:
     if not source.usage:
         usage, doubt = with_strays((usage, doubt), counters, value, source.input_is)
     kinds = {name: counter_kind(name) for name in counters}
-    if source.input_is is Input.USUALLY_WITH_CACHE and "total" not in kinds.values():
+    if source.input_is is Input.USUALLY_WITH_CACHE and usage.input_tokens and "total" not in kinds.values():
         span.cache_names = tuple(name for name, kind in kinds.items() if kind in ("read", "write") and counters[name])
         span.with_cache_added = read_counts(counters, Input.WITHOUT_CACHE)[0] if span.cache_names else None
     entry = Entry(**fields, usage=usage, doubt=doubt, span=span if "span" in source.fields else None, unique_id=True)

@@ -1,6 +1,7 @@
 """OpenTelemetry's wrappings of a span or an event, and the merging of several records of one call."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -79,7 +80,7 @@ def merged(entries: Iterable[Located]) -> Iterator[Located]:
     """The entries, with one for each call that several spans describe."""
     held: list[Located] = []
     reported: set[tuple[str, str]] = set()  # models, and the counts that some span gives for them
-    apart: set[tuple[str, str]] = set()  # models, and the counters that some span leaves out of its input
+    apart: Counter[tuple[str, str]] = Counter()  # by model and counter: spans whose input lacks it, less the others
     for located in entries:
         if not located[2].span:
             yield located
@@ -93,7 +94,7 @@ def merged(entries: Iterable[Located]) -> Iterator[Located]:
 
 
 def _one_for_each_call(
-    held: list[Located], reported: set[tuple[str, str]], apart: set[tuple[str, str]]
+    held: list[Located], reported: set[tuple[str, str]], apart: Counter[tuple[str, str]]
 ) -> list[Located]:
     spans = [(entry, entry.span) for _, _, entry in held if entry.span]
     _add_cache_to_input(spans, apart)
@@ -109,14 +110,15 @@ def _one_for_each_call(
     return [located for located in held if id(located[2]) in kept]
 
 
-def _add_cache_to_input(spans: list[tuple[Entry, Span]], apart: set[tuple[str, str]]) -> None:
-    """A writer whose input is once too small to hold the cached tokens never includes them."""
-    named = [(entry, span, {(str(entry.model), name) for name in span.cache_names}) for entry, span in spans]
-    apart.update(*(names for entry, span, names in named if entry.usage == span.with_cache_added))
+def _add_cache_to_input(spans: list[tuple[Entry, Span]], apart: Counter[tuple[str, str]]) -> None:
+    """A writer whose input is mostly too small to hold the cached tokens never includes them."""
+    named = [(entry, span, [(str(entry.model), name) for name in span.cache_names]) for entry, span in spans]
     for entry, span, names in named:
-        if names & apart:
+        apart.update(dict.fromkeys(names, 1 if entry.usage == span.with_cache_added else -1))
+    for entry, span, names in named:
+        if names and all(apart[name] >= 0 for name in names):
             entry.usage = span.with_cache_added
-        span.cache_names = ()  # it may yet take another span's counts
+        span.cache_names = ()  # it may be held for the next batch, and must not count again
 
 
 def _without_wrappers(spans: list[tuple[Entry, Span]]) -> set[int]:
