@@ -192,10 +192,11 @@ def _free_text(before: str, after: str, start: int, *, may_end: bool) -> tuple[s
     if not (before.find(rest, start) >= 0 if len(rest) == _ALIKE_CHARS else may_end and not rest):
         return None
     # A time or a long id nearby is a change of its own, and may be the only one worth undoing.
-    ends = "|".join((re.escape(rest) or r"\Z", _TIME, rf"{_IN_ID}{{24}}"))
-    pattern = re.compile(rf"(?s:.{{0,{2 * _VALUE_CHARS}}}?)(?={ends})")
-    was, now = pattern.match(before, start), pattern.match(after, start)
-    return (pattern.pattern, was[0]) if was and now and was[0] != now[0] else None
+    ends = (re.escape(rest) or r"\Z", _TIME, rf"{_IN_ID}{{24}}")
+    patterns = (re.compile(rf"(?s:.{{0,{2 * _VALUE_CHARS}}}?)(?={end})") for end in ends)
+    was = min(filter(None, (one.match(before, start) for one in patterns)), key=re.Match.end, default=None)
+    now = was and was.re.match(after, start)
+    return (was.re.pattern, was[0]) if was and now and was[0] != now[0] else None
 
 
 def _value(block: Block, place: tuple[int, int], kind: str, any_value: str, first: str) -> _Found:

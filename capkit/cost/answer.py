@@ -131,7 +131,7 @@ def _headline(found: Audit, spent_usd: float) -> str:
         return " ".join(sentences)
     if count := sum(finding.severity == "review" for finding in found.findings):
         needs = "one finding needs" if count == 1 else f"{count:,} findings need"
-        return f"No loss is proven and no fix can be priced, but {needs} a review."
+        return f"No loss is proven and no fix is found, but {needs} a review."
     if any(served.unprompted.any() for served in found.served.values()):
         return "Usage alone shows no fix, but only the prompts could show that these calls are cached well."
     if any(served.judged.evidence.asked.stored.any() for served in found.served.values()):
