@@ -191,6 +191,24 @@ def compare(before: str, after: str) -> None:
         raise SystemExit(1)
 
 
+@main.command()
+@click.argument("run_dir", type=_PATH)
+@click.argument("code")
+@click.option("-o", "--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder.")
+@click.option("--config", metavar="FILE", type=_PATH, help="For the route's headers. By default capkit.toml, if any.")
+def repro(run_dir: Path, code: str, output: Path, config: Path | None) -> None:
+    """Write a curl script for each finding with this CODE in RUN_DIR, a probe run or a replay. Sends nothing.
+
+    A script holds a synthetic request, and none of your text or keys.
+    """
+    from capkit.config import load_config
+    from capkit.probes.repro import write_reproductions
+
+    with _crashes_as_errors():
+        for line in write_reproductions(run_dir, code, output, load_config(config)):
+            click.echo("".join(filter(str.isprintable, line)))
+
+
 def _source_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """The options that describe a run, under the names of the fields of `Source`."""
     options = [
