@@ -140,7 +140,8 @@ def _probed(sent: ProbeRun, matrix: list[Cell], finding: Finding) -> Case | None
     if not (named := [row for row in finding.probes or finding.examples if row in own]):
         return None
     trial = Trial.of(own[named[0]].call.row)
-    seen = [pair for pair in probed_differences(sent, finding.route) if pair[0].call.row.id.endswith(trial.model)]
+    every = probed_differences(sent, finding.route)
+    seen = [(step, differences) for step, differences in every if Trial.of(step.call.row).model == trial.model]
     cited = [one for row in named for step, differences in seen if step is own[row] for one in differences]
     if lead := _lead(finding, cited):
         return _differing(sent, lead, seen)
