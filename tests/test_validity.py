@@ -124,6 +124,12 @@ RESPONSES = encode(
         (MESSAGES, "message_start", "message_begin", "does not open"),
         (MESSAGES, "content_block_stop", "ping", "no `content_block_stop`"),
         (CHAT, '{"index":0,"id"', '{"index":-1,"id"', "count up"),
+        (
+            CHAT,
+            'data: {"ch',
+            'data: {"choices":[{"index":0,"delta":{},"finish_reason":"stop"}]}\n\ndata: {"ch',
+            "after its",
+        ),
         (CHAT, "data: [DONE]", "data: oops\n\ndata: [DONE]", "not JSON"),
         (RESPONSES, "content_part.added", "in_progress", "before its `response.content_part.added`"),
         (RESPONSES, "response.created", "response.queued", "does not open"),
@@ -160,3 +166,20 @@ def test_a_users_schema_can_neither_fetch_nor_hang_nor_raise(monkeypatch):
     assert all(fits(1, schema) for schema in ({"$ref": "#"}, {"type": "OBJECT"}, {"minimum": "a"}, [1]))
     assert not fits([1], {"$schema": draft, "items": {"$ref": "#/$defs/a"}, "$defs": {"a": {"type": "string"}}})
     assert not fetched
+
+
+@pytest.mark.parametrize(("direct", "codes"), [("early", ["signature_moved"]), ("late", [])])
+def test_a_signature_that_comes_only_at_the_end_is_the_routes_unless_the_baselines_does_too(direct, codes):
+    signed = {"type": "reasoning", "summary": [], "encrypted_content": "gAAAAA" + "k3Zq" * 20}
+    events = [
+        {"type": "response.created", "response": {"id": "r1"}},
+        {"type": "response.output_item.added", "output_index": 0, "item": {"type": "reasoning", "summary": []}},
+        {"type": "response.output_item.done", "output_index": 0, "item": signed},
+        {"type": "response.completed", "response": {"output": [signed], "id": "r1", "status": "completed"}},
+    ]
+    unsigned = events[2] | {"item": events[1]["item"]}
+    streams = {"early": encode(events).decode(), "late": encode([*events[:2], unsigned, events[3]]).decode()}
+    request = {"model": "gpt-5.4", "input": "Hi", "stream": True}
+    row = Row("1", "responses", request, responses={"direct": streams[direct], "gateway": streams["late"]})
+    run = recorded_run([row])
+    assert [one.code for one in response_findings(run, diff_run(run)) if one.code.startswith("signature")] == codes

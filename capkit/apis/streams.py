@@ -111,6 +111,7 @@ def _messages_breaches(events: list[dict[str, Any]]) -> Iterator[str]:
 
 def _chat_breaches(events: list[dict[str, Any]]) -> Iterator[str]:
     calls: dict[Any, int] = {}  # how many each choice has begun
+    ended: set[int] = set()
     for chunk in events:
         if type(chunk.get("choices")) is not list and not chunk.get("error"):
             yield "a chunk lacks its list of `choices`"
@@ -118,6 +119,10 @@ def _chat_breaches(events: list[dict[str, Any]]) -> Iterator[str]:
             if type(choice.get("index")) is not int or type(delta := choice.get("delta")) is not dict:
                 yield "a chunk's choice lacks its `index` or its `delta`"
                 continue
+            if choice["index"] in ended and (delta.get("content") or delta.get("tool_calls")):
+                yield "content comes after its choice's `finish_reason`"
+            if choice.get("finish_reason"):
+                ended.add(choice["index"])
             for call in dicts(delta.get("tool_calls")):
                 index, begun = call.get("index"), calls.get(choice["index"], 0)
                 if type(index) is not int or not 0 <= index <= begun:

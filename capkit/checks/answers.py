@@ -205,9 +205,14 @@ def _is_stub(signature: str, real: str) -> bool:
 
 
 def _signed_late(compared: Compared, signed: list[Pair]) -> list[Pair]:
-    """Look at a few raw streams for signatures that no item event carried."""
+    """Look at a few raw streams for signatures that no item event carried, as the baseline's did."""
+
+    def is_late(call: Call, answer: Answer) -> bool:
+        is_signed = answer.signatures and answer.api == "responses"
+        return bool(is_signed) and only_in_ending(compared.run.raw(call), answer.signatures[0][:32])
+
     few = [pair for pair in signed if pair.after.signatures and pair.after.api == "responses"][:_PAIRS_READ]
-    return [pair for pair in few if only_in_ending(compared.run.raw(pair.call), pair.after.signatures[0][:32])]
+    return [pair for pair in few if is_late(pair.call, pair.after) and not is_late(pair.base, pair.before)]
 
 
 def ending_findings(compared: Compared) -> Iterator[Finding]:
