@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from capkit.apis.leaves import Leaf, request_leaves
+from capkit.apis.corpus.keyed import request_leaves
+from capkit.apis.leaves import Leaf
 from capkit.apis.prompt import Block, Request
 from capkit.apis.requests import answers_asked, model_of, output_limit
 from capkit.apis.values import Body, as_dict, as_text, dicts
@@ -35,7 +36,7 @@ class Asked(Struct, frozen=True, dict=True):
     @cached_property
     def leaves(self) -> list[Leaf]:
         """Every value in it, named by what it means."""
-        return request_leaves(self.body, self.headers)
+        return request_leaves(self.api, self.body, self.headers)
 
     def values(self, name: str) -> list[Any]:
         """The values that have one meaning."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from capkit.apis import LIVE_APIS
 from capkit.apis.edits import with_model, with_output_limit, with_streaming
-from capkit.apis.models import Setting, model_facts
+from capkit.apis.models import Setting, listed_family, model_facts
 from capkit.apis.requests import output_limit
 from capkit.apis.translate import translate
 from capkit.apis.values import Body, as_dict, words
@@ -108,12 +108,17 @@ def spelt_for(api: str, model: str, body: Body, stream: bool, thinking_field: st
     limit = output_limit(body) or (LONG_LIMIT if LIVE_APIS[api].needs_limit else None)
     body = with_model(body, model)
     if api != "messages" and model_facts(model).automatic:
-        body = _without(body, (*MARKED, "thinking"))  # such a model's own API refuses both
+        # Such a model's own API refuses markers and `thinking`. Gemini takes a budget, and has no cache key.
+        is_gemini = listed_family(model) == "Gemini"
+        takes_budget = is_gemini and "budget_tokens" in as_dict(body.get("thinking"))
+        body = _without(body, (*MARKED, *["thinking"] * (not takes_budget), *[*CACHE_KEY] * is_gemini))
     else:
         body = _without(body, (*CACHE_KEY,))
     if api != "messages":
         extras = {name: body[name] for name in (*CACHE_KEY, *UNKNOWN_FIELD) if name in body}
-        body = translate(_without(body, ("max_tokens",)), "messages", api, limit or 1, thinking_field)[0] | extras
+        body = translate(_without(body, ("max_tokens",)), "messages", api, limit or LONG_LIMIT, thinking_field)[0]
+        # A translation to Converse passes through Messages, which demands a limit.
+        body = {name: value for name, value in _without(body, ("maxTokens",)).items() if value != {}} | extras
     return with_streaming(api, with_output_limit(api, body, limit) if limit else body, stream)
 
 

@@ -12,9 +12,10 @@ from msgspec import Struct
 
 from capkit.apis.answers import read_answer
 from capkit.apis.asked import Asked
-from capkit.apis.corpus import corpus_of, meaning, spelling, vocabulary
+from capkit.apis.corpus import meaning, spelling, vocabulary
+from capkit.apis.corpus.keyed import answer_leaves
 from capkit.apis.defined import Side
-from capkit.apis.leaves import MEANINGS, Leaf, answer_leaves
+from capkit.apis.leaves import MEANINGS, Leaf
 from capkit.apis.models import is_other_model, model_facts
 from capkit.apis.requests import stream_reports_usage
 from capkit.calls import Call
@@ -122,8 +123,6 @@ def _kind(name: str) -> str | None:
 
 def explain(call: Call, sent: Asked, arrived: Asked, answer: Any, private: bool) -> tuple[list[Difference], set[str]]:
     """The differences in both directions, and the call's circumstances. A `private` call holds the user's words."""
-    if sent.api != arrived.api and not (corpus_of(sent.api) and corpus_of(arrived.api)):
-        return [], set()  # without both vocabularies, a translation could not be told from a loss
     has_counts = not call.stream or stream_reports_usage(sent.api, sent.body)
     is_answered = not call.error and call.body is not None
     issued, returned = (answer_leaves(body or {}, has_counts) if is_answered else [] for body in (answer, call.body))

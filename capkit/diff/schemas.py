@@ -29,7 +29,7 @@ def schema_changes(sent: Any, arrived: Any) -> list[str]:
         if type(one) is type(other) is dict:
             if (id(one), id(other)) not in compared:
                 compared.add((id(one), id(other)))
-                changes |= dict.fromkeys(_members(_resolved(one, sent), _resolved(other, arrived), pending))
+                changes |= dict.fromkeys(_members(_plain(one, sent), _plain(other, arrived), pending))
         elif type(one) is type(other) is list and keyword in _UNORDERED:
             changes |= {f"{keyword} changed": None} if sorted(map(repr, one)) != sorted(map(repr, other)) else {}
         elif type(one) is type(other) is list and len(one) == len(other):
@@ -53,6 +53,19 @@ def _members(one: dict[str, Any], other: dict[str, Any], pending: list[tuple[str
             pending += [("a property", value[name], twin[name]) for name in value if name in twin]
         else:
             pending.append((shown, value, twin))
+
+
+def _plain(node: dict[str, Any], root: Any) -> dict[str, Any]:
+    """One spelling for a constant, for a choice of one, and for a type that may be null."""
+    node = dict(_resolved(node, root))
+    if "const" in node and "enum" not in node:
+        node["enum"] = [node.pop("const")]
+    if type(choices := node.get("anyOf")) is list:
+        others = [choice for choice in choices if choice != {"type": "null"}]
+        if len(others) == 1 and type(only := others[0]) is dict and "type" in only and node.keys().isdisjoint(only):
+            kinds = only["type"] if type(only["type"]) is list else [only["type"]]
+            node |= only | {"anyOf": None} | ({"type": [*kinds, "null"]} if len(choices) > 1 else {})
+    return node
 
 
 def _resolved(node: dict[str, Any], root: Any) -> dict[str, Any]:

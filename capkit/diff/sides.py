@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from capkit.apis.corpus.keyed import result_text, unwrapped
 from capkit.apis.leaves import Leaf, Unit
 from capkit.diff.schemas import schema_changes
 from capkit.groups import grouped
@@ -65,6 +66,8 @@ def _value(leaf: Leaf) -> Hashable:
     value: Any = leaf.value
     kind = type(value)
     if kind is str:
+        if leaf.name == "text" and leaf.unit.role == "tool" and value.startswith("{"):
+            value = result_text(value)
         return str(value.strip() if leaf.name in _JOINABLE else value)
     if kind in (dict, list):
         return orjson.dumps(value, option=0 if leaf.name in _SCHEMAS else orjson.OPT_SORT_KEYS)
@@ -271,6 +274,8 @@ def _how(old: Any, new: Any) -> str:
         json.dumps(new), parse_int=float
     ):
         return "a large number rounded"
+    if type(old) is str and unwrapped(old) == new:
+        return "decoded"
     if type(old) is str and old.lower() == new.lower():
         return "in another case"
     if type(old) is str and (new.endswith(old) or old.endswith(new)):

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from capkit.apis.answers import ENDINGS
 from capkit.apis.corpus import vocabulary
+from capkit.apis.corpus.keyed import KEYS
 from capkit.apis.correspondences import ENUMERATIONS, FIELD_NAMES
 from capkit.apis.leaves import Leaf
 from capkit.apis.usage import PROBLEMS
@@ -67,4 +68,4 @@ class Wording(Struct, frozen=True, dict=True):
 @cache
 def _known_keys(apis: tuple[str, str]) -> frozenset[str]:
     spellings = [keys for api in apis for keys in vocabulary(api, "request")[1] | vocabulary(api, "answer")[1]]
-    return FIELD_NAMES | {key for keys in spellings for key in keys.split(".")} | {"headers", "anthropic-beta"}
+    return FIELD_NAMES | KEYS | {key for keys in spellings for key in keys.split(".")} | {"headers", "anthropic-beta"}

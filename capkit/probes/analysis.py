@@ -14,6 +14,7 @@ from msgspec.structs import asdict, replace
 from capkit.cache.replayed import Fitted
 from capkit.checks.delivery import error_findings
 from capkit.config import Config
+from capkit.config.routes import first_match
 from capkit.config.sections import Traffic
 from capkit.cost.logged import MATERIAL
 from capkit.diff.rules import Difference
@@ -24,11 +25,12 @@ from capkit.groups import grouped
 from capkit.logs.names import shown_model
 from capkit.notebook import hides_errors
 from capkit.probes.caching import cache_verdict, fit_probes, probe_costs
-from capkit.probes.differences import Followed, follow_sample, probe_diffs, probed_differences
+from capkit.probes.differences import Followed, follow_sample, probe_diffs, probed_differences, provider_apis
 from capkit.probes.matrix import ACCOUNTING, CACHING, CAPABILITIES, WORKING, Cell, Level
 from capkit.probes.reporting import in_sentences, probe_findings
 from capkit.probes.sending import SAMPLE, Manifest, ProbeRun, send_probes
 from capkit.probes.trials import Probe, Step, StepsBy, Trial, Verdict, as_billed, as_replay, failed, trials, unverified
+from capkit.runs import RouteInfo
 from capkit.summary import route_stats, write_csv, write_summary
 
 _SEEN_ON_ARRIVAL = ("cache_ttl_unverified", "cache_unreported")  # unknown to a replay; the wire test checks both
@@ -123,10 +125,14 @@ def _cells(sent: ProbeRun) -> Iterator[tuple[Cell, tuple[str, ...]]]:
         control = judge(probe, base, base)
         usd = {route: costs.get((route, trial.capability, shown_model(trial.model)), nan) for route in manifest.routes}
         for route, info in manifest.routes.items():
+            if not (api := _api_for(info, trial.model)):
+                continue
             steps = sent.steps.get((trial, route), [])
             verdict = judge(probe, steps, [] if _obstacle(probe, base, manifest) else base)
             if route == sent.baseline:
                 verdict = control._replace(severity=None)
+            elif verdict.level == "rejected" and _may_use_stored_cache(sent, trial.model, route, steps):
+                verdict = unverified("A marker may go to one of Gemini's stored caches, which are not simulated.")
             elif verdict.level == "rejected":
                 verdict = _blamed(verdict, control, steps, base)
                 if verdict.severity and not live and trial.capability in _NOT_ON_EVERY_MODEL:
@@ -141,12 +147,24 @@ def _cells(sent: ProbeRun) -> Iterator[tuple[Cell, tuple[str, ...]]]:
                 verdict, rows = _harmed(verdict, rows, harmed)
             level, evidence, severity, code = verdict
             code = (code or CAPABILITIES[trial.capability].code) if severity else None
-            cell = Cell(route, info.api, trial.model, trial.stream, trial.capability, level, evidence, severity, code)
+            cell = Cell(route, api, trial.model, trial.stream, trial.capability, level, evidence, severity, code)
             yield cell, tuple(rows)
 
     unprobed = set(manifest.capabilities) - {probe.capability for probe in manifest.probes}
     for name, (route, info), model in product(unprobed, manifest.routes.items(), manifest.models):
-        yield Cell(route, info.api, model, None, name, "not_verified", "Only the wire test can show this."), ()
+        if api := _api_for(info, model):
+            yield Cell(route, api, model, None, name, "not_verified", "Only the wire test can show this."), ()
+
+
+def _api_for(route: RouteInfo, model: str) -> str | None:
+    """The API in which a route is asked for a model; None if it has no address for it."""
+    table = first_match(route.tables, model)
+    return route.tables[table].api if table is not None else None if route.tables else route.api
+
+
+def _may_use_stored_cache(sent: ProbeRun, model: str, route: str, steps: list[Step]) -> bool:
+    is_marked = any(step.call.error and step.sent.values("marker") for step in steps)
+    return is_marked and provider_apis(sent, route).get(model) == "gemini"
 
 
 def _harmed(verdict: Verdict, rows: list[str], harmed: list[tuple[Difference, str]]) -> tuple[Verdict, list[str]]:
@@ -190,7 +208,7 @@ def _obstacle(probe: Probe, steps: list[Step], manifest: Manifest) -> Verdict | 
     if not manifest.complete and len(steps) < len(probe.steps(1)):
         return unverified("The spending cap stopped the run first.")
     if not steps and probe.stage == "corpus":
-        return unverified("The corpus goes only to a gateway, and only between APIs that it covers.")
+        return unverified("The corpus goes only to a gateway, and is written only in Messages, Chat and Responses.")
     if not steps:
         return unverified("capkit has no way to ask this of that model in that API.")
     if probe.judges_errors:

@@ -49,12 +49,17 @@ class Followed(Struct, frozen=True):
         return f"<{self.arrivals['row'].nunique()} rows followed to the provider>"
 
 
+def provider_apis(sent: ProbeRun, route: str) -> dict[str, str]:
+    """The provider's API for each model, which a call that never reached it cannot show."""
+    firsts = ((trial, steps[0].upstream) for (trial, on), steps in reversed(sent.steps.items()) if on == route)
+    return {trial.model: upstream.arrived.api for trial, upstream in firsts if upstream}
+
+
 def probed_differences(sent: ProbeRun, route: str) -> Iterator[tuple[Step, list[Difference]]]:
     """Each probe's call on a gateway, and what differs in it. A turn that is handed back has a judge of its own."""
     handed_back = {probe.capability for probe in sent.manifest.probes if probe.then}
     own = {trial: steps for (trial, on), steps in sent.steps.items() if on == route}
-    # The provider's API for each model, which a call that never reached it cannot show.
-    apis = {trial.model: steps[0].upstream.arrived.api for trial, steps in reversed(own.items()) if steps[0].upstream}
+    apis = provider_apis(sent, route)
     for trial, steps in own.items():
         for step in steps[:1] if trial.capability in handed_back else steps:
             if trial.capability in CATCH_ALL.values() and step.call.error:

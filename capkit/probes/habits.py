@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
+import orjson
+
 from capkit.apis.corpus import assembled, corpus_of, entries
 from capkit.apis.defined import undefined
 from capkit.apis.values import Body, as_dict, dicts
-from capkit.sandbox.answers import events_of
+from capkit.sandbox.answers import encode, events_of
+from capkit.sandbox.endpoints import Endpoint
 
 SCRIPT = re.compile(rb"CORPUS:([a-z]+)((?:-\d{1,4})*)")  # an API, and the indexes of its answer entries
 
@@ -39,6 +42,21 @@ def scripted_answer(api: str, script: re.Match[bytes], request: Body, stamp: str
     return assembled(api, [*parts, data["base"]], {"stamp": stamp, "url": "https://example.invalid"}) | {
         "model": request.get("model")
     }
+
+
+def scripted_reply(endpoint: Endpoint, script: re.Match[bytes], request: Body, stamp: str) -> tuple[bytes, bytes]:
+    """That answer as it travels, and as it is stored. An API without a corpus gets the plain one of Messages."""
+    api = endpoint.api
+    answer = scripted_answer(api if api in _EVENTS else "messages", script, request, stamp)
+    if not request.get("stream"):
+        whole = orjson.dumps(answer if api in _EVENTS else endpoint.whole(answer, request, native=True))
+        return whole, whole
+    if api in _EVENTS:
+        events = list(_EVENTS[api](answer, request))
+    else:
+        feed = endpoint.feed(request, native=True)
+        events = [own for event in events_of(answer) for own in feed(event)]
+    return b": keep-alive\n\n" * (api == "chat") + endpoint.encode(events), encode(events)
 
 
 def _halves(text: str) -> tuple[str, str]:
@@ -115,7 +133,7 @@ def _growing(kind: str, at: Body, key: str, text: str) -> list[tuple[str, Body]]
 
 
 # An answer as its API streams it.
-EVENTS: dict[str, Callable[[Body, Body], Events]] = {
+_EVENTS: dict[str, Callable[[Body, Body], Events]] = {
     "messages": lambda answer, _: events_of(answer),
     "chat": _chat_events,
     "responses": _responses_events,

@@ -1,5 +1,6 @@
 """Plan a probe run and send it in stages. Each is one ordinary send, so it resumes and keeps to the cap."""
 
+import glob
 import secrets
 import shutil
 import time
@@ -16,12 +17,15 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from capkit.apis import LIVE_APIS
+from capkit.apis.clouds import provider_at
 from capkit.apis.corpus import corpus_of
+from capkit.apis.corpus.keyed import KEYED
 from capkit.apis.edits import route_tag, with_model
 from capkit.apis.requests import model_of
 from capkit.cache.follow_ups import echo
 from capkit.calls import Row
 from capkit.config import Config
+from capkit.config.routes import table_name
 from capkit.config.sections import Traffic
 from capkit.diff.rules import CATCH_ALL
 from capkit.errors import CapkitError, suggest
@@ -41,14 +45,26 @@ from capkit.probes.trials import (
     Probe,
     StepsBy,
     Trial,
+    addresses,
     first_rows,
     gather,
     later_rows,
     provider_model,
 )
-from capkit.probes.upstream import BEFORE_SAMPLE, Scripts, Watch, guard, match_upstream, serve_upstream, stamp_of
+from capkit.probes.upstream import (
+    BEFORE_SAMPLE,
+    Scripts,
+    Watch,
+    guard,
+    in_providers_apis,
+    match_upstream,
+    serve_upstream,
+    simulated,
+    stamp_of,
+)
 from capkit.probes.wire import WIRE_PROBES
 from capkit.replay import send
+from capkit.replay.start import route_info
 from capkit.runs import RouteInfo, Run, load_run, private_folder
 from capkit.runs.folder import fingerprint, holds_run, locked, mark_finished, refuse_changed, run_folder
 from capkit.sample import Sample, read_sample
@@ -182,9 +198,16 @@ def _plan(config: Config, sample: Sample | None) -> Manifest:
         )
     models = list(dict.fromkeys(settings.models)) or [_usual_model(config, sample, wire)]
     for name, route in config.routes.items():
-        if route.model and len(models) > 1:
+        for table, own in grouped(models, route.table_for).items():
+            if table is not None and route.tables[table].model and len(own) > 1:
+                raise CapkitError(
+                    f"{table_name(name, table)} sets one `model`, but [probe] names {len(own)}. Map them in `models`."
+                )
+    for model in models:
+        if lacking := _lacking(config, model, wire):
             raise CapkitError(
-                f"[routes.{name}] sets one `model`, but [probe] names {len(models)}. Map them in `models`."
+                f"Route `{lacking}` has no address for `{model}`. Name the models to probe in `models` under [probe], "
+                f"or add a table {table_name(lacking, model)}."
             )
     routes = {name: route.identity() for name, route in config.routes.items()}
     return Manifest(
@@ -202,9 +225,35 @@ def _usual_model(config: Config, sample: Sample | None, wire: bool) -> str:
     routes = list(config.routes.values())
     counts = Counter(model_of(row.request) for row in (sample.rows if sample else ()))
     named = [model for model, _ in counts.most_common()]
-    named += [*(route.model for route in routes[:1]), *(model for route in routes for model in route.models)]
+    named += [route.model for route in routes[:1]]
+    named += [model for route in routes for own in route.tables.values() for model in own.models]
+    named += [pattern for route in routes for pattern in route.overrides if not glob.has_magic(pattern)]
+    apis = [own.api for route in routes[:1] for own in route.tables.values()]
     # On the wire any model is free, and a Messages model has the most to lose.
-    return next(filter(None, named), LIVE_APIS[routes[0].api if routes and not wire else "messages"].usual_model)
+    apis = [api if api in KEYED or not wire else "messages" for api in apis] + list(LIVE_APIS) * bool(routes)
+    models = [*filter(None, named), *(LIVE_APIS[api].usual_model for api in apis or ["messages"])]
+    return next((model for model in models if not _lacking(config, model, wire)), models[0])
+
+
+def _lacking(config: Config, model: str, wire: bool) -> str | None:
+    """The route that keeps a model from being probed: the baseline, or the next one if no other has an address."""
+    # The recording upstream is every vendor at once.
+    reached = [n for n, route in config.routes.items() if route.serving(model)] if wire else addresses(config, model)
+    names = list(config.routes)
+    if names and names[0] not in reached:
+        return names[0]
+    return names[1] if len(names) > 1 and len(reached) == 1 else None
+
+
+def _refuse_providers(config: Config, models: dict[str, list[str]]) -> None:
+    """Only the baseline is stood in for, so no other route may lead straight to a provider, even with a canary."""
+    for name, route in list(config.routes.items())[1:]:
+        for table in grouped(models[name], route.table_for):
+            if table is not None and provider_at(host := route.tables[table].hostname):
+                raise CapkitError(
+                    f"{table_name(name, table)} leads to {host}, and the wire test calls no real provider. Give it "
+                    "your gateway's address, or remove `upstream_port` for live probes. Nothing was sent."
+                )
 
 
 def _refuse_changes(folder: Path, stored: Manifest, planned: Manifest, config: Config) -> None:
@@ -231,7 +280,7 @@ def _send(manifest: Manifest, folder: Path, config: Config, sample: Sample | Non
         used, runs = _send_live(manifest, evidence, config)
     manifest = replace(
         manifest,
-        routes={name: RouteInfo(one.api, one.host, one.public_url, one.simulated) for name, one in used.routes.items()},
+        routes={name: route_info(route, used) for name, route in used.routes.items()},
         extras={name: Extras.of(route) for name, route in used.routes.items()},
         stages=list(runs),
         complete=not any(run.stopped for run in runs.values()),
@@ -262,14 +311,10 @@ def _send_wire(
     """Send canaries, probes and then the sample. Returns the config with the routes that were used, and the stages."""
     with serve_upstream(config, folder, sample.rows[0].api if sample else None) as (used, recorder, url):
         tell(f"Wire test: the recording upstream is at {url}. Nothing is charged.")
-        # Nothing is charged, so there is no price to ask for and no cap to reach.
-        routes = {name: replace(route, simulated=True) for name, route in used.routes.items()}
-        free = _with_settings(replace(used, routes=routes), max_usd=None)
-        # Any model behind an alias must cache the long prompts. A retry tells a hiccup from a refusal.
-        long = Traffic(min_cache_tokens=LARGEST_MINIMUM_TOKENS)
-        exact = _with_settings(replace(free, traffic=long), stream=None, retries=1)
-        in_sample = _models_by_route(sample.rows if sample else [], list(routes), manifest.models[0])
+        free, exact = _on_the_wire(used)
+        in_sample = _models_by_route(sample.rows if sample else [], free, manifest.models[0])
         every = {route: manifest.models + models for route, models in in_sample.items()}
+        _refuse_providers(used, every)
 
         canaries = _for_each_model({"hello": PLAIN}, every, exact, manifest.nonce)
         hello = _send_stage(
@@ -280,6 +325,11 @@ def _send_wire(
         )
         watch = guard(recorder, used, url, canary=False)
         apis = {(c.route, Trial.of(c.row).model): (c.api, recorder.apis[stamp_of(c)]) for c in hello.calls}
+        if len(config.routes) == 1:
+            (baseline, stand_in), (gateway, route) = used.routes.items()
+            arriving = {model: api for (on, model), (_, api) in apis.items() if on == gateway}
+            used = replace(used, routes={baseline: in_providers_apis(stand_in, arriving), gateway: route})
+            free, exact = _on_the_wire(used)
         runs = _send_corpus(manifest, folder, _with_settings(exact, retries=0), watch, apis, url)
         runs = _send_stages(manifest, folder, exact, watch) | runs
         if sample:
@@ -290,6 +340,16 @@ def _send_wire(
             own = replace(sample, rows=rows)
             runs[SAMPLE] = send(own, free, folder / SAMPLE, kind="probe", watch=watch, expect_errors=True, quiet=True)
     return used, runs
+
+
+def _on_the_wire(config: Config) -> tuple[Config, Config]:
+    """The config for the sample, and the one for the probes."""
+    # Nothing is charged, so there is no price to ask for and no cap to reach.
+    routes = {name: simulated(route.tables) for name, route in config.routes.items()}
+    free = _with_settings(replace(config, routes=routes), max_usd=None)
+    # Any model behind an alias must cache the long prompts. A retry tells a hiccup from a refusal.
+    long = Traffic(min_cache_tokens=LARGEST_MINIMUM_TOKENS)
+    return free, _with_settings(replace(free, traffic=long), stream=None, retries=1)
 
 
 def _send_corpus(
@@ -304,7 +364,7 @@ def _send_corpus(
     config, numbers, runs = _with_settings(config, allow_side_effects=True), count(), {}  # nothing real is behind it
     due: dict[tuple[str, str], list[Batch]] = {key: [] for key in product(list(config.routes)[1:], manifest.models)}
     for key, side in product(due, ("request", "answer")):
-        if CATCH_ALL[side] in manifest.capabilities and all(map(corpus_of, apis[key])):
+        if CATCH_ALL[side] in manifest.capabilities and key in apis and corpus_of(apis[key][side == "answer"]):
             due[key] += batches(side, *apis[key][:: 1 if side == "request" else -1])  # type: ignore[arg-type]
     for stage in ("corpus", "corpus-singly"):
         rows, sent = [], {}
@@ -368,14 +428,20 @@ def _plain_rows(scripts: Scripts, models: list[str], config: Config, nonce: str)
     return first_rows([probe(name, streams) for name, streams in scripts.items()], models, config, nonce)
 
 
-def _models_by_route(rows: list[Row], routes: list[str], default: str) -> dict[str, list[str]]:
-    return {route: list(dict.fromkeys(model_of(row.request_for(route)) or default for row in rows)) for route in routes}
+def _models_by_route(rows: list[Row], config: Config, default: str) -> dict[str, list[str]]:
+    """The models that each route is asked for, and those that choose its tables."""
+    models = {}
+    for name, route in config.routes.items():
+        bodies = [row.request_for(name) for row in rows] + [row.request for row in rows if route.overrides]
+        models[name] = list(dict.fromkeys(model_of(body) or default for body in bodies))
+    return models
 
 
 def _for_each_model(scripts: Scripts, models: dict[str, list[str]], config: Config, nonce: str) -> list[Row]:
     """Harmless rows for each route, under each model's name that it will be sent."""
     rows = _plain_rows(scripts, list(dict.fromkeys(chain(*models.values()))), config, nonce)
-    return [replace(row, only_routes=tuple(r for r in models if model_of(row.request) in models[r])) for row in rows]
+    due = ((row, tuple(name for name in row.only_routes if model_of(row.request) in models[name])) for row in rows)
+    return [replace(row, only_routes=routes) for row, routes in due if routes]
 
 
 def _wait_until(moment_s: float) -> None:

@@ -9,22 +9,27 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from capkit.apis import APIS
 from capkit.apis.answers import Answer, read_answer
 from capkit.apis.asked import Asked
 from capkit.apis.compose import as_accepted, spelt_for
+from capkit.apis.corpus.keyed import KEYED
 from capkit.apis.edits import route_tag, with_model, with_tag
 from capkit.apis.http import MASK, default_headers, replayable_headers
 from capkit.apis.models import USUAL_TTL_S, listed_family, model_facts
+from capkit.apis.requests import model_of
+from capkit.apis.translate import Untranslatable
 from capkit.apis.usage import read_usage
 from capkit.apis.values import Body
 from capkit.calls import Call, CallKey, Row
 from capkit.checks.delivery import is_refused
 from capkit.config import Config
-from capkit.config.routes import FromEnv, Route
+from capkit.config.routes import FromEnv, Route, first_match
 from capkit.diff.rules import Difference, explain
 from capkit.findings import Severity
 from capkit.groups import grouped
 from capkit.probes.matrix import Level
+from capkit.replay.prepare import routes_of
 from capkit.runs import Run
 
 PLAIN: tuple[bool, ...] = (False,)
@@ -37,20 +42,28 @@ class Extras(Struct, frozen=True):
 
     headers: dict[str, str] = {}
     fields: tuple[str, ...] = ()
+    tables: dict[str, "Extras"] = {}  # in their place, where the route has `for` tables
 
     @staticmethod
     def of(route: Route) -> "Extras":
         """Read them from a route."""
+        if route.overrides:
+            return Extras(tables={pattern: Extras.of(own) for pattern, own in route.tables.items()})
         given = {name: os.environ.get(v.env) if isinstance(v, FromEnv) else v for name, v in route.headers.items()}
         return Extras({name.lower(): MASK for name in given} | replayable_headers(given), tuple(route.body))
 
     def read(self, api: str, body: Body, headers: dict[str, str]) -> Asked:
         """A request with a row's headers, as it leaves for this route."""
-        return Asked(api, body, default_headers(api) | headers | self.headers)
+        own = {} if api in KEYED else headers  # the sender gives these APIs none of another's
+        return Asked(api, body, default_headers(api) | own | self.headers)
 
     def asked(self, run: Run, call: Call, upstream: "Upstream | None") -> Asked:
         """What a call sent, less the fields of the route's config that the gateway took for itself."""
+        if (table := first_match(self.tables, model_of(call.row.request))) is not None:
+            return self.tables[table].asked(run, call, upstream)
         body = run.sent(call)
+        if call.model and not model_of(body):  # the URL said these
+            body = body | {APIS[call.api].model_key: call.model} | ({"stream": True} if call.stream else {})
         consumed = set(self.fields) - upstream.arrived.body.keys() - call.request.keys() if upstream else set()
         return self.read(call.api, {name: body[name] for name in body if name not in consumed}, call.row.headers)
 
@@ -194,23 +207,32 @@ def _spelt(
     real_model = provider_model(config, trial.model)
     steps = make(_cached_from_tokens(real_model, config))
     bodies = {}
-    for name, route in config.routes.items():
+    for name, route in addresses(config, trial.model).items():
         tagged = [with_tag("messages", step, trial.tag(nonce, name)) for step in steps]
         if not route.simulated:  # the sandbox takes everything, and a real model does not
             accepted = [as_accepted(real_model, route.api, step) for step in tagged]
             # A probe's steps are judged by their places, so a refused one ends it unless another can stand in.
             spare = next(filter(None, accepted), None) if probe.steps_are_alternatives else None
             tagged = [step or spare or {} for step in accepted] if spare or all(accepted) else []
-        spelt = [spelt_for(route.api, real_model, step, trial.stream, route.takes_thinking_in) for step in tagged]
+        try:
+            spelt = [spelt_for(route.api, real_model, step, trial.stream, route.takes_thinking_in) for step in tagged]
+        except Untranslatable:
+            continue
         if any(Extras.of(route).read(route.api, body, probe.headers).values(probe.asks) for body in spelt):
             bodies[name] = spelt
     return bodies
 
 
+def addresses(config: Config, model: str) -> dict[str, Route]:
+    """Where each route reaches a model, if it does. As in a replay, that is never at another vendor."""
+    return routes_of(Row("", "messages", {"model": model}), config)
+
+
 def provider_model(config: Config, model: str) -> str:
     """The baseline's name for a model, unless that is an alias and this one is not."""
     named = next(iter(config.routes.values())).model_for(model) or model
-    return model if listed_family(model) and not listed_family(named) else named
+    is_alias = not listed_family(named) or (listed_family(named) == listed_family(model) and named.isalpha())
+    return model if listed_family(model) and is_alias else named
 
 
 def _cached_from_tokens(model: str, config: Config) -> int:
@@ -228,7 +250,7 @@ def _rows(probe: Probe, trial: Trial, bodies: dict[str, list[Body]], config: Con
         leader = next(iter(requests))
         row = Row(
             id=trial.row_id(first_step + step),
-            api=config.routes[leader].api,
+            api=addresses(config, trial.model)[leader].api,
             request=requests[leader],
             workload=probe.capability,
             conversation=trial.row_id(0),

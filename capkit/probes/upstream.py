@@ -1,6 +1,7 @@
 """The recording upstream: serve it, make sure that it alone answers, store what it saw, and match that with calls."""
 
 import base64
+import glob
 import io
 import os
 import re
@@ -20,24 +21,27 @@ import zstandard
 from aiohttp import web
 from msgspec.structs import replace
 
+from capkit.apis import APIS
 from capkit.apis.answers import read_answer
 from capkit.apis.asked import Asked, promised
 from capkit.apis.corpus import corpus_of
-from capkit.apis.http import MASK, is_credential, replayable_headers
+from capkit.apis.corpus.keyed import KEYED
+from capkit.apis.http import MASK, default_headers, is_credential, replayable_headers
+from capkit.apis.requests import model_of
 from capkit.apis.streams import read_stream
-from capkit.apis.values import as_dict, parsed
+from capkit.apis.values import as_dict, first_dict, parsed
 from capkit.calls import Call, CallKey
 from capkit.config import Config, Route
+from capkit.config.routes import OWN_KEYS
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY
-from capkit.probes.habits import EVENTS, SCRIPT, scripted_answer, undefined_values
+from capkit.probes.habits import SCRIPT, scripted_reply, undefined_values
 from capkit.probes.trials import PLAIN, Upstream
 from capkit.replay.refusals import reason
 from capkit.runs import Run, private_folder
 from capkit.sandbox import Exchange, Provider, serve_gateway, simulated_route
-from capkit.sandbox.answers import encode
 from capkit.sandbox.endpoints import endpoint_of
-from capkit.sandbox.serving import Refused, error_body, in_background, listening
+from capkit.sandbox.serving import Refused, in_background, listening
 
 Scripts = dict[str, tuple[bool, ...]]
 Watch = Callable[[Call], None] | None
@@ -53,6 +57,7 @@ _STAMP = re.compile(rb"rcpt[0-9a-f]{16}")
 _TAG = re.compile(rb"\[capkit \d{12}\]")
 _SCRIPT = b"SANDBOX:"
 _FILES = {"/pixel.png": ("png", "image/png"), "/shell.pdf": ("pdf", "application/pdf")}
+_KEPT = ("model", "models", "body", "prices")
 _RECENT = 2048  # answers; twice the most that can be in flight
 _WINDOW_LOG = 24  # 16 MB, within which a repeated prefix is stored once
 
@@ -70,12 +75,15 @@ class Record(msgspec.Struct, frozen=True):
 
     def read(self) -> Upstream:
         """Parse both sides."""
-        arrived = Asked(self.api, as_dict(orjson.loads(bytes(self.request))), self.headers)
+        body = as_dict(orjson.loads(bytes(self.request)))
+        implied = default_headers(self.api) if "anthropic_version" in body else {}  # a cloud takes it in the body
+        arrived = Asked(self.api, body, implied | self.headers)
         return Upstream(arrived, self.status, _body(self.response))
 
 
 def _body(response: str) -> Any:
-    return as_dict(parsed(response)) or read_stream(response).body
+    whole = parsed(response)
+    return as_dict(whole) or first_dict(whole) or read_stream(response).body
 
 
 def stamp_of(call: Call) -> str | None:
@@ -109,7 +117,9 @@ class Recorder:
             headers[name.lower()] = f"{headers[name.lower()]},{value}" if name.lower() in headers else value
         # A key can travel under any name, so only the values that are known to be harmless are kept.
         headers = dict.fromkeys(headers, MASK) | replayable_headers(headers)
-        request = msgspec.Raw(orjson.dumps(_masked(as_dict(parsed(exchange.raw.decode(errors="replace"))))))
+        in_url = {APIS[exchange.api].model_key: exchange.model, "stream": exchange.stream}
+        body = _masked(as_dict(parsed(exchange.raw.decode(errors="replace"))))
+        request = msgspec.Raw(orjson.dumps(body | {name: value for name, value in in_url.items() if value}))
         self.apis[exchange.stamp] = exchange.api
         self._recent.append(exchange.response)
         record = Record(
@@ -123,32 +133,26 @@ class Recorder:
     async def handle(self, provider: Provider, http: web.BaseRequest) -> web.StreamResponse:
         """Serve the corpus and its files, and leave the rest to the sandbox. The user's provider may define more."""
         raw, endpoint = await http.read(), endpoint_of(http)
-        api = endpoint.api if endpoint and not endpoint.cloud else ""
         if http.path in _FILES:
             slot, media_type = _FILES[http.path]
             return web.Response(body=base64.b64decode(corpus_of("chat")["slots"][slot]), content_type=media_type)
-        if self.in_sample or api not in EVENTS or not (body := as_dict(parsed(raw.decode(errors="replace")))):
+        if self.in_sample or not endpoint or not (body := as_dict(parsed(raw.decode(errors="replace")))):
             return await provider.handle(http)
-        stamp, status, stream = f"rcpt{secrets.token_hex(8)}", 200, False
-        if fields := undefined_values(api, body):
-            status, data = (
-                400,
-                orjson.dumps(error_body(api, Refused(f"{fields[0]}: the API does not define this value").error)),
-            )
+        stamp, status, headers = f"rcpt{secrets.token_hex(8)}", 200, dict[str, str]()
+        body = body | {"model": endpoint.model or body.get("model"), "stream": endpoint.stream or body.get("stream")}
+        if fields := undefined_values(endpoint.api, body):
+            refusal = Refused(f"{fields[0]}: the API does not define this value")
+            status, error, headers = endpoint.error(400, refusal.error)
+            data = stored = orjson.dumps(error)
         elif script := SCRIPT.search(raw):
-            answer, stream = scripted_answer(api, script, body, stamp), bool(body.get("stream"))
-            data = (
-                b": keep-alive\n\n" * (api == "chat") + encode(EVENTS[api](answer, body))
-                if stream
-                else orjson.dumps(answer)
-            )
+            data, stored = scripted_reply(endpoint, script, body, stamp)
             self._scripted.update(_TAG.findall(raw))
         else:
             return await provider.handle(http)
-        self.add(Exchange(http.path, list(http.headers.items()), raw, api, status, data.decode(), stamp))
-        return web.Response(
-            body=data, status=status, content_type="text/event-stream" if stream else "application/json"
-        )
+        arrived = (http.path, list(http.headers.items()), raw, endpoint.api)
+        self.add(Exchange(*arrived, status, stored.decode(), stamp, endpoint.model, endpoint.stream))
+        kind = endpoint.stream_type if body["stream"] and status == 200 else "application/json"
+        return web.Response(body=data, status=status, headers=headers, content_type=kind)
 
     def issued(self, call: Call) -> bool:
         """Whether this very upstream stamped the answer."""
@@ -252,17 +256,43 @@ def serve_upstream(config: Config, folder: Path, sample_api: str | None) -> Iter
             }
         elif len(routes) == 1:
             ((name, route),) = routes.items()
-            stand_in = replace(simulated_route(own_url, route.api), model=route.model, models=route.models)
-            routes = {"upstream" if name == "direct" else "direct": stand_in, name: route}
+            named = {pattern: replace(own, body={}, prices={}) for pattern, own in route.tables.items()}
+            routes = {"upstream" if name == "direct" else "direct": _in_place_of(named, own_url), name: route}
         else:
             name, route = next(iter(routes.items()))
-            routes[name] = _in_place_of(route, simulated_route(own_url, route.api))
+            routes[name] = _in_place_of(route.tables, own_url)
         yield replace(config, routes=routes), recorder, url
 
 
-def _in_place_of(route: Route, stand_in: Route) -> Route:
-    """The baseline's models, fields and prices, without its address, key or headers."""
-    return replace(stand_in, model=route.model, models=route.models, body=route.body, prices=route.prices)
+def _in_place_of(tables: dict[str, Route], url: str) -> Route:
+    """The tables' APIs, models, fields and prices, without their addresses, keys or headers."""
+    return simulated(
+        {
+            pattern: replace(simulated_route(url, own.api), **{key: getattr(own, key) for key in _KEPT})
+            for pattern, own in tables.items()
+        }
+    )
+
+
+def simulated(tables: dict[str, Route]) -> Route:
+    """One route with these addresses, at none of which anything is charged."""
+    if list(tables) == [OWN_KEYS]:
+        return replace(tables[OWN_KEYS], simulated=True)
+    overrides: dict[str, dict[str, Any]] = {}
+    for pattern, own in tables.items():
+        overrides.setdefault(pattern or "*", msgspec.to_builtins(own))
+    return Route(api="messages", simulated=True, overrides=overrides)  # without an address, it takes no rows itself
+
+
+def in_providers_apis(stand_in: Route, apis: dict[str, str]) -> Route:
+    """A baseline that was made from the gateway's route, but in Gemini or Converse for the models that arrive so."""
+    own = {
+        glob.escape(model): replace(served, api=api)
+        for model, api in apis.items()
+        if api in KEYED and (served := stand_in.serving(model))
+    }
+    url = str(stand_in.first.base_url).removesuffix("/v1")
+    return _in_place_of(own | {k: v for k, v in stand_in.tables.items() if k not in own}, url) if own else stand_in
 
 
 def guard(recorder: Recorder, config: Config, url: str, canary: bool) -> Watch:
@@ -280,10 +310,12 @@ def guard(recorder: Recorder, config: Config, url: str, canary: bool) -> Watch:
             problem = f"gave an answer for `{call.model}` that did not come from the recording upstream."
         else:
             return
+        route = config.routes[call.route]
+        address = route.serving(model_of(call.row.request)) or route.first
         raise CapkitError(
-            f"The wire test stopped: route `{call.route}` ({config.routes[call.route].public_url}) {problem}\n"
-            f"Point every deployment of that model at {url} (Anthropic) or {url}/v1 (OpenAI), with a dummy key, and "
-            "turn the gateway's fallbacks off. No further call was started."
+            f"The wire test stopped: route `{call.route}` ({address.public_url}) {problem}\n"
+            f"Point every deployment of that model at {url} (Anthropic, Bedrock), {url}/v1 (OpenAI) or {url}/v1beta "
+            "(Gemini), with a dummy key, and turn the gateway's fallbacks off. No further call was started."
         )
 
     return watch

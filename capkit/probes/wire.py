@@ -8,7 +8,8 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from capkit.apis import compose
-from capkit.apis.leaves import Leaf, answer_leaves
+from capkit.apis.corpus.keyed import answer_leaves
+from capkit.apis.leaves import Leaf
 from capkit.apis.models import same_model
 from capkit.apis.values import Body
 from capkit.cache.follow_ups import echo, marked_prompt
@@ -120,7 +121,8 @@ def returns_signature(steps: list[Step], base: list[Step]) -> Verdict:
     back = _signatures(steps[1].upstream.arrived.leaves) if steps[1].upstream else set()
     if all(leaf.name == "redacted" for leaf in leaves if str(leaf.value) in issued - back):
         return lost(
-            "Redacted thinking came back, but did not reach the provider on the next turn.", level="round_tripped"
+            "Redacted thinking came back, but did not reach the provider intact a turn later.",
+            level="round_tripped",
         )
     return lost("The signature came back, but did not reach the provider on the next turn.", level="round_tripped")
 
@@ -130,7 +132,7 @@ def keeps_block_order(steps: list[Step], base: list[Step]) -> Verdict:
     first = steps[0].upstream
     if steps[0].call.error or not first:
         return failed(steps[0])
-    if len(steps) < 2 or not steps[1].upstream or first.arrived.api != "messages":
+    if len(steps) < 2 or not steps[1].upstream or first.arrived.api not in ("messages", "converse"):
         return _NO_SUCH_THING
     issued, back = (
         answer_leaves(first.body),

@@ -35,7 +35,9 @@ def verdict(probed: Probed) -> None:
         # A capability's worst cell decides.
         states = Counter(own.groupby("capability")["state"].agg(lambda states: min(states, key=STATES.index)))
         sentences.append(_verdict(probed, route, states))
-        figures |= {f"{state} on {route}": str(states[state]) for state in (STATES if len(routes) == 1 else STATES[:1])}
+        cells = Counter(own["state"])  # as the notebook's table counts them
+        shown = STATES if len(routes) == 1 else STATES[:1]
+        figures |= {f"cells {state} on {route}": str(cells[state]) for state in shown}
         if probed.sample.study:
             figures |= _extra_cost(probed, route)
     figures["spent on probes"] = usd(0 if probed.simulated else probed.spent_usd)

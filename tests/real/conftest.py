@@ -98,6 +98,7 @@ def litellm(llama_port, upstream_port, tmp_path_factory):
         "gpt": ("openai/gpt-5.4", f"{upstream_url}/v1"),
         "gemini": ("gemini/gemini-2.5-flash", f"{upstream_url}/v1beta"),
         "bedrock": ("bedrock/converse/us.anthropic.claude-sonnet-4-6", upstream_url),
+        "invoke": ("bedrock/invoke/us.anthropic.claude-sonnet-4-6", upstream_url),
         "vllm": ("hosted_vllm/house", f"{upstream_url}/v1"),
     }
     config = {

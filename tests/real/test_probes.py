@@ -5,8 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
+from company import BEDROCK, CLAUDE, GEMINI, GPT, WORKLOADS, company_log
+from json_lines import write_lines
 
 from capkit import run_probes
+from capkit.cli import main
 from capkit.config import Config, Replay, Route
 from capkit.config.sections import Probe, Traffic
 from capkit.notebook import example
@@ -69,6 +73,42 @@ def test_litellm_from_messages_to_openai(litellm, upstream_port):
         .query("severity != 'info'")
         .size
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "alias", "api", "lost", "kept"),
+    [
+        (GEMINI, "gemini", "gemini", {"tool_schema", "documents", "request_fields"}, {"reasoning_effort", "refusal"}),
+        (BEDROCK, "bedrock", "converse", {"tool_schema", "beta_headers", "context_exceeded"}, {"cache_ttl_1h"}),
+        (BEDROCK, "invoke", "chat", ENDINGS | {"tool_schema", "strict_tools"}, {"cache_ttl_1h"}),
+    ],
+)
+def test_litellm_from_chat_to_the_clouds(model, alias, api, lost, kept, litellm, upstream_port):
+    route = Route(api="chat", base_url=f"{litellm.url}/v1", key_env=litellm.key_env, models={model: alias})
+    probed = wire_test(route, upstream_port)
+    assert losses(probed) == lost
+    assert {cell.api for cell in probed.cells if cell.route == "direct"} == {api}
+    for capability in ("reasoning_signature", "reasoning_budget", "tool_choice", "images", "usage_totals", *kept):
+        assert levels(probed, capability) == {"honoured"}
+
+
+def test_a_sample_of_four_providers_is_followed_through_litellm(litellm, upstream_port):
+    write_lines("log.jsonl", company_log())
+    assert CliRunner().invoke(main, ["sample", "log.jsonl", "-o", "s.jsonl", "--size", "24"]).exit_code == 0
+    direct = {
+        CLAUDE: {"api": "messages", "base_url": "http://127.0.0.1:9"},
+        GPT: {"api": "chat", "base_url": "http://127.0.0.1:9/v1"},
+        GEMINI: {"api": "gemini", "base_url": "http://127.0.0.1:9"},
+        BEDROCK: {"api": "converse", "base_url": "http://127.0.0.1:9"},
+    }
+    aliases = {CLAUDE: "claude", GPT: "gpt", GEMINI: "gemini", BEDROCK: "bedrock"}
+    gateway = Route(api="chat", base_url=f"{litellm.url}/v1", key_env=litellm.key_env, models=aliases)
+    probe = Probe(upstream_port=upstream_port, capabilities=("images",))
+    probed = run_probes(Config(routes={"direct": Route(overrides=direct), "gateway": gateway}, probe=probe), "s.jsonl")
+    arrivals = probed.sample.arrivals
+    assert arrivals["row"].nunique() == len(probed.run.stages["sample"].rows)
+    assert set(arrivals["workload"]) == set(WORKLOADS.values())
+    assert not [finding.message for finding in probed.findings if finding.severity == "loss"]
 
 
 def test_tensorzero_on_the_wire(tensorzero, upstream_port):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from capkit.apis.corpus.keyed import KEYED, meanings_of
 from capkit.apis.defined import Record, Side, Union, defined
 from capkit.apis.leaves import MEANINGS, Leaf, answer_leaves, request_leaves
 from capkit.apis.values import Body, as_dict
@@ -247,6 +248,8 @@ def leaves_of(api: str, side: Side, entry: Entry) -> list[Leaf]:
 @cache
 def vocabulary(api: str, side: Side) -> tuple[frozenset[str], frozenset[str]]:
     """The meanings that an API has a place for, and every spelling that it or one of its dialects uses."""
+    if api in KEYED:  # there, a leaf has a name only under the API's own spelling
+        return meanings_of(api, side), frozenset()
     meanings, spellings = set[str](), set[str]()
     for entry in entries(api, side):
         leaves = leaves_of(api, side, entry)
