@@ -149,7 +149,7 @@ def test_a_translation_is_judged_by_what_it_means(sent, arrived, lost):
     assert harmed(sent, arrived, ("chat", "messages")) == lost
 
 
-def test_a_translation_into_an_api_without_a_corpus_accuses_of_nothing():
+def test_a_translation_into_an_unknown_api_accuses_of_nothing():
     assert not flagged(Asked("chat", HELLO), Asked("an unknown API", {"contents": [{"parts": [{"text": "Hello"}]}]}))
 
 

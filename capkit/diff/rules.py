@@ -123,6 +123,8 @@ def _kind(name: str) -> str | None:
 
 def explain(call: Call, sent: Asked, arrived: Asked, answer: Any, private: bool) -> tuple[list[Difference], set[str]]:
     """The differences in both directions, and the call's circumstances. A `private` call holds the user's words."""
+    if sent.api != arrived.api and not all(vocabulary(one.api, "request")[0] for one in (sent, arrived)):
+        return [], set()  # without both vocabularies, a translation could not be told from a loss
     has_counts = not call.stream or stream_reports_usage(sent.api, sent.body)
     is_answered = not call.error and call.body is not None
     issued, returned = (answer_leaves(body or {}, has_counts) if is_answered else [] for body in (answer, call.body))

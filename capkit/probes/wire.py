@@ -51,6 +51,14 @@ def keeps_breakpoint(steps: list[Step], base: list[Step]) -> Verdict:
     return shown_by("arrived marker")(steps, base)
 
 
+def keeps_effort(steps: list[Step], base: list[Step]) -> Verdict:
+    """A low effort and a high one. For a model that takes only a budget, the second must get the larger."""
+    low, high = ([n for n in _provider(step).arrived.values("budget") if type(n) is int] for step in steps)
+    if low and high and low < high:
+        return Verdict("honoured", f"Low and high effort arrived as budgets of {low[0]:,} and {high[0]:,} tokens.")
+    return shown_by("arrived effort")(steps, base)
+
+
 def same_prefix(segment: str, otherwise: str) -> Judge:
     """Equal prefixes must arrive equal to one another. A rewrite that is the same each time costs nothing."""
 
@@ -251,7 +259,12 @@ WIRE_PROBES = (
         judges_errors=True,
     ),
     arrival("reasoning_budget", "budget", prompts.puzzle(0, 8000) | compose.think(5000)),
-    arrival("reasoning_effort", "effort", *(prompts.puzzle(0) | compose.effort(level) for level in ("low", "high"))),
+    Probe(
+        "reasoning_effort",
+        lambda _: [prompts.puzzle(0) | compose.effort(level) for level in ("low", "high")],
+        keeps_effort,
+        asks="effort",
+    ),
     arrival("strict_tools", "strict", prompts.with_tools(echo(), prompts.weather_tool() | compose.STRICT)),
     arrival("tool_schema", "schema", prompts.with_tools(echo(), prompts.booking_tool())),
     arrival("tool_choice", "forced_tool", prompts.with_tools(echo()) | compose.force_tool(prompts.WEATHER)),

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,8 @@ def _meant(name: str, key: str | int, value: Any, holder: Body) -> Any:
     if name == "text" and key != "text":
         return result_text(value)
     if key in ("parameters", "responseSchema"):
-        return _json_schema(value)
+        with suppress(AttributeError):  # one that is no schema is compared as it is
+            return _json_schema(value)
     if name == "output_schema":
         return parsed(value)
     if key == "disable_parallel_tool_use":
