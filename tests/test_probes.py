@@ -120,6 +120,7 @@ def test_every_capability_has_a_wire_probe_and_most_a_live_one():
 
 
 @pytest.mark.parametrize("api", ["messages", "chat", "responses"])
+@pytest.mark.slow
 def test_a_faithful_gateway_loses_nothing_on_the_wire(api):
     probed = run_probes(sandboxed(api=api))
     assert not [finding for finding in probed.findings if finding.severity != "info"]
@@ -127,6 +128,7 @@ def test_a_faithful_gateway_loses_nothing_on_the_wire(api):
 
 
 @pytest.mark.parametrize("api", ["messages", "chat", "responses"])
+@pytest.mark.slow
 def test_a_faithful_gateway_is_equivalent_live(api):
     probed = run_probes(sandboxed(api=api, live=True))
     assert not probed.findings

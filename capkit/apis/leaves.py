@@ -23,7 +23,7 @@ COUNTS = [f"{kind}_tokens" for kind in ("input", "output", "cache_read", "cache_
 
 _WHOLES, _PACKED = words(MEANINGS["wholes"]), words(MEANINGS["packed"])
 _DATA_URL = re.compile(r"data:([^;,]*)[^,]*;base64,")
-_MAX_DEPTH = 24  # anything deeper is one value
+MAX_DEPTH = 24  # anything deeper is one value
 _MODEL_ITEMS = re.compile(r"reasoning$|_call$")
 _RESULTS = re.compile(r"^tool$|^function$|^tool_result$|_call_output$")
 # The order in which a provider reads a request, whatever the order of the keys.
@@ -112,7 +112,7 @@ def _leaves(side: Side, body: Body) -> tuple[list[Leaf], Unit]:
         if name == "media" and type(value) is str:
             if inline := _DATA_URL.match(value):
                 leaves.append(Leaf("media_type", inline[1], place, keys, unit))
-                value = _text_in(value[inline.end() :]) if inline[1].startswith("text/") else value[inline.end() :]
+                value = text_in(value[inline.end() :]) if inline[1].startswith("text/") else value[inline.end() :]
         elif name == "arguments":
             value = parsed(value)
         elif name == "parallel" and keys[-1] == "disable_parallel_tool_use":
@@ -133,7 +133,7 @@ def _leaves(side: Side, body: Body) -> tuple[list[Leaf], Unit]:
         if value is None or value == "" or value == []:
             return
         is_whole = key in _WHOLES and len(keys) > 1 and (key != "input" or type(value) is dict)
-        if is_whole or len(keys) > _MAX_DEPTH or not (value and type(value) in (dict, list)):
+        if is_whole or len(keys) > MAX_DEPTH or not (value and type(value) in (dict, list)):
             add(value, place, keys, unit)
         elif type(value) is dict:
             for name in sorted(value, key=lambda name: name == "tool_calls") if "tool_calls" in value else value:
@@ -172,7 +172,7 @@ def _role(item: Body, kind: str, outer: str, in_dialogue: bool) -> str:
     return outer or ("assistant" if _MODEL_ITEMS.search(kind) else "")
 
 
-def _text_in(encoded: str) -> str:
+def text_in(encoded: str) -> str:
     try:
         return base64.b64decode(encoded).decode()
     except ValueError:

@@ -17,6 +17,7 @@ from capkit.diff.shapes import shown_key
 _SAFE_VALUES = ENUMERATIONS | {*ENDINGS.values(), *PROBLEMS}
 _BETA_FLAG = re.compile(r"[a-z0-9-]{3,50}-20\d\d-\d\d-\d\d")
 _KIND = re.compile(r"[a-z][a-z0-9_.]{0,50}")
+_USERS_MAPS = frozenset({"metadata", "requestMetadata", "labels", "variables", "chat_template_kwargs"})  # of any keys
 _UNSHOWN = ("text", "thinking", "stop", "marker", "result_id", "parallel")  # content, or of no use to a reader
 
 
@@ -45,7 +46,7 @@ class Wording(Struct, frozen=True, dict=True):
             is_said = self.private and not is_known and is_content(key, [self._text], False)
             if is_said or (hidden and key != "user_id"):
                 shown = "*"
-            hidden = bool(self.private) and (hidden or not is_known or key == "metadata")
+            hidden = bool(self.private) and (hidden or not is_known or key in _USERS_MAPS)
             field, path = f"{field}.{shown}", f"{path}['{shown}']"
         return field[1:], path
 
@@ -60,7 +61,11 @@ class Wording(Struct, frozen=True, dict=True):
             return ""
         if isinstance(value, str):
             return value if value in _SAFE_VALUES or (leaf.name == "beta" and _BETA_FLAG.fullmatch(value)) else ""
-        if self.private and ("metadata" in leaf.keys or leaf.keys[-1] not in _known_keys(self.apis)):
+        if self.private and (
+            not _USERS_MAPS.isdisjoint(leaf.keys)
+            or leaf.keys[-1] == "seed"
+            or leaf.keys[-1] not in _known_keys(self.apis)
+        ):
             return ""  # a number may be an id
         return f"{value:,}" if type(value) is int else str(value)
 

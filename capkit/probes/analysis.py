@@ -252,6 +252,8 @@ def conclude_probes(sent: ProbeRun, matrix: pd.DataFrame, diffs: pd.DataFrame, s
     more: dict[str, Any] = {"method": sent.manifest.method, "complete": sent.manifest.complete}
     if sample.study:
         more["workloads"] = sample.study.workloads
+        hosts = {name: info.host for name, info in sent.manifest.routes.items()}  # its stages know them as simulated
+        more["sent_to"] = [line | {"host": hosts[line["route"]]} for line in sent.stages[SAMPLE].sent_to]
         findings += [
             one for one in sample.study.findings if one.route != sent.baseline and one.code not in _SEEN_ON_ARRIVAL
         ]

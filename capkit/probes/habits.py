@@ -59,8 +59,9 @@ def scripted_reply(endpoint: Endpoint, script: re.Match[bytes], request: Body, s
     return b": keep-alive\n\n" * (api == "chat") + endpoint.encode(events), encode(events)
 
 
-def _halves(text: str) -> tuple[str, str]:
-    return text[: len(text) // 2], text[len(text) // 2 :]
+def _pieces(text: str) -> tuple[str, ...]:
+    """A text in halves, or around a piece that is only white space, which some gateways drop."""
+    return text.partition("\n\n") if "\n\n" in text else (text[: len(text) // 2], text[len(text) // 2 :])
 
 
 def _chat_events(answer: Body, request: Body) -> Events:
@@ -71,12 +72,12 @@ def _chat_events(answer: Body, request: Body) -> Events:
         for name, value in choice["message"].items():
             if name == "tool_calls":
                 first, *others = ({"index": index} | call for index, call in enumerate(value))
-                pieces = _halves(as_dict(first.get("function")).get("arguments", ""))
+                pieces = _pieces(as_dict(first.get("function")).get("arguments", ""))
                 opening = first | {"function": first["function"] | {"arguments": ""}} if any(pieces) else first
                 calls = [opening, *({"index": 0, "function": {"arguments": one}} for one in pieces if one), *others]
                 deltas += [{name: [call]} for call in calls]
             elif name != "role" and value is not None:
-                deltas += [{name: piece} for piece in (_halves(value) if isinstance(value, str) else [value])]
+                deltas += [{name: piece} for piece in (_pieces(value) if isinstance(value, str) else [value])]
         at = {"index": choice["index"], "finish_reason": None}
         for number, delta in enumerate(deltas):
             yield envelope | {
@@ -129,7 +130,7 @@ def _responses_events(answer: Body, request: Body) -> Events:
 
 
 def _growing(kind: str, at: Body, key: str, text: str) -> list[tuple[str, Body]]:
-    return [*((f"{kind}.delta", at | {"delta": piece}) for piece in _halves(text)), (f"{kind}.done", at | {key: text})]
+    return [*((f"{kind}.delta", at | {"delta": piece}) for piece in _pieces(text)), (f"{kind}.done", at | {key: text})]
 
 
 # An answer as its API streams it.

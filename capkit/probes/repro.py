@@ -34,12 +34,12 @@ from capkit.probes.batches import batches, request_of
 from capkit.probes.differences import probed_differences
 from capkit.probes.live import LIVE_PROBES
 from capkit.probes.matrix import Cell
-from capkit.probes.sending import MANIFEST, SAMPLE, Manifest, ProbeRun
+from capkit.probes.sending import SAMPLE, Manifest, ProbeRun
 from capkit.probes.trials import Extras, Step, Trial, first_rows
 from capkit.probes.upstream import records
 from capkit.probes.wire import WIRE_PROBES
 from capkit.runs import Run, load_plan, load_run
-from capkit.runs.folder import SUMMARY
+from capkit.runs.folder import PROBE_MANIFEST, SUMMARY
 
 HIDDEN = "(text)"
 
@@ -94,8 +94,8 @@ class Case(NamedTuple):
 
 def write_reproductions(folder: Path, code: str, out: Path, config: Config) -> Iterator[str]:
     """Write a script for each finding with this code, and yield a line on each. Sends nothing."""
-    is_probed = (folder / MANIFEST).exists()
-    routes = read_record(folder / MANIFEST, Manifest).routes if is_probed else load_plan(folder).routes
+    is_probed = (folder / PROBE_MANIFEST).exists()
+    routes = read_record(folder / PROBE_MANIFEST, Manifest).routes if is_probed else load_plan(folder).routes
     if not (folder / SUMMARY).exists():
         raise CapkitError(f"{folder} has no {SUMMARY}. Run its notebook to the end first.")
     summary = read_record(folder / SUMMARY, _Summary)
@@ -129,7 +129,7 @@ def write_reproductions(folder: Path, code: str, out: Path, config: Config) -> I
 
 def _probe_run(folder: Path) -> ProbeRun:
     """Without the stage that holds the user's rows."""
-    manifest = read_record(folder / MANIFEST, Manifest)
+    manifest = read_record(folder / PROBE_MANIFEST, Manifest)
     stages = {stage: load_run(manifest.evidence(folder) / stage) for stage in manifest.stages if stage != SAMPLE}
     return ProbeRun(folder, manifest, stages, Config())
 

@@ -66,10 +66,9 @@ from capkit.probes.wire import WIRE_PROBES
 from capkit.replay import send
 from capkit.replay.start import route_info
 from capkit.runs import RouteInfo, Run, load_run, private_folder
-from capkit.runs.folder import fingerprint, holds_run, locked, mark_finished, refuse_changed, run_folder
+from capkit.runs.folder import PROBE_MANIFEST, fingerprint, holds_run, locked, mark_finished, refuse_changed, run_folder
 from capkit.sample import Sample, read_sample
 
-MANIFEST = "probe.json"
 SAMPLE = "sample"  # the stage that holds the user's own rows
 
 # Probes bear their own tags, and their failures are evidence.
@@ -105,7 +104,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     def save(self, folder: Path) -> None:
         """Write it atomically."""
-        write_json(folder / MANIFEST, msgspec.to_builtins(self), OWNER_ONLY)
+        write_json(folder / PROBE_MANIFEST, msgspec.to_builtins(self), OWNER_ONLY)
 
 
 class ProbeRun(Struct, frozen=True, dict=True):
@@ -170,8 +169,8 @@ def send_probes(config: Config, sample: StrPath | None = None, run_dir: StrPath 
     folder = run_folder(run_dir, "probe", (planned.fingerprint, planned.sample_sha256))
     with locked(folder):
         manifest = planned
-        if (folder / MANIFEST).exists():
-            manifest = read_record(folder / MANIFEST, Manifest)
+        if (folder / PROBE_MANIFEST).exists():
+            manifest = read_record(folder / PROBE_MANIFEST, Manifest)
             _refuse_changes(folder, manifest, planned, config)
         if manifest.complete:
             runs = {stage: load_run(manifest.evidence(folder) / stage) for stage in manifest.stages}

@@ -202,7 +202,7 @@ def route_info(route: Route, config: Config) -> RouteInfo:
     """What a plan keeps of a route: enough to show it, and to notice that it changed."""
     identity, first = route.identity(), route.first
     if route.simulated:  # a stand-in's port changes when a run is resumed
-        identity = replace(identity, base_url="http://sandbox", overrides={})
+        identity = replace(first.identity(), base_url="http://sandbox")
     digest = fingerprint([identity, config.sandbox if route.simulated else None])
     tables = {pattern: RouteInfo(own.api, own.host, own.public_url) for pattern, own in route.tables.items()}
     return RouteInfo(

@@ -15,8 +15,8 @@ from capkit.apis.answers import read_answer
 from capkit.apis.api import MODEL_ROLES
 from capkit.apis.defined import Side
 from capkit.apis.gemini import camel
-from capkit.apis.leaves import _MAX_DEPTH, ANCHORS, COUNTS, MEANINGS, Leaf, Unit, _text_in, name_of
-from capkit.apis.translate.gemini import _json_schema
+from capkit.apis.leaves import ANCHORS, COUNTS, MAX_DEPTH, MEANINGS, Leaf, Unit, name_of, text_in
+from capkit.apis.translate.gemini import as_json_schema
 from capkit.apis.values import Body, as_dict, parsed, words
 
 _TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
@@ -90,7 +90,7 @@ def _name(api: str, side: Side, place: str) -> str:
 
 def unwrapped(redacted: str) -> str:
     """Claude's redacted thinking, which Converse holds as bytes and so encodes once more."""
-    inner = _text_in(redacted) if redacted.isascii() else redacted
+    inner = text_in(redacted) if redacted.isascii() else redacted
     return inner if re.fullmatch(r"[\w+/=-]+", inner, re.ASCII) else redacted
 
 
@@ -105,7 +105,7 @@ def _meant(name: str, key: str | int, value: Any, holder: Body) -> Any:
         return result_text(value)
     if key in ("parameters", "responseSchema"):
         with suppress(AttributeError):  # one that is no schema is compared as it is
-            return _json_schema(value)
+            return as_json_schema(value)
     if name == "output_schema":
         return parsed(value)
     if key == "disable_parallel_tool_use":
@@ -113,7 +113,7 @@ def _meant(name: str, key: str | int, value: Any, holder: Body) -> Any:
     if type(value) is not str:
         return value
     if name == "media" and key != "text" and _media_type(holder).startswith("text/"):
-        return _text_in(value)
+        return text_in(value)
     if name == "redacted":
         return unwrapped(value)
     value = value.lower() if name in ("tool_choice", "effort", "tier", ".modalities[]") else value
@@ -136,7 +136,7 @@ def _leaves(api: str, side: Side, body: Body) -> list[Leaf]:
             return
         if key == "toolChoice" and type(value) is dict:
             add(name, next(iter(value), ""), place, keys, unit)
-        if key in _WHOLES or len(keys) > _MAX_DEPTH or not (value and type(value) in (dict, list)):
+        if key in _WHOLES or len(keys) > MAX_DEPTH or not (value and type(value) in (dict, list)):
             # An empty object turns something on only where it is a tool, such as Google's search.
             if value != {} or (unit.role == "tools" and key not in _WHOLES):
                 name = "thinking" if name == "text" and holder.get("thought") else name

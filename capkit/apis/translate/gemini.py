@@ -133,20 +133,20 @@ def _tools(entry: Json, lost: set[str]) -> list[Json]:
     for declared in map(camel, entry.get("functionDeclarations") or ()):
         fields = ("name", "description", "parameters", "parametersJsonSchema")
         note_others(declared, fields, "tools[].functionDeclarations[]", lost)
-        schema = declared.get("parametersJsonSchema") or _json_schema(declared.get("parameters"))
+        schema = declared.get("parametersJsonSchema") or as_json_schema(declared.get("parameters"))
         function = pick(declared, ("name", "description")) | ({"parameters": schema} if schema else {})
         tools.append({"type": "function", "function": function})
     return tools
 
 
-def _json_schema(schema: Any) -> Any:
+def as_json_schema(schema: Any) -> Any:
     """Gemini's own kind of schema as JSON Schema: it spells types in capitals, and null as a flag."""
     if not isinstance(schema, dict):
-        return list(map(_json_schema, schema)) if isinstance(schema, list) else schema
+        return list(map(as_json_schema, schema)) if isinstance(schema, list) else schema
     schema = camel(schema)
-    plain = {key: _json_schema(item) if key in ("items", "anyOf") else item for key, item in schema.items()}
+    plain = {key: as_json_schema(item) if key in ("items", "anyOf") else item for key, item in schema.items()}
     if "properties" in schema:
-        plain["properties"] = {name: _json_schema(item) for name, item in schema["properties"].items()}
+        plain["properties"] = {name: as_json_schema(item) for name, item in schema["properties"].items()}
     if isinstance(kind := schema.get("type"), str):
         plain["type"] = [kind.lower(), "null"] if plain.pop("nullable", None) else kind.lower()
     return plain
@@ -170,7 +170,7 @@ def _settings(config: Json, lost: set[str]) -> Json:
     handled = (*_SETTINGS, *_FORMAT, "thinkingConfig", "responseModalities", "candidateCount")
     note_others(config, handled, "generationConfig", lost)
     body, thinking = renamed(config, _SETTINGS), camel(config.get("thinkingConfig"))
-    if schema := config.get("responseJsonSchema") or _json_schema(config.get("responseSchema")):
+    if schema := config.get("responseJsonSchema") or as_json_schema(config.get("responseSchema")):
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": SCHEMA_NAME, "schema": schema}}
     elif config.get("responseMimeType") == "application/json":
         body["response_format"] = {"type": "json_object"}
