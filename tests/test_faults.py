@@ -211,7 +211,9 @@ async def slow(request, seen):
 
 def started(server, calls):
     """Start a replay in another process, and wait until the server has seen `calls` calls."""
-    process = subprocess.Popen([sys.executable, "-c", SCRIPT], stderr=subprocess.PIPE, text=True)
+    # A background job inherits an ignored SIGINT.
+    script = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n{SCRIPT}"
+    process = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True)
     while len(server.seen) < calls:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.002)
