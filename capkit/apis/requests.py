@@ -141,13 +141,20 @@ def turns_of(body: Body) -> list[Any]:
     return turns if isinstance(turns, list) else [turns] if isinstance(turns, dict) else []
 
 
+def without_plain_turns(body: Body) -> Body:
+    """A copy without the turns that are only a role and a text, which a long conversation is slow to walk through."""
+    return body | {key: _not_plain(body[key]) for key in ("messages", "input") if type(body.get(key)) is list}
+
+
+def _not_plain(turns: list[Any]) -> list[Body]:
+    return [turn for turn in turns if type(turn) is dict and (len(turn) != 2 or type(turn.get("content")) is not str)]
+
+
 def _parts(body: Body) -> list[Body]:
     """Every message or input item that is more than a role and a text, and the blocks and tool calls inside it."""
     parts = []
     system = body.get("systemInstruction") or body.get("system_instruction")
-    for message in [system, *turns_of(body)] if system else turns_of(body):
-        if type(message) is not dict or (len(message) == 2 and type(message.get("content")) is str):
-            continue
+    for message in _not_plain([system, *turns_of(body)] if system else turns_of(body)):
         parts.append(message)
         for key, value in message.items():
             if type(value) is list or key == "parts":

@@ -45,7 +45,7 @@ _CUT_OFF = (None, 200, 408, 499, 504, 524)  # statuses with which the model may 
 class Outgoing(NamedTuple):
     """A body as it goes to one route, with the rates that apply."""
 
-    body: Body
+    body: Body  # with all that bears on its cost but its size
     data: bytes
     rates: Rates | None
     is_baseline: bool
@@ -54,11 +54,11 @@ class Outgoing(NamedTuple):
 
 def unpriced(sent: Outgoing) -> str | None:
     """What the request needs under `[prices]` and its model lacks, if anything."""
-    body, data, rates, *_ = sent
+    body, rates = sent.body, sent.rates
     if rates is None:
         return "`input` and `output`"
     tiers = [f"tier_factors.{name}" for name in premiums(body) if isnan(rates.factor(name))]
-    media = media_asked(body) if "modalities" in body or "contents" in body or b"audio" in data else set()
+    media = media_asked(body)
     return next((f"`{key}`" for key in tiers + sorted(kind for kind in media if getattr(rates, kind) is None)), None)
 
 

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capkit.apis.clouds import enveloped
-from capkit.apis.requests import is_streamed, model_of
+from capkit.apis.requests import is_streamed, model_of, without_plain_turns
 from capkit.calls import Call
 from capkit.config import Config
 from capkit.config.routes import OWN_KEYS
@@ -194,7 +194,7 @@ class Sender:
         )
         pieces, model = serialise(wrapped), model_of(body)
         rates = self._run.prices[job.route].get(model or "")
-        sent = Outgoing(body, b"".join(pieces), rates, job.route == self._run.baseline, headers)
+        sent = Outgoing(without_plain_turns(body), b"".join(pieces), rates, job.route == self._run.baseline, headers)
         if not route.simulated and (lacking := unpriced(sent)):
             self.unpriced[f'{lacking} under [prices."{shown_model(model)}"]'] += 1
             self._release(job, cached=False)

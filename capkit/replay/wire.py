@@ -10,7 +10,7 @@ import time
 from base64 import b64encode
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from concurrent.futures import Executor
-from functools import lru_cache, partial
+from functools import partial
 from itertools import accumulate
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
@@ -56,6 +56,7 @@ class Endpoint(Struct, frozen=True):
     proxy: str | None
     function: Callable[..., Any] | None
     sign_in: SignIn | None
+    urls: dict[tuple[str | None, bool], URL] = {}  # by model and streaming, as they are needed
 
     def __repr__(self) -> str:
         return "<Endpoint>"
@@ -180,7 +181,7 @@ async def attempt(
     """Send `data` once, and fill in `exchange`."""
     headers = endpoint.defaults | headers | endpoint.headers
     exchange.status, exchange.failure, exchange.headers, exchange.started_s = None, None, {}, time.time()
-    url = URL() if endpoint.function else _address(endpoint.route.url_for(exchange.model, exchange.stream))
+    url = URL() if endpoint.function else _address(endpoint, exchange.model, exchange.stream)
     reply, secrets = _Reply(), endpoint.secrets
     try:
         async with asyncio.timeout(settings.timeout_s):
@@ -209,11 +210,13 @@ async def attempt(
     _keep(exchange, reply, secrets)
 
 
-@lru_cache(maxsize=256)
-def _address(url: str) -> URL:
-    """A URL without its login. What is escaped in it stays so, since AWS signs the path as it is sent."""
-    parts = urlsplit(url)
-    return URL(url).with_user(None).with_path(quote(parts.path, "/%:@;,=+$&!*'()"), encoded=True, keep_query=True)
+def _address(endpoint: Endpoint, model: str | None, stream: bool) -> URL:
+    """A call's URL without its login. What is escaped in it stays so, since AWS signs the path as it is sent."""
+    if (model, stream) not in endpoint.urls:
+        url = endpoint.route.url_for(model, stream)
+        path = quote(urlsplit(url).path, "/%:@;,=+$&!*'()")
+        endpoint.urls[model, stream] = URL(url).with_user(None).with_path(path, encoded=True, keep_query=True)
+    return endpoint.urls[model, stream]
 
 
 async def _post(
