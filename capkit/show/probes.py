@@ -18,6 +18,7 @@ from capkit.text import counted, listed, usd
 
 _COLOURS = dict(zip(STATES, ("#f5c6ae", "#fbe9bd", "#eceef1", "#cfe8d5"), strict=True))
 _NAMED_LOSSES = 3
+_MOST_COLUMNS_WITH_DETAIL = 4
 _STAND_IN = (
     "Simulated provider: capkit's recording upstream stood in for {}. What the gateway does to requests and "
     "responses is measured exactly; token counts and costs are the simulation's estimates."
@@ -30,38 +31,57 @@ def verdict(probed: Probed) -> None:
     baseline, *routes = manifest.routes
     sentences = [] if manifest.complete else ["This run is incomplete: the spending cap or an outage kept calls out."]
     figures: dict[str, str] = {}
-    for route in routes:
-        own = probed.matrix[probed.matrix["route"] == route]
+    table = None
+    if len(routes) == 1:
+        own = probed.matrix[probed.matrix["route"] == routes[0]]
         # A capability's worst cell decides.
         states = Counter(own.groupby("capability")["state"].agg(lambda states: min(states, key=STATES.index)))
-        sentences.append(_verdict(probed, route, states))
-        cells = Counter(own["state"])  # as the notebook's table counts them
-        shown = STATES if len(routes) == 1 else STATES[:1]
-        figures |= {f"cells {state} on {route}": str(cells[state]) for state in shown}
-        if probed.sample.study:
-            figures |= _extra_cost(probed, route)
+        sentences.append(_verdict(probed, routes[0], states))
+        figures = {f"cells {state} on {routes[0]}": str((own["state"] == state).sum()) for state in STATES}
+        figures |= {f"{name} on {routes[0]}, estimated": cost for name, cost in _extra_cost(probed, routes[0]).items()}
+    elif routes:
+        losing = sum(bool(_losses(probed, route)) for route in routes)
+        sentences.append(f"Of {len(routes)} routes compared with {baseline}, {losing} showed a loss.")
+        table = page.Markup(page.table_markup(pd.DataFrame([_line(probed, route) for route in routes])))
     figures["spent on probes"] = usd(0 if probed.simulated else probed.spent_usd)
     all_simulated = all(route.simulated for route in manifest.routes.values())
     origin = f"{_STAND_IN.format(baseline)} {run.origin}" if probed.simulated and not all_simulated else run.origin
-    page.answer(" ".join(sentences), figures, probed.findings, _next_steps(probed), all_simulated, origin)
+    page.answer(" ".join(sentences), figures, probed.findings, _next_steps(probed), all_simulated, origin, table)
+
+
+def _losses(probed: Probed, route: str) -> list[str]:
+    losses = [finding for finding in probed.findings if finding.route == route and finding.severity == "loss"]
+    lost = list(dict.fromkeys(CODES[finding.code].loses for finding in losses))
+    if len(lost) > _NAMED_LOSSES:
+        lost[_NAMED_LOSSES - 1 :] = [f"has {len(lost) - _NAMED_LOSSES + 1} other kinds of loss"]
+    return lost
 
 
 def _verdict(probed: Probed, route: str, states: Counter[str]) -> str:
-    losses = [finding for finding in probed.findings if finding.route == route and finding.severity == "loss"]
     working = f"{states['working']} of {states.total()} capabilities are shown to work"
-    if not (lost := list(dict.fromkeys(CODES[finding.code].loses for finding in losses))):
-        return f"No loss was found on {route}: {working}."
-    if len(lost) > _NAMED_LOSSES:
-        lost[_NAMED_LOSSES - 1 :] = [f"has {len(lost) - _NAMED_LOSSES + 1} other kinds of loss"]
-    return f"Route {route} {listed(lost)}. {working}."
+    lost = _losses(probed, route)
+    return f"Route {route} {listed(lost)}. {working}." if lost else f"No loss was found on {route}: {working}."
+
+
+def _line(probed: Probed, route: str) -> dict[str, object]:
+    cells = Counter(probed.matrix.loc[probed.matrix["route"] == route, "state"])
+    counts = {f"cells {state}": cells[state] for state in STATES}
+    return {
+        "route": route,
+        "losses": "; ".join(_losses(probed, route)) or "none",
+        **counts,
+        **_extra_cost(probed, route),
+    }
 
 
 def _extra_cost(probed: Probed, route: str) -> dict[str, str]:
     figures = probed.routes[route]
-    if figures.get("monthly_gap_usd") is not None:
-        return {f"extra a month on {route}, estimated": usd(figures["monthly_gap_usd"])}
+    if not probed.sample.study:
+        return {}
+    if probed.sample.study.model.demand.production.calls_per_day:
+        return {"extra a month": usd(figures.get("monthly_gap_usd"))}
     gap_usd = None if _loses_lifetime(probed, route) else figures.get("gap_usd_per_1000_calls")
-    return {f"extra per 1,000 calls on {route}, estimated": usd(gap_usd)}
+    return {"extra per 1,000 calls": usd(gap_usd)}
 
 
 def _loses_lifetime(probed: Probed, route: str) -> bool:
@@ -105,7 +125,14 @@ def matrix(cells: pd.DataFrame, baseline: str) -> None:
         )
         for name, own in grouped(in_group, lambda cell: cell.capability).items():
             by_column = grouped(own, lambda cell: (cell.route, cell.api, cell.model))
-            entries = "".join(_entry(by_column.get(column, []), brief=column[0] == baseline) for column in columns)
+            entries = "".join(
+                _entry(
+                    by_column.get(one, []),
+                    f"{one[0]}, {one[2]}",
+                    brief=one[0] == baseline or len(columns) > _MOST_COLUMNS_WITH_DETAIL,
+                )
+                for one in columns
+            )
             title = f'{escape(CAPABILITIES[name].title)} <code class="aside">{name}</code>'
             rows.append(f'<tr><td style="text-align:left">{title}</td>{entries}</tr>')
     if rows:
@@ -115,7 +142,7 @@ def matrix(cells: pd.DataFrame, baseline: str) -> None:
         page.say(f"Not verified, since only the wire test can show them: {', '.join(unseen)}.")
 
 
-def _entry(cells: list[Any], brief: bool) -> str:
+def _entry(cells: list[Any], column: str, brief: bool) -> str:
     """Streamed and unstreamed calls share a line unless they differ."""
     apart = len({(cell.level, cell.severity) for cell in cells}) > 1
     lines = []
@@ -126,9 +153,8 @@ def _entry(cells: list[Any], brief: bool) -> str:
         evidence = "" if quiet else f' <span style="font-size:12px">{escape(cell.evidence.replace("`", ""))}</span>'
         lines.append(f"{how}<b>{cell.level.replace('_', ' ')}{mark}</b>{evidence}")
     colour = _COLOURS[min((cell.state for cell in cells), key=STATES.index, default="not verified")]
-    return (
-        f'<td style="background:{colour};color:#1f2937;border:1px solid #fff;text-align:left">{"<br>".join(lines)}</td>'
-    )
+    look = f"background:{colour};color:#1f2937;border:1px solid #fff;text-align:left;overflow-wrap:anywhere"
+    return f'<td style="{look}"><div title="{escape(column)}" style="min-width:5.5em">{"<br>".join(lines)}</div></td>'
 
 
 def sample_losses(sent: ProbeRun, followed: Followed, losses: pd.DataFrame) -> None:
