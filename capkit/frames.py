@@ -4,7 +4,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 
+from capkit.apis.usage import TEMPLATE_TOKENS
+from capkit.errors import CapkitError, suggest
 from capkit.logs.names import shown_model
 from capkit.prices import cost_usd
 from capkit.runs import Run
@@ -56,7 +59,31 @@ def calls_frame(run: Run) -> pd.DataFrame:
         )
         for call in run.calls
     ]
-    return pd.DataFrame(lines, columns=list(_CALL_COLUMNS)).astype(_CALL_COLUMNS)
+    calls = pd.DataFrame(lines, columns=list(_CALL_COLUMNS)).astype(_CALL_COLUMNS)
+    # Where a row is cached on some route, a call that reports no cache counters may have been cached too.
+    cached = calls.loc[calls[["cache_read_tokens", "cache_write_tokens"]].sum(axis="columns") > TEMPLATE_TOKENS, "row"]
+    calls.loc[calls["cache_read_tokens"].isna() & calls["row"].isin(cached), "cost_usd"] = np.nan
+    calls.attrs["routes"] = list(run.routes)
+    return sealed(calls)
+
+
+def sealed(frame: pd.DataFrame) -> pd.DataFrame:
+    """The frame, with a checksum by which `is_edited` can tell that rows or numbers were changed."""
+    frame.attrs["checksum"] = _checksum(frame, [name for name in frame if is_numeric_dtype(frame[name])])
+    return frame
+
+
+def is_edited(frame: pd.DataFrame) -> bool:
+    """Whether a sealed frame has lost, gained or changed a row. Sorting it or adding columns is no edit."""
+    sums = frame.attrs.get("checksum", {})
+    names = list(sums)[1:]
+    return not (
+        sums and set(names) <= set(frame) and np.allclose([*_checksum(frame, names).values()], [*sums.values()])
+    )
+
+
+def _checksum(frame: pd.DataFrame, names: list[Any]) -> dict[str, float]:
+    return {"": len(frame)} | {name: float(frame[name].sum()) for name in names}
 
 
 def logged_calls_frame(trace: Trace, ids: Array, cost_usd: Array) -> pd.DataFrame:
@@ -98,6 +125,8 @@ def call_stats(calls: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 def pairs_frame(calls: pd.DataFrame, baseline: str) -> pd.DataFrame:
     """Each call on a compared route, under its index in `calls`, beside the baseline's columns as `base_...`."""
     on_baseline = calls["route"] == baseline
+    if baseline not in (routes := calls.attrs.get("routes", [baseline])):
+        raise CapkitError(f"There is no route `{baseline}`. {suggest(baseline, routes)}")
     twins = calls[on_baseline].rename_axis("call").reset_index().set_index(_PAIRED_ON)
     twins = twins.drop(columns=["route", "workload", "conversation", "model"]).add_prefix("base_")
     return calls[~on_baseline].join(twins, on=_PAIRED_ON, how="inner").sort_index()

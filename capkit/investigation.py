@@ -23,14 +23,14 @@ from capkit.diff import diff_run
 from capkit.errors import CapkitError, suggest
 from capkit.files import StrPath
 from capkit.findings import Finding, rank
-from capkit.frames import call_stats, calls_frame, pairs_frame
+from capkit.frames import call_stats, calls_frame, is_edited, pairs_frame
 from capkit.notebook import STARTER, example, hides_errors, setting_advice
 from capkit.replay import send
 from capkit.runs import Run, load_plan
 from capkit.runs.folder import TRACE, holds_run
 from capkit.runs.load import load_rows
 from capkit.sample import Sample, read_sample
-from capkit.summary import route_stats, write_csv, write_summary
+from capkit.summary import cost_terms, route_stats, write_csv, write_summary
 from capkit.trace import write_trace
 
 
@@ -66,7 +66,9 @@ class Investigation(Struct, frozen=True):
     costs: pd.DataFrame
     study: Study
     config: Config
+    is_what_if: bool = False
     lifetime: Lifetime | None = None  # of a what-if
+    edited: tuple[str, ...] = ()  # the frames that were changed before they were gathered
 
     def __repr__(self) -> str:
         return f"<Investigation with {len(self.findings)} findings in {self.run.path}>"
@@ -102,7 +104,12 @@ class Investigation(Struct, frozen=True):
             for name, own in self.study.routes.items()
         ]
         columns = ["route", "cost_usd", "gap_usd", "gap_low_usd", "gap_high_usd"]
-        return pd.DataFrame(lines, columns=columns).set_index("route").astype(float)
+        return (
+            pd.DataFrame(lines, columns=columns)
+            .set_index("route")
+            .astype(float)
+            .rename_axis(columns=self.study.model.period)
+        )
 
     @property
     def calls_per_day(self) -> float | None:
@@ -120,6 +127,8 @@ class Investigation(Struct, frozen=True):
             raise CapkitError('what_if: `lifetime` must be "short" or "long".')
         if unknown := traffic.keys() - set(Traffic.__struct_fields__):
             raise CapkitError(f"what_if has no `{min(unknown)}`. {suggest(min(unknown), Traffic.__struct_fields__)}")
+        if not isinstance(prices, dict | None):
+            raise CapkitError('what_if: `prices` is a table as under `[prices]`, such as {"MODEL": {"input": 2.4}}.')
         try:
             traffic, prices = msgspec.to_builtins([traffic, prices or {}], enc_hook=lambda number: number.item())
             changed = msgspec.convert(asdict(production.traffic) | traffic, Traffic)
@@ -134,6 +143,8 @@ class Investigation(Struct, frozen=True):
         production = (
             read_production(changed) if is_other_log else production_of(changed, production.trace, production.arrivals)
         )
+        if unused := traffic.keys() & production.unused_keys:
+            raise CapkitError(f"what_if: `{min(unused)}` would change nothing, since the log gives each call's time.")
         if prices:
             config = replace(config, prices=config.prices | prices)
             fitted = replace(fitted, run=fitted.run.repriced(config))
@@ -141,7 +152,7 @@ class Investigation(Struct, frozen=True):
         model = replace(model, demand=asking_for(model.demand, lifetime)) if lifetime else model
         windows = ttl_windows(model)
         other = _gathered(config, calls_frame(fitted.run), self.diffs, model, windows, monthly_costs(model, windows))
-        return replace(other, lifetime=lifetime)
+        return replace(other, is_what_if=True, lifetime=lifetime)
 
 
 def investigate(sample: StrPath | None, config: Config, run_dir: StrPath | None = None) -> Investigation:
@@ -171,6 +182,8 @@ def replay_sample(sample: StrPath | None, config: Config, run_dir: StrPath | Non
 def fit_routes(replayed: Replayed, pairs: pd.DataFrame) -> ReplayModel:
     """Fit each route's behaviour, measure again what that leaves open, and give production's calls the result."""
     run, production = replayed.run, replayed.production
+    if "base_call" not in pairs:
+        raise CapkitError("fit_routes takes the frame that `capkit.pairs_frame(calls, baseline)` gives.")
     model = cost_model(fit_behaviours(run, pairs, production.traffic), production)
     followed = send_follow_ups(model.fitted, replayed.config, doubts_that_matter(model))
     return model if followed is run else cost_model(fit_behaviours(followed, pairs, production.traffic), production)
@@ -190,8 +203,11 @@ def conclude(
     windows: pd.DataFrame,
     costs: pd.DataFrame,
 ) -> Investigation:
-    """Gather the frames of a replay, rank its findings, and write the shareable files."""
+    """Gather the frames of a replay, rank its findings, and write the shareable files unless a frame was edited."""
     found = _gathered(replayed.config, calls, diffs, model, windows, costs)
+    frames = {"calls": calls, "diffs": diffs, "windows": windows, "costs": costs}
+    if edited := tuple(name for name, frame in frames.items() if is_edited(frame)):
+        return replace(found, edited=edited)
     run, folder = found.run, found.run.path or Path()
     stats = route_stats(calls, run.routes, stopped=bool(run.stopped))
     write_summary(
@@ -201,6 +217,8 @@ def conclude(
         found.findings,
         baseline=run.baseline,
         workloads=found.study.workloads,
+        calls_per_day=found.calls_per_day,
+        cost_terms=cost_terms(replayed.config, run.routes),
         planned_calls=run.plan.calls,
         follow_up_calls=sum(len(stage.calls) for stage in run.follow_ups),
         logged_bill_error=model.logged_bill and round(model.logged_bill.error, 4),

@@ -77,7 +77,8 @@ def hides_errors(function: Callable[Arguments, Result]) -> Callable[Arguments, R
             if isinstance(error, CapkitError) or not frames or _shell() is None:
                 raise
             _hidden[:] = [error]
-        place = f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}, in {frames[-1].name}"
+        last = next((one for one in reversed(frames) if Path(one.filename).is_relative_to(_PACKAGE)), frames[-1])
+        place = f"{Path(last.filename).name}, line {last.lineno}, in {last.name}"
         raise CapkitError(
             f"{type(_hidden[0]).__name__} at {place}. Its message is hidden, as it may quote a prompt. To see it, run "
             "`raise capkit.hidden_error()` in JupyterLab, and clear that cell before you share the notebook."
@@ -95,12 +96,16 @@ def rerun_advice(kind: str, folder: Path) -> str:
     """How to run the notebook on `folder`: a cell to edit where a person is in JupyterLab, or else a command."""
     if _shell() is not None and is_watched():
         return f'set `run_dir = "{folder.as_posix()}"` in the first cell, and run all cells'
+    if not _current:  # a script, whose other arguments are unknown
+        return f'make the same call with `run_dir="{folder.as_posix()}"`'
     return f"run `{resume_command(kind, folder)}`"
 
 
 def setting_advice(name: str, value: str) -> str:
     """How to give a notebook a parameter, likewise."""
-    return f'set `{name} = "{value}"` in the first cell' if _shell() and is_watched() else f"pass `-p {name} {value}`"
+    if _shell() is None:
+        return f'pass `{name}="{value}"`'
+    return f'set `{name} = "{value}"` in the first cell' if is_watched() else f"pass `-p {name} {value}`"
 
 
 def resume_command(kind: str, folder: Path) -> str:
@@ -109,7 +114,7 @@ def resume_command(kind: str, folder: Path) -> str:
     notebook = f"{_current.get('name', kind)}.ipynb"
     if _current and not Path(notebook).exists():  # papermill does not tell a kernel which file it runs
         notebook = str(STARTER / "notebooks" / notebook).removeprefix(os.getcwd() + os.sep)
-    words = ["papermill", notebook, "out.ipynb"]
+    words = ["papermill", notebook, "out.ipynb" if kind == "replay" else f"{kind}-out.ipynb"]
     for name, value in (parameters | {"run_dir": folder}).items():
         if value not in (None, ""):
             words += ["-p", name, str(value)]

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import asdict
 
+from capkit.config import Config
+from capkit.config.sections import Traffic
 from capkit.files import FORMAT, StrPath, write_json, write_text
 from capkit.findings import Finding, rank
-from capkit.runs.folder import SUMMARY
+from capkit.runs.folder import SUMMARY, fingerprint
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,6 +37,20 @@ def summary_of(
     listed = [{key: value for key, value in asdict(one).items() if key != "rows"} for one in rank(findings)]
     summary = {"format": FORMAT, "simulated": simulated, "routes": routes, "findings": listed, **more}
     return msgspec.to_builtins(summary, enc_hook=lambda number: number.item(), str_keys=True)
+
+
+def cost_terms(config: Config, routes: Iterable[str]) -> dict[str, str]:
+    """A digest of each part of a config that money depends on, empty where it is not set. A decision checks them."""
+    traffic, usual = asdict(config.traffic or Traffic()), asdict(Traffic())
+    traffic["log"] = traffic["log"] and Path(traffic["log"]).name
+    terms: dict[str, Any] = {
+        "`[traffic]`": {key: value for key, value in traffic.items() if value != usual[key]},
+        "`[prices]`": config.prices,
+    }
+    for name in routes:
+        tables = config.routes[name].tables if name in config.routes else {}
+        terms[f"`prices` for {name}"] = {pattern: own.prices for pattern, own in tables.items() if own.prices}
+    return {name: fingerprint(value) if value else "" for name, value in terms.items()}
 
 
 def route_stats(calls: "pd.DataFrame", routes: Iterable[str], *, stopped: bool = False) -> dict[str, dict[str, Any]]:

@@ -11,9 +11,10 @@ from scripted import request_body
 
 import capkit
 from capkit.cli import main
-from capkit.config import Config, Route
+from capkit.config import Config, Replay, Route
 from capkit.config.sections import Probe, Rule, Sandbox, Traffic
 from capkit.errors import CapkitError
+from capkit.evals.compare import compare_trials
 from capkit.probes import run_probes
 from capkit.report import write_report
 from capkit.sandbox import serve_gateway, serve_provider
@@ -164,3 +165,140 @@ def test_a_wire_test_holds_back_only_the_workloads_that_would_meet_its_loss(faul
     gateway = decided(config, probe_run="probes")[1]
     held = {one["workload"]: "stay" if one["objections"][0]["proven"] else "unknown" for one in gateway["exceptions"]}
     assert dict.fromkeys(gateway["migrate_workloads"], "move") | held == verdicts
+
+
+STRICT = [{"name": "find", "strict": True, "input_schema": {"type": "object"}}]
+
+
+def first_screen(found, capsys):
+    capsys.readouterr()
+    decision.verdict(found)
+    return capsys.readouterr().out
+
+
+def test_a_wire_test_of_other_rows_clears_no_workload(capsys):
+    write_inputs()
+    Path("s.jsonl").rename("old.jsonl")
+    write_inputs(tools=STRICT)
+    config = replace(on_sandbox("strict-dropped"), probe=Probe(capabilities=("strict_tools",)))
+    capkit.investigate("s.jsonl", config, "replay")
+    run_probes(config, "old.jsonl", "old")
+    found, gateway = decided(config, probe_run="old")
+    assert gateway["decision"] == "inconclusive"
+    assert "probes that were given the replay" in first_screen(found, capsys)
+    run_probes(config, "s.jsonl", "same")
+    assert "loses fields (strict tools)" in first_screen(decided(config, probe_run="same")[0], capsys)
+
+
+def test_live_probes_hold_back_only_the_workloads_that_use_what_they_lost():
+    write_inputs(stop_sequences=["END"])
+    config = replace(on_sandbox("param-dropped"), probe=Probe(capabilities=("stop_sequences",), live=True))
+    capkit.investigate("s.jsonl", config, "replay")
+    run_probes(config, "s.jsonl", "probes")
+    gateway = decided(config, probe_run="probes")[1]
+    assert (gateway["migrate_workloads"], [one["workload"] for one in gateway["exceptions"]]) == (
+        ["triage"],
+        ["support"],
+    )
+
+
+def test_a_route_that_the_probes_left_out_is_not_approved(capsys):
+    write_inputs()
+    with serve_provider(pace=0) as provider, serve_gateway(provider.url, []) as gateway:
+        routes = {"direct": Route("messages", provider.url), "gateway": Route("messages", gateway.url)}
+        probed = Config(routes, probe=Probe(capabilities=("stop_sequences",)), rule=Rule(30))
+        config = replace(probed, routes=routes | {"other": routes["gateway"]})
+        capkit.investigate("s.jsonl", config, "replay")
+        run_probes(probed, "s.jsonl", "probes")
+        found = decided(config, probe_run="probes")[0]
+    assert [one.decision.verdict for one in found.comparisons.values()] == ["migrate", "inconclusive"]
+    assert "Run the probes on other too" in first_screen(found, capsys)
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_outdated"),
+    [
+        ({"traffic": Traffic(calls_per_day=400_000)}, True),
+        ({"prices": {"*": {"fee_percent": 20}}}, True),
+        ({"traffic": None}, False),
+        ({"rule": Rule(20, 500)}, False),
+    ],
+)
+def test_costs_that_the_config_has_outdated_are_unknown_until_the_replay_is_read_again(changes, is_outdated, capsys):
+    write_inputs()
+    config = on_sandbox(max_monthly_usd=500)
+    capkit.investigate("s.jsonl", config, "replay")
+    config = replace(config, **changes)
+    found, gateway = decided(config, run_dir="eval")
+    assert gateway["decision"] == ("inconclusive" if is_outdated else "migrate")
+    assert ("replay.ipynb again with this config" in first_screen(found, capsys)) == is_outdated
+    if is_outdated:
+        assert capkit.investigate("s.jsonl", config, "replay").run.calls_before is None
+        assert decided(config, run_dir="eval")[1]["decision"] == "migrate"
+
+
+def test_a_replay_that_stopped_approves_nothing_that_it_has_yet_to_send_and_fixes_nothing(capsys):
+    write_inputs()
+    capkit.investigate("s.jsonl", on_sandbox("prompt-injected"), "lossy")
+    capped = replace(on_sandbox(), replay=Replay(max_usd=0.05, concurrency=1))
+    stopped = capkit.investigate("s.jsonl", capped, "replay")
+    partial = [line["workload"] for line in stopped.study.workloads if 0 < line["compared_share"] < 1]
+    found, gateway = decided(on_sandbox())
+    assert partial and not set(partial) & set(gateway["migrate_workloads"])
+    assert "% of its rows were compared" in first_screen(found, capsys)
+    assert (
+        f"unverified prompt_inflated in {partial[0]}" in CliRunner().invoke(main, ["compare", "lossy", "replay"]).output
+    )
+
+
+@pytest.mark.parametrize(
+    ("later", "kind"),
+    [
+        (on_sandbox(), "fixed"),
+        (replace(on_sandbox(), replay=Replay(stream=True)), "unverified"),
+        (on_sandbox("cache-usage-hidden"), "unverified"),
+    ],
+)
+def test_a_loss_is_fixed_only_if_the_later_replay_could_have_shown_it(later, kind):
+    write_inputs()
+    capkit.investigate("s.jsonl", on_sandbox("prompt-injected"), "before")
+    capkit.investigate("s.jsonl", later, "after")
+    assert f"{kind:<11}prompt_inflated in support" in CliRunner().invoke(main, ["compare", "before", "after"]).output
+
+
+def test_frames_of_different_trials_give_no_verdict_and_a_filter_is_stated(capsys):
+    write_inputs()
+    whole = capkit.evaluate(on_sandbox(), tasks="tasks.jsonl", runs=1)
+    trials = whole.trials[whole.trials["workload"] == "support"]
+    rates, pairs, gaps = compare_trials(trials, whole.baseline)
+    with pytest.raises(CapkitError, match="not all of the same `trials`"):
+        capkit.conclude_eval(whole.scores, trials, whole.rates, pairs, gaps)
+    assert "covers 60 of 120 trials" in first_screen(
+        capkit.conclude_eval(whole.scores, trials, rates, pairs, gaps), capsys
+    )
+
+
+def test_an_edited_frame_is_a_what_if_that_leaves_the_files_alone(capsys):
+    write_inputs()
+    config = on_sandbox("marker-stripped")
+    found = capkit.investigate("s.jsonl", config, "replay")
+    replayed, model = capkit.replay_sample("s.jsonl", config, "replay"), found.study.model
+    Path("replay/summary.json").unlink()
+
+    def concluded(calls, windows):
+        return capkit.conclude(replayed, calls, found.diffs, model, windows, capkit.monthly_costs(model, windows))
+
+    edited = concluded(found.calls.query("workload == 'triage'"), found.windows.assign(write_chance=1.0))
+    assert edited.edited == ("calls", "windows") and not Path("replay/summary.json").exists()
+    for other in (edited, found.what_if(calls_per_day=9)):
+        replay.verdict(other)
+        assert "This is a what-if" in capsys.readouterr().out
+    harmless = concluded(found.calls.assign(mine=1), found.windows.sort_values("tokens"))
+    assert not harmless.edited and Path("replay/summary.json").exists()
+
+
+def test_a_call_without_cache_counters_has_no_cost_where_its_row_is_cached():
+    write_inputs()
+    calls = capkit.investigate("s.jsonl", on_sandbox("cache-usage-hidden"), "replay").calls
+    unknown = calls[calls["cost_usd"].isna()]
+    assert set(zip(unknown["route"], unknown["workload"], strict=True)) == {("gateway", "support")}

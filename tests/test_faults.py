@@ -196,7 +196,7 @@ def test_a_full_disk_stops_the_sending_and_the_run_resumes(monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with serve() as server:
-        with monkeypatch.context() as patch, pytest.raises(CapkitError, match=r"No space left.*-p run_dir run"):
+        with monkeypatch.context() as patch, pytest.raises(CapkitError, match=r'No space left.*run_dir="run"'):
             patch.setattr(folder.Appender, "append", fill_up)
             send(rows(40), config_for(server, concurrency=4), "run")
         run = send(rows(40), config_for(server, concurrency=4), "run")
@@ -243,7 +243,7 @@ def test_an_interrupt_keeps_the_calls_in_flight_and_a_second_process_is_refused(
         with pytest.raises(CapkitError, match="in use by another process"):
             send(rows(300), config_for(server), "run")
         process.send_signal(signal.SIGINT)
-        assert "`papermill replay.ipynb out.ipynb -p run_dir run`" in process.communicate()[1]
+        assert "make the same call with `run_dir=" in process.communicate()[1]
         assert len(load_run("run").calls) == len(server.seen) < 600
         run = send(rows(300), config_for(server, concurrency=64), "run")
     assert Counter(call.resume for call in run.calls).keys() == {0, 1}

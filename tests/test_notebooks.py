@@ -134,7 +134,7 @@ def test_a_run_says_whether_it_is_new_resumed_or_stored_and_a_restart_pays_nothi
         second = after_a_restart()
         assert second.path == first.path and f"with {len(first.calls)} of 70 done" in second.origin
         stored = capkit.investigate("s.jsonl", capkit.load_config()).run
-        assert "stored run of 20" in stored.origin and "To send afresh, pass `-p run_dir" in stored.origin
+        assert "stored run of 20" in stored.origin and "To send afresh, pass `run_dir=" in stored.origin
         assert len(server.seen) == 70
         assert after_a_restart().path != first.path
 

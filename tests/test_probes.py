@@ -474,7 +474,8 @@ def test_compare_shows_what_an_upgrade_broke(tmp_path):
     assert upgrade.output.startswith("regressed   gateway claude-sonnet-4-6 cache_ttl_1h: honoured -> accepted.")
     assert upgrade.output.endswith("2 regressed, 2 improved\n")
     assert (compare("old", "old").exit_code, compare("old", "old").output) == (0, "No cell changed.\n")
-    assert [compare("old", other).exit_code for other in ("chat", "old/probe.json", "missing")] == [2, 2, 2]
+    assert "2 improved" in compare("old", "chat").output  # the remedy may be another API
+    assert [compare("old", other).exit_code for other in ("old/probe.json", "missing")] == [2, 2]
 
 
 def test_the_notebook_shows_the_matrix_and_no_text_of_the_sample(run_notebook, tmp_path):

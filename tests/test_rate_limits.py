@@ -94,7 +94,7 @@ def test_calls_lost_to_a_key_a_quota_or_an_outage_accuse_nobody_and_are_sent_aga
             found = investigate("s.jsonl", load_config(), "run")
             assert (found.run.stopped, found.calls.error.count()) == ("unavailable", 0)
             assert "errors_higher" not in {finding.code for finding in found.findings}
-            monkeypatch.setattr(replay.page, "answer", lambda headline, *_: shown.append(headline))
+            monkeypatch.setattr(replay.page, "answer", lambda headline, *_, **__: shown.append(headline))
             shown = []
             replay.verdict(found)
             assert shown[0].startswith("This covers") and "12 of 64 calls are missing" in shown[0]

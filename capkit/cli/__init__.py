@@ -171,8 +171,11 @@ def compare(before: str, after: str) -> None:
     Exits with 1 if a loss is new, or a probe's cell regressed.
     """
     from capkit.cli.compare import compare_replays, replay_folder
+    from capkit.runs.folder import PROBE_MANIFEST
 
     if any(folders := [replay_folder(before), replay_folder(after)]):
+        if any(Path(one, PROBE_MANIFEST).exists() for one in (before, after)):
+            raise CapkitError(f"Of {before} and {after}, one is a replay and one is a probe run. Compare like runs.")
         lines, is_worse = compare_replays(folders[0] or Path(before), folders[1] or Path(after))
         click.echo("\n".join("".join(filter(str.isprintable, line)) for line in lines))
         raise SystemExit(int(is_worse))

@@ -88,6 +88,8 @@ def ttl_windows(model: CostModel) -> "pd.DataFrame":
     """One row for each route, call and prefix: the tokens that it adds, and the chance that they must be written."""
     import pandas as pd
 
+    from capkit.frames import sealed
+
     demand, calls = model.demand, model.demand.trace.calls
     alike = grouped(model.routes, lambda name: (*model.routes[name].behaviours, *model.routes[name].rules))
     played = {names[0]: pd.DataFrame(_windows(demand, model.routes[names[0]]), copy=False) for names in alike.values()}
@@ -100,12 +102,14 @@ def ttl_windows(model: CostModel) -> "pd.DataFrame":
         columns[str(names.name)] = pd.Categorical.from_codes(codes[demand.line_of][calls["group"]][call], names)
     time_s = calls["time_s"] - calls["time_s"][0] if demand.is_played else np.full(len(calls), np.nan)
     columns |= {"time_s": time_s.astype(np.float32)[call], "calls": calls["weight"][call]}
-    return pd.DataFrame(columns | dict(windows.items()), copy=False)
+    return sealed(pd.DataFrame(columns | dict(windows.items()), copy=False))
 
 
 def monthly_costs(model: CostModel, windows: "pd.DataFrame | None" = None) -> "pd.DataFrame":
     """One row for each route, workload and model: calls, and tokens and USD of each kind, in a month or 1,000 calls."""
     import pandas as pd
+
+    from capkit.frames import sealed
 
     costs = {}
     for name, route in model.routes.items():
@@ -116,7 +120,7 @@ def monthly_costs(model: CostModel, windows: "pd.DataFrame | None" = None) -> "p
         )
         costs[name] = lines = line_costs(model.demand, route, own)
         lines.loc[model.is_unreported(name, lines["total_usd"]), lines.columns != "calls"] = np.nan
-    return pd.concat(costs, names=["route"]).reset_index()
+    return sealed(pd.concat(costs, names=["route"]).reset_index())
 
 
 def lifetime_costs(model: CostModel) -> "pd.DataFrame":

@@ -11,7 +11,7 @@ from capkit.config import Config
 from capkit.config.sections import Traffic
 from capkit.errors import CapkitError, suggest
 from capkit.sample import Sample
-from capkit.text import counted, duration
+from capkit.text import counted, duration, listed
 
 if TYPE_CHECKING:
     from capkit.cache.arrivals import Arrivals
@@ -48,6 +48,16 @@ class Production(Struct, frozen=True):
         if self.traffic.calls_per_day or not (self.calls_per_day and self.arrivals) or self.arrivals.days:
             return 1.0
         return len(self.arrivals) / self.calls_per_day
+
+    @property
+    def unused_keys(self) -> set[str]:
+        """The keys of `[traffic]` that say when calls come, where real times say so instead."""
+        if (arrivals := self.arrivals) is None:
+            return set()
+        fills_hours = arrivals.days or (
+            self.traffic.calls_per_day and arrivals.span_s >= 3600 * self.traffic.hours_per_day
+        )
+        return {"bursts", "arrivals", *["hours_per_day"] * bool(fills_hours)}
 
     def write_chance(self, workload: str | None, share: float, ttl_s: float, refresh: bool, caches: float = 1) -> float:
         """The chance that a call finds a shared prefix gone, given the share of all calls that use that prefix."""
@@ -131,8 +141,8 @@ def production_of(traffic: Traffic, trace: "Trace | None", arrivals: "Arrivals |
         elif logged is None or (traffic.log is None and traffic.hours_per_day == 24):
             note += (
                 f", which span only {duration(arrivals.span_s)}. That shows no daily volume, so costs are per 1,000 "
-                "calls. For monthly figures, set `calls_per_day` under `[traffic]`, or `hours_per_day` for the hours a "
-                "day that this rate holds."
+                "calls. For monthly figures, set `calls_per_day` under `[traffic]`, or `hours_per_day`, below 24, for "
+                "the hours a day that this rate holds."
             )
         else:
             calls_per_day = logged
@@ -141,7 +151,9 @@ def production_of(traffic: Traffic, trace: "Trace | None", arrivals: "Arrivals |
                 f"{traffic.hours_per_day:g} hours a day (`hours_per_day`), which makes {logged:,.0f} calls a day. "
                 f"{month}"
             )
-    return Production(traffic, trace, arrivals, calls_per_day, (note,))
+    production, usual = Production(traffic, trace, arrivals, calls_per_day, (note,)), Traffic()
+    unused = [f"`{key}`" for key in sorted(production.unused_keys) if getattr(traffic, key) != getattr(usual, key)]
+    return replace(production, notes=(note + f" Those times replace {listed(unused)}.",)) if unused else production
 
 
 def check_names(traffic: Traffic, workloads: set[str], routes: list[str]) -> None:

@@ -1,6 +1,5 @@
 """From a replay's costs to its figures: each route's cost and gap with their ranges, and what each finding costs."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +9,13 @@ import pandas as pd
 from msgspec import Struct
 from msgspec.structs import replace
 
+from capkit.calls import Row
 from capkit.config.sections import Traffic
 from capkit.cost.logged import MATERIAL, changed_prompts
 from capkit.cost.model import RouteModel, gap_parts, line_costs
 from capkit.cost.replayed import ReplayModel
 from capkit.findings import CODES, PARTS, Finding, rank
+from capkit.groups import grouped
 from capkit.logs.names import shown_model
 from capkit.runs import Run
 from capkit.trace import Array
@@ -66,15 +67,15 @@ def study(model: ReplayModel, costs: pd.DataFrame) -> Study:
         )
         for name, own in estimates.items()
     }
-    pairs = Counter(
-        (route, call.row.workload) for route in run.routes for _, call in run.pairs(route) if not call.repeat
-    )
+    rows = grouped(run.rows, lambda row: row.workload)
+    paired = {route: {call.row.id for _, call in run.pairs(route) if not call.repeat} for route in run.routes}
     workloads = [
-        {"route": name, "workload": workload, "pairs": pairs[name, workload]}
+        {"route": name, "workload": workload}
+        | _coverage(rows.get(workload, []), paired[name])
         | {"share": round(float(calls[names == workload].sum() / (calls.sum() or 1)), 6)}
         | _figures(model, own, calls, names == workload)
         for name, own in estimates.items()
-        for workload in sorted({*names, *(row.workload for row in run.rows)})
+        for workload in sorted({*names, *rows})
     ]
     parts = {name: gap_parts(baseline, model.routes[name], usd) for name in run.compared}
     findings = [_priced(model, at, parts, estimates, usd) for at in range(len(model.fitted.findings))]
@@ -86,6 +87,12 @@ def study(model: ReplayModel, costs: pd.DataFrame) -> Study:
     ]
     columns = ["route", "workload", "model", *(f"{part.replace(' ', '_')}_usd" for part in PARTS)]
     return Study(model, rank(findings), routes, workloads, pd.DataFrame(lines, columns=columns))
+
+
+def _coverage(rows: list[Row], paired: set[str]) -> dict[str, float]:
+    """How many of a workload's rows succeeded on a route and on the baseline, and what share of it they stand for."""
+    weights = [row.weight for row in rows if row.id in paired]
+    return {"pairs": len(weights), "compared_share": round(sum(weights) / (sum(row.weight for row in rows) or 1), 6)}
 
 
 def _pricer(model: ReplayModel, costs: pd.DataFrame) -> Pricer:
@@ -129,7 +136,7 @@ def _estimates(model: ReplayModel, name: str, usd: Pricer) -> _Estimates:
         cases.append((np.where(differs, usd(replace(route, unlogged_read_share=share)), cost), base_cost))
     # The model is as far from the truth here as it is from the logged bill.
     for factor in (1 + model.logged_bill.error) ** np.array([-1, 1]) if model.logged_bill else ():
-        cases += [(cost * factor, base_cost * factor), (cost, base_cost * factor**differs)]
+        cases += [(cost * factor, base_cost * factor), (cost, base_cost * factor ** (differs & (cost != base_cost)))]
     is_assumed = not demand.is_played or demand.rounds is not None
     cases.append((usd(route, is_assumed), usd(base, is_assumed)))
 
@@ -208,7 +215,7 @@ def _priced(
         estimate = estimates[finding.route]
         monthly_usd = sum(float(parts[finding.route][part][own > 0] @ shares) for part in code.parts)
         is_suspected = finding.severity == "review" and not monthly_usd  # it is in the range, and not in the gap
-        turns_on_reuse = monthly_usd < 0 < estimate.gap_if_reused[own > 0].sum()
+        turns_on_reuse = ((estimate.gaps[0] < 0) & (estimate.gap_if_reused > 0))[own > 0].any()
         if is_suspected or turns_on_reuse or estimate.unreported[own > 0].any():
             return finding
     elif finding.code == "cost_mispriced" and (

@@ -16,6 +16,7 @@ from capkit.diff.tally import SAME_CALL, Case, Tally, pair_count, tally_pairs
 from capkit.diff.verdicts import Line, judge
 from capkit.errors import CapkitError
 from capkit.findings import MAX_EXAMPLES
+from capkit.frames import sealed
 from capkit.notebook import hides_errors
 from capkit.runs import Call, Run
 
@@ -67,7 +68,7 @@ def diff_run(run: Run) -> pd.DataFrame:
         for stream, pairs in first_pairs(run, route).items()
         for record in _route_records(run, route, stream, pairs)
     ]
-    return _frame(records, ("route", "stream", *COLUMNS, "workloads", "rows"))
+    return sealed(_frame(records, ("route", "stream", *COLUMNS, "workloads", "rows")))
 
 
 def first_pairs(run: Run, route: str) -> dict[bool, list[tuple[Call, Call]]]:

@@ -97,12 +97,12 @@ class Difference(Struct, frozen=True):
         )
 
 
-def circumstances(call: Call, sent: Asked, arrived: Asked, answered: list[Leaf]) -> set[str]:
+def circumstances(stream: bool, sent: Asked, arrived: Asked, answered: list[Leaf]) -> set[str]:
     """What a rule's `when` can ask about a whole call."""
     model = model_facts(arrived.model)
     flags = {
         "translated": sent.api != arrived.api,
-        "stream": call.stream,
+        "stream": stream,
         "claude": arrived.api == "messages" or model.caches == "at markers",
         "thinks only if asked": model.thinks_only_if_asked,
     }
@@ -128,7 +128,7 @@ def explain(call: Call, sent: Asked, arrived: Asked, answer: Any, private: bool)
     has_counts = not call.stream or stream_reports_usage(sent.api, sent.body)
     is_answered = not call.error and call.body is not None
     issued, returned = (answer_leaves(body or {}, has_counts) if is_answered else [] for body in (answer, call.body))
-    holding = circumstances(call, sent, arrived, issued) | ({"sample"} if private else set())
+    holding = circumstances(call.stream, sent, arrived, issued) | ({"sample"} if private else set())
     reasons = [leaf.value for leaf in returned if leaf.place.endswith("reason")]
     holding |= {"original kept"} if reasons and read_answer(answer).stop_reason in reasons else set()
 

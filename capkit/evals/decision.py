@@ -10,20 +10,24 @@ from msgspec import Struct
 from capkit.calls import DEFAULT_WORKLOAD
 from capkit.config.sections import Rule
 from capkit.evals.compare import Gap, Outcome, gap_over, workload_gaps, workload_level
-from capkit.evals.evidence import UNMEASURED_LOSSES, Losses, RouteEvidence, WorkloadEvidence, code_of
+from capkit.evals.evidence import UNMEASURED_LOSSES, UNPROBED, Losses, RouteEvidence, WorkloadEvidence, code_of
 from capkit.intervals import ROUNDING, shared_level, tasks_to_settle
 
 Verdict = Literal["migrate", "migrate_subset", "decline", "inconclusive"]
 Cause = Literal[
-    "answers", "missing_answers", "no_tasks", "no_passes", "cache", "reasoning", "loss", "cost", "cost_range"
-]
-UNMEASURED: tuple[Cause, ...] = (
+    "answers",
+    "missing_answers",
+    "no_tasks",
+    "no_passes",
     "cache",
     "reasoning",
     "loss",
+    "unprobed",
     "cost",
     "cost_range",
-)  # if open, another run can settle them
+]
+# If these are open, another run can settle them.
+UNMEASURED: tuple[Cause, ...] = ("cache", "reasoning", "loss", "unprobed", "cost", "cost_range")
 
 
 class Objection(Struct, frozen=True):
@@ -170,7 +174,7 @@ def loss_objections(losses: Losses, rule: Rule, has_evidence: bool = True) -> li
     objections = []
     for name, proven in losses.items():
         code = code_of(name)
-        if name in UNMEASURED_LOSSES:
+        if name in (*UNMEASURED_LOSSES, UNPROBED):
             objections.append(Objection(cast(Cause, name), proven))
         elif name not in rule.accept:
             if proven or not code.hides:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import pandas as pd
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
 from capkit.checks import response_cache_findings
@@ -17,17 +17,8 @@ from capkit.errors import CapkitError
 from capkit.evals import compare
 from capkit.evals.compare import Consistency, Gap
 from capkit.evals.decision import Decision, Exclusion, decide
-from capkit.evals.evidence import (
-    NOT_MEASURED,
-    ProbeManifest,
-    RouteEvidence,
-    Summary,
-    check_probed_routes,
-    check_routes,
-    read_probes,
-    read_replay,
-    with_probes,
-)
+from capkit.evals.evidence import RouteEvidence
+from capkit.evals.other_runs import OtherRuns, read_other_runs
 from capkit.evals.results import Files, Source, read_results
 from capkit.evals.rule import (
     Registration,
@@ -67,10 +58,7 @@ class Scores(Struct, frozen=True, kw_only=True):
     run: Run | None = None
     sources: list[Source] = []
     findings: list[Finding] = []
-    replay: Plan | None = None
-    replayed: dict[str, RouteEvidence] = {}  # by route, in lower case
-    probes: ProbeManifest | None = None
-    sent_to: dict[str, list[dict[str, Any]]] = {}  # by the kind of the other run
+    others: OtherRuns = field(default_factory=OtherRuns)
     replay_came_first: bool = False  # the replay's results could be seen before the rule was fixed
 
     def __repr__(self) -> str:
@@ -164,19 +152,14 @@ def score_routes(
     if results and tasks:
         raise CapkitError("Give either `results` (scores that exist) or `tasks` (to run them), not both.")
     registered = read_register(register_path(config.path)) if config.path else []
-    replay_folder = Path(str(replay_run))
-    plan, summary = read_replay(replay_folder) if replay_run else (None, None)
-    manifest, probed = read_probes(Path(probe_run)) if probe_run else (None, None)
+    others = read_other_runs(config, replay_run, probe_run)
 
     def checked_routes(names: list[str], known: dict[str, RouteInfo], simulated: bool) -> list[str]:
         names = _baseline_first(names, str(baseline), next(iter(config.routes), None) if results else names[0])
-        if plan:
-            check_routes(plan, replay_folder, names, known, simulated)
-        if manifest:
-            check_probed_routes(manifest, Path(str(probe_run)), names, known, simulated)
+        others.check(names, known, simulated)
         return names
 
-    known = _configured_routes(config) if plan or manifest else {}
+    known = _configured_routes(config) if others else {}
     if results:
         scores = _read_scores(results, config, registered, run_dir)
     else:
@@ -185,20 +168,13 @@ def score_routes(
         scores = _run_tasks(_tasks_path(tasks, config, run_dir), runs, config, registered, run_dir)
     known = scores.run.routes if scores.run and not scores.run.plan.recorded else known
     names = checked_routes(list(scores.trials["route"].unique()), known, scores.simulated)
-    evidence = {name.casefold(): summary.evidence(name) for name in plan.routes} if plan and summary else {}
-    for name in list(manifest.routes)[1:] if manifest else ():
-        replayed = evidence.get(name.casefold(), NOT_MEASURED) if plan else None
-        evidence[name.casefold()] = with_probes(replayed, probed or Summary({}, []), name)
     places = {name: place for place, name in enumerate(names)}
     return replace(
         scores,
         trials=scores.trials.sort_values("route", key=lambda own: own.map(places), kind="stable", ignore_index=True),
         baseline=names[0],
-        replay=plan,
-        probes=manifest,
-        replayed=evidence,
-        sent_to={kind: one.sent_to for kind, one in (("replay", summary), ("probes", probed)) if one},
-        replay_came_first=plan is not None and _came_before_rule(plan, scores.rule_status, registered),
+        others=others,
+        replay_came_first=others.plan is not None and _came_before_rule(others.plan, scores.rule_status, registered),
     )
 
 
@@ -206,6 +182,7 @@ def conclude_eval(
     scores: Scores, trials: pd.DataFrame, rates: pd.DataFrame, pairs: pd.DataFrame, gaps: pd.DataFrame
 ) -> Evaluation:
     """Apply the rule to the frames of an eval, rank its findings, and write the shareable files."""
+    _check_frames(trials, rates, pairs, gaps)
     overall, comparisons = compare.as_gaps(gaps), {}
     margin = scores.rule.margin_points / 100 if scores.rule else None
     known_caches = {finding.route for finding in scores.findings if finding.code == "response_cached"}
@@ -221,6 +198,20 @@ def conclude_eval(
     found = Evaluation(scores, trials, rates, pairs, gaps, workloads, comparisons, rank(findings))
     _write_shareable(found)
     return found
+
+
+def _check_frames(trials: pd.DataFrame, rates: pd.DataFrame, pairs: pd.DataFrame, gaps: pd.DataFrame) -> None:
+    """A cell that was not run again after `trials` changed would put figures of two sets of tasks side by side."""
+    scored = trials.dropna(subset="score")
+    counts = (
+        (rates["tasks"], scored.groupby("route")["task"].nunique()),
+        (gaps["paired_tasks"], pairs.groupby("route")["gap"].count()),
+    )
+    if any(given.sub(due, fill_value=0).any() for given, due in counts) or not pairs["task"].isin(trials["task"]).all():
+        raise CapkitError(
+            "`rates`, `pairs` and `gaps` are not all of the same `trials`. Run every cell from the one that computes "
+            "`means` again."
+        )
 
 
 def _run_tasks(
@@ -320,8 +311,7 @@ def _comparison(
     scores: Scores, route: str, pairs: pd.DataFrame, gap: Gap, flips: Consistency, routes: int
 ) -> Comparison:
     rule, status = scores.rule, scores.rule_status
-    # A route that the replay lacks has none of the replay's conditions measured.
-    replayed = scores.replayed.get(route.casefold(), NOT_MEASURED) if scores.replay or scores.probes else None
+    replayed = scores.others.evidence(route)
     widened = compare.gap_over(pairs, shared_level(routes)) if routes > 1 else gap
     decision, holds = decide(pairs, gap, rule, replayed) if rule else None, None
     if rule and decision and decision.workloads:

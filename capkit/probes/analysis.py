@@ -25,13 +25,20 @@ from capkit.groups import grouped
 from capkit.logs.names import shown_model
 from capkit.notebook import hides_errors
 from capkit.probes.caching import cache_verdict, fit_probes, probe_costs
-from capkit.probes.differences import Followed, follow_sample, probe_diffs, probed_differences, provider_apis
+from capkit.probes.differences import (
+    Followed,
+    follow_sample,
+    probe_diffs,
+    probed_differences,
+    provider_apis,
+    sample_uses,
+)
 from capkit.probes.matrix import ACCOUNTING, CACHING, CAPABILITIES, WORKING, Cell, Level
 from capkit.probes.reporting import in_sentences, probe_findings
 from capkit.probes.sending import SAMPLE, Manifest, ProbeRun, send_probes
 from capkit.probes.trials import Probe, Step, StepsBy, Trial, Verdict, as_billed, as_replay, failed, trials, unverified
 from capkit.runs import RouteInfo
-from capkit.summary import route_stats, write_csv, write_summary
+from capkit.summary import cost_terms, route_stats, write_csv, write_summary
 
 _SEEN_ON_ARRIVAL = ("cache_ttl_unverified", "cache_unreported")  # unknown to a replay; the wire test checks both
 # The simulated provider takes these for any model and API, so in the wire test it is no control for a refusal.
@@ -242,7 +249,8 @@ def _against(verdict: Verdict, control: Verdict, cost_usd: float, base_cost_usd:
 @hides_errors
 def conclude_probes(sent: ProbeRun, matrix: pd.DataFrame, diffs: pd.DataFrame, sample: Followed) -> Probed:
     """Gather the frames of a probe run, rank its findings, and write the shareable files."""
-    findings = probe_findings(matrix, diffs, sample)
+    uses = sample.arrivals if sent.manifest.method == "wire" else sample_uses(sent)
+    findings = probe_findings(matrix, diffs, sample.diffs, uses)
     # With a sample, the figures are the sample's. The probes' own would say nothing about any traffic.
     calls = calls_frame(sample.study.run) if sample.study else sent.calls
     routes = route_stats(calls, sent.manifest.routes)
@@ -250,8 +258,12 @@ def conclude_probes(sent: ProbeRun, matrix: pd.DataFrame, diffs: pd.DataFrame, s
         figures |= sample.study.routes.get(route, {}) if sample.study else {"cached_share": None, "monthly_usd": None}
         figures["levels"] = dict(Counter(matrix.loc[matrix["route"] == route, "level"]))
     more: dict[str, Any] = {"method": sent.manifest.method, "complete": sent.manifest.complete}
-    if sample.study:
+    if not sample.study:
+        more["sampled_workloads"] = sorted(set(uses["workload"]))
+    else:
         more["workloads"] = sample.study.workloads
+        more["calls_per_day"] = sample.study.model.demand.production.calls_per_day
+        more["cost_terms"] = cost_terms(sent.config, routes)
         hosts = {name: info.host for name, info in sent.manifest.routes.items()}  # its stages know them as simulated
         more["sent_to"] = [line | {"host": hosts[line["route"]]} for line in sent.stages[SAMPLE].sent_to]
         findings += [

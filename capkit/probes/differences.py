@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from capkit.apis import APIS
 from capkit.apis.corpus import DIALECT, meaning, vocabulary
+from capkit.apis.requests import is_streamed
 from capkit.cache.replayed import fit_behaviours
 from capkit.checks.delivery import is_refused
 from capkit.checks.validity import unreadable
@@ -18,7 +19,7 @@ from capkit.cost.model import monthly_costs
 from capkit.cost.production import read_production
 from capkit.cost.replayed import cost_model
 from capkit.cost.study import Study, study
-from capkit.diff.rules import CATCH_ALL, Difference, used_capabilities
+from capkit.diff.rules import CATCH_ALL, Difference, circumstances, used_capabilities
 from capkit.findings import MAX_EXAMPLES, SEVERITIES, Severity
 from capkit.frames import calls_frame, pairs_frame
 from capkit.notebook import hides_errors
@@ -28,12 +29,20 @@ from capkit.probes.trials import Extras, Step, as_billed
 from capkit.probes.upstream import by_stamp, records
 from capkit.runs import Run
 
+READABLE = "readable_answers"
 _DIFF_COLUMNS = (
     *("route", "side", "translated", "verdict", "path", "to_path", "note", "values", "count", "of"),
     *("field", "severity", "capability", "code", "message", "workloads", "examples", "rows"),
 )
 _BROKEN_ON_PURPOSE = ("stream_cut", "stream_error")
-_ARRIVAL_COLUMNS = {"route": "str", "capability": "str", "row": "str", "workload": "str", "lost": "bool"}
+_ARRIVAL_COLUMNS = {
+    "route": "str",
+    "capability": "str",
+    "row": "str",
+    "workload": "str",
+    "stream": "bool",
+    "lost": "bool",
+}
 _COST_COLUMNS = {"route": "str", "workload": "str", "model": "str", "calls": "float64", "total_usd": "float64"}
 
 
@@ -83,7 +92,7 @@ def _differences(step: Step) -> list[Difference]:
             "unreadable",
             one,
             severity="loss",
-            capability="readable_answers",
+            capability=READABLE,
             message=f"{one[0].upper()}{one[1:]}.",
         )
         for one in breaches
@@ -167,7 +176,7 @@ def follow_sample(sent: ProbeRun) -> Followed:
                     differences = _differences(step)
                     harmed = {one.capability for one in differences if one.capability and one.severity != "info"}
                     for name in sorted(harmed | used_capabilities(step.sent, step.explained[1])):
-                        arrivals.append((route, name, call.row.id, call.row.workload, name in harmed))
+                        arrivals.append((route, name, call.row.id, call.row.workload, call.stream, name in harmed))
                     yield step, differences
 
     lines = [
@@ -182,6 +191,19 @@ def follow_sample(sent: ProbeRun) -> Followed:
     calls = [replace(billed[call.key], stream=False) for call in run.calls if call.key in billed]
     costs, studied = _priced(replace(run, calls=calls), sent.config.traffic or Traffic())
     return Followed(_typed(arrivals, _ARRIVAL_COLUMNS), diffs, costs, studied)
+
+
+@hides_errors
+def sample_uses(sent: ProbeRun) -> pd.DataFrame:
+    """What each row of the sample uses, in the columns of `arrivals`. Live probes send no row, so none is `lost`."""
+    lines = []
+    for row in sent.sample.rows if sent.sample else ():
+        asked, stream = Extras().read(row.api, row.request, row.headers), is_streamed(row.request)
+        names = used_capabilities(asked, circumstances(stream, asked, asked, []))
+        lines += [
+            (route, name, row.id, row.workload, stream, False) for route in sent.manifest.routes for name in names
+        ]
+    return _typed(lines, _ARRIVAL_COLUMNS)
 
 
 def _typed(lines: list[tuple[Any, ...]], columns: dict[str, str]) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """What a matrix is made of: capabilities, levels and cells. And how two stored ones differ, as after an upgrade."""
 
+import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from capkit.errors import CapkitError
 from capkit.files import StrPath, check_format, read_json
-from capkit.findings import Severity
+from capkit.findings import Finding, Severity
 
 Level = Literal["rejected", "accepted", "round_tripped", "honoured", "equivalent", "not_verified"]
 # From worst to best. `not_verified` has no place among them.
@@ -118,6 +119,12 @@ _GROUPS = {
 CAPABILITIES = {name: Capability(group, *row) for group, rows in _GROUPS.items() for name, row in rows.items()}
 
 
+def capability_of(finding: Finding) -> str | None:
+    """The capability that a probe's finding is about, which its message begins by naming."""
+    named = re.match(r"[^`]*\(`(\w+)`\): ", finding.message)
+    return named[1] if named and named[1] in CAPABILITIES else None
+
+
 class Cell(Struct, frozen=True):
     """One measured entry of the matrix. Every field is safe to share."""
 
@@ -159,10 +166,10 @@ def compare_runs(before: StrPath, after: StrPath) -> list[Change]:
         raise CapkitError(
             f"{before} used the {old.method} probes and {after} the {new.method} ones. Compare like runs."
         )
-    was, now = ({(c.route, c.api, c.model, c.stream, c.capability): c for c in one.matrix} for one in (old, new))
+    was, now = ({(c.route, c.model, c.stream, c.capability): c for c in one.matrix} for one in (old, new))
     # The baselines alone always match, and comparing only those would report that nothing regressed.
     if not {key for key in was.keys() & now.keys() if key[0] != old.matrix[0].route}:
-        raise CapkitError(f"{before} and {after} share no gateway cell. Keep the route's name, API and model the same.")
+        raise CapkitError(f"{before} and {after} share no gateway cell. Keep the route's name and model the same.")
     changes = [Change(kind, was.get(k), now.get(k)) for k in was | now if (kind := _kind(was.get(k), now.get(k)))]
     return sorted(changes, key=lambda change: KINDS.index(change.kind))
 

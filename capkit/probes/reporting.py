@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from capkit.diff.rules import CATCH_ALL
 from capkit.findings import MAX_EXAMPLES, SEVERITIES, Finding, finding_in
 from capkit.groups import grouped
-from capkit.probes.differences import Followed
+from capkit.probes.differences import READABLE
 from capkit.probes.matrix import CAPABILITIES
+from capkit.probes.trials import Trial
 from capkit.text import listed
 
 MAX_SENTENCES = 3  # of evidence in one cell or finding; differences.csv has every line
@@ -43,15 +44,22 @@ def in_sentences(messages: list[str]) -> str:
     return " ".join(sentences + more)
 
 
-def probe_findings(matrix: pd.DataFrame, diffs: pd.DataFrame, sample: Followed) -> list[Finding]:
-    """Each names the probes that show it, and the workloads that would meet it."""
-    probed, own = ([line for line in frame.itertuples() if line.severity] for frame in (diffs, sample.diffs))
+def probe_findings(
+    matrix: pd.DataFrame, diffs: pd.DataFrame, sample_diffs: pd.DataFrame, used: pd.DataFrame
+) -> list[Finding]:
+    """Each names the probes that show it, and the workloads that would meet it, given what the sample's rows use."""
+    probed, own = ([line for line in frame.itertuples() if line.severity] for frame in (diffs, sample_diffs))
     findings = _matrix_findings(matrix)
-    uses = dict(iter(sample.arrivals.groupby(["route", "capability"], sort=False)))
-    for key, finding in findings.items():
+    uses = dict(iter(used.groupby(["route", "capability"], sort=False)))
+    for (route, name), finding in findings.items():
         # A request that arrived intact has shown that it does not meet the loss. An answer cannot show that.
-        if key in uses and not any((line.route, line.capability, line.side) == (*key, "request") for line in probed):
-            findings[key] = replace(finding, workloads=tuple(sorted(set(uses[key]["workload"]))))
+        if any((line.route, line.capability, line.side) == (route, name, "request") for line in probed):
+            continue
+        # Every row needs an answer that can be read, but meets only the kinds of answer that it can bring about.
+        needs = {Trial.of_id(row).capability for row in finding.rows} - {name} if name == READABLE else {name}
+        users = used[(used["route"] == route) & used["capability"].isin(needs)]
+        users = users if finding.stream is None else users[users["stream"] == finding.stream]
+        findings[route, name] = replace(finding, workloads=tuple(sorted(set(users["workload"]))))
     named = (line for line in own if line.capability not in CATCH_ALL.values() and line.severity != "info")
     for key, lines in grouped(named, lambda line: (line.route, line.capability)).items():
         findings[key] = _with_sample(findings.get(key), lines, len(uses[key]))

@@ -16,7 +16,7 @@ from capkit.apis.asked import Asked
 from capkit.apis.corpus import corpus_of, entries
 from capkit.apis.correspondences import ENUMERATIONS, FIELD_NAMES
 from capkit.apis.edits import with_model
-from capkit.apis.http import MASK, default_headers, is_credential, key_headers, usual_thinking_field
+from capkit.apis.http import MASK, default_headers, key_headers, usual_thinking_field
 from capkit.apis.leaves import Leaf
 from capkit.apis.requests import model_of
 from capkit.apis.values import Body
@@ -33,7 +33,7 @@ from capkit.logs.names import shown_model
 from capkit.probes.batches import batches, request_of
 from capkit.probes.differences import probed_differences
 from capkit.probes.live import LIVE_PROBES
-from capkit.probes.matrix import Cell
+from capkit.probes.matrix import Cell, capability_of
 from capkit.probes.sending import SAMPLE, Manifest, ProbeRun
 from capkit.probes.trials import Extras, Step, Trial, first_rows
 from capkit.probes.upstream import records
@@ -69,9 +69,8 @@ _STAND_INS = (
     ("model_changed", "", "same_model", 1, "The model that was asked for answers."),
     ("response_cached", "", "fresh_answers", 2, "Each call gets an answer of its own."),
 )
-_CAPABILITY = re.compile(r"[^`]*\(`(\w+)`\): ")  # how a capability's finding begins
 _VERSION = re.compile(r"x-(?!.*(model|api))[\w-]+-version")
-_PLAIN_WORD = re.compile(r"[a-z][a-z-]{0,15}")  # a header's value that is no secret, such as a provider's name
+_NO_SECRET = re.compile(r".*-provider: [a-z][a-z-]{0,15}|.*: (true|false)")  # any other word may be a password
 _OF_THE_RUN = re.compile(r"\[capkit \d+\] |http://[\w.:\[\]-]+")  # a probe's tag, and the recording upstream's address
 
 
@@ -159,8 +158,7 @@ def _probed(sent: ProbeRun, matrix: list[Cell], finding: Finding) -> Case | None
 
 def _lead(finding: Finding, differences: list[Difference]) -> Difference | None:
     """The difference that a finding names first."""
-    named = _CAPABILITY.match(finding.message)
-    capabilities = [named[1]] if named else CATCH_ALL.values()
+    capabilities = [named] if (named := capability_of(finding)) else CATCH_ALL.values()
     own = [one for one in differences if one.capability in capabilities and one.severity]
 
     def distance(one: Difference) -> tuple[bool, bool, bool, bool]:
@@ -335,7 +333,7 @@ def _header_options(case: Case, route: Route | None) -> tuple[dict[str, str], li
     headers = default_headers(case.call.api) | case.headers
     for name, value in route.headers.items() if route else ():
         text = str(value).lower() if isinstance(value, bool) else value
-        is_plain = isinstance(text, str) and _PLAIN_WORD.fullmatch(text) and not is_credential(name)
+        is_plain = isinstance(text, str) and _NO_SECRET.fullmatch(f"{name.lower()}: {text}")
         headers[name.lower()] = str(text) if is_plain else headers.get(name.lower(), MASK)
     carriers = [route.key_header] if route and route.key_header else LIVE_APIS[case.call.api].key_headers
     keyed = key_headers(carriers, "")

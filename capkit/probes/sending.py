@@ -114,6 +114,7 @@ class ProbeRun(Struct, frozen=True, dict=True):
     manifest: Manifest
     stages: dict[str, Run]
     config: Config
+    sample: Sample | None = None
 
     def __repr__(self) -> str:
         return f"<Probe run of {len(self.stages)} stages in {self.path}>"
@@ -178,7 +179,7 @@ def send_probes(config: Config, sample: StrPath | None = None, run_dir: StrPath 
             manifest, runs = _send(manifest, folder, config, rows)
     # The config's prices may have been added or corrected since the run.
     runs = {stage: run.repriced(config) for stage, run in runs.items()} if config.prices or config.routes else runs
-    return ProbeRun(folder, manifest, runs, config)
+    return ProbeRun(folder, manifest, runs, config, rows)
 
 
 def _plan(config: Config, sample: Sample | None) -> Manifest:

@@ -142,7 +142,12 @@ class Trial(NamedTuple):
     @staticmethod
     def of(row: Row) -> "Trial":
         """The trial that a row belongs to."""
-        capability, stream, _, model = row.id.split("/", 3)
+        return Trial.of_id(row.id)
+
+    @staticmethod
+    def of_id(row_id: str) -> "Trial":
+        """The same, given the row's id."""
+        capability, stream, _, model = row_id.split("/", 3)
         return Trial(capability, model, stream == "streamed")
 
     def tag(self, nonce: str, route: str) -> str:

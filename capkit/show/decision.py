@@ -1,8 +1,8 @@
 """The eval notebook's verdict in words: the answer on top, and the rule and its exceptions at the end."""
 
-from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import chain
 from math import isnan
 
 import pandas as pd
@@ -11,15 +11,19 @@ from capkit.config.sections import Rule
 from capkit.evals.compare import Gap
 from capkit.evals.decision import UNMEASURED, Cause, Decision, Exclusion, Objection
 from capkit.evals.evaluation import Comparison, Evaluation
-from capkit.evals.evidence import NOT_MEASURED, code_of
+from capkit.evals.evidence import NOT_MEASURED, UNMEASURED_LOSSES, RouteEvidence, code_of, met_by
 from capkit.files import parse_time
+from capkit.findings import Finding
+from capkit.groups import grouped
 from capkit.notebook import rerun_advice, setting_advice
+from capkit.probes.matrix import CAPABILITIES, capability_of
 from capkit.runs.load import STOPS
 from capkit.show import page
-from capkit.show.overview import TOTAL, Status, Verdict, loss_text, overview, recipients
-from capkit.text import is_nothing, listed, percent, usd, usd_range
+from capkit.show.overview import TOTAL, Status, Verdict, loss_text, overview, recipients, uncompared_text
+from capkit.text import counted, is_nothing, listed, percent, usd, usd_range
 
 _MOST_NAMES = 6
+_ROUTES_NAMED = 3
 _ROUTES_WITH_STEPS = 2
 
 # Each cause as proven, and as open.
@@ -30,7 +34,8 @@ _CAUSES: dict[Cause, tuple[str, str]] = {
     "no_passes": ("", "no task passes on either route, so a loss could not show"),
     "cache": ("prompt caching is lost", "a loss of prompt caching is not ruled out"),
     "reasoning": ("reasoning is lost between turns", "a loss of reasoning is not ruled out"),
-    "loss": ("it loses what these requests use", "a loss is not ruled out"),
+    "loss": ("", "a loss is not ruled out"),
+    "unprobed": ("", "the probes did not cover this route"),
     "cost": ("the extra cost is over the limit", "the monthly cost is not known"),
     "cost_range": ("", "the monthly cost could lie on either side of the limit"),
 }
@@ -64,23 +69,53 @@ def verdict(evaluation: Evaluation) -> None:
     comparisons, scores = evaluation.comparisons, evaluation.scores
     headline = " ".join(_headline(route, each, evaluation.baseline) for route, each in comparisons.items())
     if len(comparisons) > 1:
-        counts = Counter(each.decision.verdict for each in comparisons.values() if each.decision)
-        tally = ", ".join(f"`{verdict}` for {count}" for verdict, count in counts.items())
-        outcome = f"The rule gives {tally}." if tally else "There is no rule, so there is no decision."
-        headline = f"{len(comparisons)} routes are compared with {evaluation.baseline}. {outcome}"
+        headline = _headline_of_many(comparisons, evaluation.baseline)
     by_file_date = scores.rule_status.timing == "before" and not scores.dated
     headline += " The rule is older than the files." if by_file_date else _TIMINGS[scores.rule_status.timing]
     if not comparisons:
         headline = f"These scores are all from one route, {evaluation.baseline}, so nothing is compared."
-    headline = " ".join(filter(None, [scores.run.shortfall if scores.run else None, headline]))
+    kept, made = len(evaluation.trials), len(scores.trials)
+    filtered = f"This covers {kept:,} of {made:,} trials: the notebook left the rest out." * (kept < made)
+    headline = " ".join(filter(None, [scores.run.shortfall if scores.run else None, filtered, headline]))
     losses = [finding for each in comparisons.values() if each.replayed for finding in each.replayed.losses]
     findings = evaluation.findings + losses
     verdicts = [one for route, each in comparisons.items() for one in _verdicts(route, each)]
     caption = (
-        f"What each route costs a month beyond {evaluation.baseline}, with its range, and what holds a workload back."
+        f"What each route costs a month beyond {evaluation.baseline}, with any range, and what holds a workload back."
     )
+    caption += _bill(evaluation)
     table, steps = overview(verdicts, caption) if verdicts else None, _next_steps(evaluation)
-    page.answer(headline, _figures(evaluation), findings, steps, scores.simulated, scores.origin, table)
+    sent = [*(scores.run.sent_to if scores.run else ()), *chain(*scores.others.sent_to.values())]
+    hosts = counted(len({line["host"] for line in sent}), "host")
+    origin = scores.origin + f' Rows went to {hosts}: see "Who received which requests?"' * bool(sent)
+    page.answer(headline, _figures(evaluation), findings, steps, scores.simulated, origin, table)
+
+
+def _headline_of_many(comparisons: dict[str, Comparison], baseline: str) -> str:
+    outcomes = {
+        "migrate": "All traffic may move to {}.",
+        "migrate_subset": "Some may move to {}.",
+        "inconclusive": "Nothing is settled for {}.",
+        "decline": "None may move to {}.",
+    }
+    routes = grouped(comparisons, lambda route: (decided := comparisons[route].decision) and decided.verdict)
+    said = [
+        text.format(_names(routes[verdict], _ROUTES_NAMED)) for verdict, text in outcomes.items() if verdict in routes
+    ]
+    return (
+        " ".join(said) or f"{len(comparisons)} routes are compared with {baseline}. There is no rule, so no decision."
+    )
+
+
+def _bill(evaluation: Evaluation) -> str:
+    """The volume and the baseline's bill, which give the gaps their scale."""
+    priced = evaluation.scores.others.priced
+    own = next(iter(priced.routes.values()), None)
+    if not own or own.monthly_usd is None or not priced.calls_per_day:
+        return ""
+    part = f", for {percent(own.priced_share, 0)} of them" * (round(own.priced_share, 2) < 1)
+    bill = f"{evaluation.baseline} costs {usd(own.monthly_usd)} a month"
+    return f" At {priced.calls_per_day:,.0f} calls a day, {bill}{part}."
 
 
 def _verdicts(route: str, each: Comparison) -> Iterator[Verdict]:
@@ -93,7 +128,7 @@ def _verdicts(route: str, each: Comparison) -> Iterator[Verdict]:
         status: Status = (
             "unknown" if not decided else "move" if name not in held else "stay" if held[name].declined else "unknown"
         )
-        reasons = _reason_list(held[name].objections) if name in held else [] if decided else ["there is no rule"]
+        reasons = _reason_list(held[name], evidence) if name in held else [] if decided else ["there is no rule"]
         yield Verdict(name, route, status, usd_range(own.monthly_gap_usd, own.range_usd), reasons, own.share or None)
     if each.replayed:
         notes = [f"covers {percent(evidence.priced_share, 0)} of calls"] * bool(evidence.priced_share)
@@ -126,39 +161,66 @@ def details(evaluation: Evaluation) -> None:
             page.say(f"The earlier rule gives {_verdict(each.first_decision)}.")
         if each.decision.exceptions:
             page.say(f"These should stay on {evaluation.baseline}:")
-            table = pd.DataFrame([_exception(one) for one in each.decision.exceptions]).dropna(axis=1, how="all")
+            table = pd.DataFrame([_exception(one, each.replayed) for one in each.decision.exceptions]).dropna(
+                axis=1, how="all"
+            )
             page.table(table, {"extra a month": usd}, missing="–")
+        if behind := _behind(each):
+            page.say("These findings of the other runs hold them back:")
+            page.findings_table(behind)
+        if unmet := list(dict.fromkeys(filter(None, map(capability_of, each.replayed.unmet if each.replayed else ())))):
+            page.say(
+                f"The probes found more losses on {route}, which no row of the sample is known to meet, and which "
+                f"hold nothing back: {'; '.join(CAPABILITIES[name].title.lower() for name in unmet)}."
+            )
+
+
+def _behind(each: Comparison) -> list[Finding]:
+    codes = {code for one in each.decision.exceptions for code in one.codes} if each.decision else set()
+    return (
+        [one for one in each.replayed.findings if one.code in codes and one.severity != "info"] if each.replayed else []
+    )
 
 
 def data_sent(evaluation: Evaluation) -> None:
     """Which hosts received which workloads in each run, and what had been redacted."""
     scores = evaluation.scores
-    recipients({"eval": scores.run.sent_to if scores.run else []} | scores.sent_to)
-    redaction = (scores.replay.redaction or "It does not record what was redacted.") if scores.replay else None
+    recipients({"eval": scores.run.sent_to if scores.run else []} | scores.others.sent_to)
+    redaction = (plan.redaction or "It does not record what was redacted.") if (plan := scores.others.plan) else None
     page.say("Tasks are sent as they are written." if scores.run else None, redaction and f"The replay: {redaction}")
 
 
-def _names(names: list[str]) -> str:
-    shown = (
-        names if len(names) <= _MOST_NAMES else [*names[: _MOST_NAMES - 1], f"{len(names) - _MOST_NAMES + 1:,} more"]
-    )
-    return listed(shown)
+def _names(names: list[str], most: int = _MOST_NAMES) -> str:
+    return listed(names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1:,} more"])
 
 
 def _verdict(decided: Decision) -> str:
     return f"`{decided.verdict}`" + (f" ({_names(decided.workloads)})" if decided.verdict == "migrate_subset" else "")
 
 
-def _reason_list(objections: list[Objection]) -> list[str]:
-    """Each distinct objection in words: the proven ones first, then in the order of the causes."""
-    ordered = sorted(objections, key=lambda each: (not each.proven, list(_CAUSES).index(each.cause)))
-    return list(
-        dict.fromkeys(loss_text(each) if each.code else _CAUSES[each.cause][not each.proven] for each in ordered)
-    )
+def _reason_list(held: Exclusion, evidence: RouteEvidence | None) -> list[str]:
+    """Each distinct objection to a workload in words: the proven ones first, then in the order of the causes."""
+    evidence = evidence or NOT_MEASURED
+    own = next((one for one in evidence.workloads if one.name.casefold() == held.workload.casefold()), evidence.whole)
+
+    def reason(one: Objection) -> str:
+        if one.code:
+            return loss_text(one, met_by(own.name, evidence.findings))
+        is_partial = one.cause in UNMEASURED_LOSSES and 0 < own.compared_share < 1
+        return uncompared_text(own.compared_share) if is_partial else _CAUSES[one.cause][not one.proven]
+
+    ordered = sorted(held.objections, key=lambda each: (not each.proven, list(_CAUSES).index(each.cause)))
+    return list(dict.fromkeys(map(reason, ordered)))
 
 
 def _reasons(objections: list[Objection]) -> str:
-    return "; ".join(_reason_list([Objection(each.cause, each.proven) for each in objections]))
+    """The causes behind many objections. A proven loss that is of no kind is named by its code."""
+    named = dict.fromkeys(loss_text(one) for one in objections if one.cause == "loss" and one.proven and one.code)
+    causes = {(one.cause, one.proven) for one in objections}
+    texts = {**_CAUSES, "loss": (f"it {_names(list(named) or ['has losses'], _ROUTES_NAMED)}", _CAUSES["loss"][1])}
+    return "; ".join(
+        own[not proven] for proven in (True, False) for cause, own in texts.items() if (cause, proven) in causes
+    )
 
 
 def _headline(route: str, each: Comparison, baseline: str) -> str:
@@ -197,11 +259,11 @@ def _cost(decided: Decision) -> str:
     return f" That adds {usd_range(gap, ends)} a month."
 
 
-def _exception(one: Exclusion) -> dict[str, object]:
+def _exception(one: Exclusion, evidence: RouteEvidence | None) -> dict[str, object]:
     return {
         "workload": one.workload,
         "status": "declined" if one.declined else "open",
-        "why": "; ".join(_reason_list(one.objections)),
+        "why": "; ".join(_reason_list(one, evidence)),
         "codes": one.codes or None,
         "gap (interval)": gap_text(one.gap) if one.gap else None,
         "extra a month": one.monthly_gap_usd,
@@ -216,7 +278,7 @@ def _rule_text(rule: Rule, evaluation: Evaluation) -> str:
     but = f", except {listed([f'`{code}`' for code in rule.accept])}" if rule.accept else ""
     if rule.decline_on:
         conditions.append(f"no {' or '.join(rule.decline_on)} loss is found{but}")
-    elif rule.decline_on is None and evaluation.scores.replayed:
+    elif rule.decline_on is None and evaluation.scores.others:
         conditions.append(f"its requests meet no loss{but}")
     return f"traffic moves only if {', and '.join(conditions)}."
 
@@ -260,14 +322,18 @@ def _next_steps(evaluation: Evaluation) -> list[str]:
     ranked = sorted(evaluation.comparisons.items(), key=lambda item: _merit(item[1].decision))
     for route, each in ranked[:_ROUTES_WITH_STEPS]:
         steps += _route_steps(route, each, each.decision, evaluation) if each.decision else []
-    if not scores.replay and any(each.decision and each.decision.workloads for each in evaluation.comparisons.values()):
-        steps.append(f"This weighs answers only. To weigh cost, caching and reasoning too, {_name_a_replay()}.")
-    if (
-        scores.replay
-        and not scores.probes
-        and any(each.decision and each.decision.workloads for each in evaluation.comparisons.values())
-    ):
-        steps.append(f"A replay cannot see a setting that is dropped on the way. To weigh that too, {_name_probes()}.")
+    steps += [caveat for each in evaluation.comparisons.values() if each.replayed for caveat in each.replayed.caveats]
+    if any(each.decision and each.decision.workloads for each in evaluation.comparisons.values()):
+        if not scores.others:
+            steps.append(f"This weighs answers only. To weigh cost, caching and reasoning too, {_name_a_replay()}.")
+        elif not scores.others.plan:
+            steps.append(
+                f"The probes do not show how your own requests fare in production. For that, {_name_a_replay()}."
+            )
+        elif not scores.others.manifest:
+            steps.append(
+                f"A replay cannot see a setting that is dropped on the way. To weigh that too, {_name_probes()}."
+            )
     if scores.rule_status.timing != "before":
         steps.append("For a decision that was fixed in advance, run `capkit register` and then collect new results.")
     return list(dict.fromkeys(steps))
@@ -278,7 +344,7 @@ def _merit(decided: Decision | None) -> tuple[int, float]:
 
 
 def _name_probes() -> str:
-    return f"{setting_advice('probe_run', 'DIR')}, with the folder of a wire test that was given the replay's sample"
+    return f"{setting_advice('probe_run', 'DIR')}, with the folder of probes that were given the replay's sample"
 
 
 def _name_a_replay() -> str:
@@ -305,10 +371,17 @@ def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Ev
             f"If you would pick {route} for scoring best, confirm it on new tasks first: its approval does not hold "
             f"once the intervals allow for {len(evaluation.comparisons)} routes being tried."
         )
-    if lost := list(dict.fromkeys(name for cause in UNMEASURED for name in held_by(cause, True))):
-        codes = sorted({one.code for held in decided.exceptions for one in held.objections if one.proven and one.code})
-        accept = f" To put up with a loss, name its code in the rule's `accept`: {', '.join(codes)}." * bool(codes)
-        steps.append(f"For {_names(lost)}, apply the findings' remedies to {route}, then measure again.{accept}")
+    proven = [
+        (held.workload, one.code) for held in decided.exceptions for one in held.objections if one.proven and one.code
+    ]
+    if proven:
+        lost, codes = (list(dict.fromkeys(each)) for each in zip(*proven, strict=True))
+        steps.append(
+            f'For {_names(lost)}, apply the remedies under "The decision" to {route}, then measure again. To put up '
+            f"with a loss, name its code in the rule's `accept`: {', '.join(sorted(codes))}."
+        )
+    if expensive := [name for name in held_by("cost", True) if name not in dict(proven)]:
+        steps.append(f"For {_names(expensive)}, lower what {route} charges, or raise the rule's `max_monthly_usd`.")
     if decided.answers == "failed" or held_by("answers", True):
         steps.append(f"Read the tasks that scored lower on {route}, listed below, to see what it changes.")
     if decided.verdict == "decline":
@@ -322,10 +395,11 @@ def _route_steps(route: str, each: Comparison, decided: Decision, evaluation: Ev
     if held_by("no_passes", False):
         steps.append("Check the graders and the expected answers.")
     doubts = [(held.workload, one) for held in decided.exceptions if not held.declined for one in held.objections]
-    return steps + _measuring_steps(route, each, [doubt for doubt in doubts if doubt[1].cause in UNMEASURED])
+    doubts = [doubt for doubt in doubts if doubt[1].cause in UNMEASURED]
+    return steps + _measuring_steps(route, each, doubts, bool(evaluation.scores.others.outdated))
 
 
-def _measuring_steps(route: str, each: Comparison, doubts: list[tuple[str, Objection]]) -> list[str]:
+def _measuring_steps(route: str, each: Comparison, doubts: list[tuple[str, Objection]], is_outdated: bool) -> list[str]:
     """How another run could measure what none has. More requests do not help while something hides the loss."""
     if each.replayed is None:
         return [f"Run replay.ipynb on the same routes, with `[traffic]` set. Then {_name_a_replay()}."] * bool(doubts)
@@ -333,7 +407,11 @@ def _measuring_steps(route: str, each: Comparison, doubts: list[tuple[str, Objec
     probed = {one.code for one in each.replayed.findings if one.probes}
     steps, rest = [], []
     for name, doubt in doubts:
-        if doubt.code in remedies:
+        if doubt.cause == "unprobed":
+            steps.append(f"Run the probes on {route} too, to their end.")
+        elif doubt.cause in ("cost", "cost_range") and is_outdated:  # its caveat has the step
+            continue
+        elif doubt.code in remedies:
             steps.append(f"Nothing has ruled out a {doubt.cause} loss on {route}. {remedies[doubt.code]}")
         elif doubt.code in probed:
             steps.append(f"The probes found losses on {route}, and not which workloads meet them: {_name_probes()}.")
@@ -342,7 +420,7 @@ def _measuring_steps(route: str, each: Comparison, doubts: list[tuple[str, Objec
     if rest:
         steps.append(
             f"Replay more requests of {_names(list(dict.fromkeys(rest)))} on {route}, with `[traffic]` and "
-            "prices set. The replay's report says what it could not measure."
+            "prices set. The replay's report says what it could not measure, and how to finish it if it stopped."
         )
     return steps
 

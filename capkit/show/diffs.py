@@ -82,7 +82,7 @@ def payloads(run: Run, diffs: pd.DataFrame, line: int, example: int = 0) -> None
     markup = (
         "<p><b>Private: clear this output before you share the notebook.</b></p>"
         f"<p><code>{escape(row['path'])}</code>, {escape(row['verdict'])}: row {escape(evidence.row_id)} "
-        f"(example {example} of 0 to {row['count'] - 1}).</p>"
+        f"(example {example}; the last is {row['count'] - 1}).</p>"
         f'<div style="display:grid;grid-template-columns:repeat(2,minmax(0,1fr));gap:0 2em">{cells}</div>'
         f"<details><summary>DeepDiff of this pair</summary>{_box(evidence.difference.pretty())}</details>"
     )

@@ -136,7 +136,7 @@ def missing_answers(evaluation: Evaluation) -> None:
 
 def provenance(evaluation: Evaluation) -> None:
     """Where the scores, the rule and the replay come from."""
-    scores, replay = evaluation.scores, evaluation.scores.replay
+    scores, replay = evaluation.scores, evaluation.scores.others.plan
     facts = page.run_facts(scores.run) if scores.run else {"Run": scores.folder.name}
     if scores.run:
         facts["Left out"] = "; ".join(f"{count:,} tasks: {why}" for why, count in scores.run.skipped.items())
@@ -153,9 +153,8 @@ def provenance(evaluation: Evaluation) -> None:
         facts["Rule"] = f"SHA-256 `{scores.rule_status.sha256}`"
     if replay:
         facts["Replay"] = f"begun {replay.created}, of {replay.sample_name}, SHA-256 `{replay.sample_sha256}`"
-    if probes := scores.probes:
-        sample = f"following {probes.sample_name}" if probes.sample_name else "with no sample"
-        facts["Probes"] = (
-            f"the {probes.method} ones, begun {probes.created}, {sample}{', unfinished' * (not probes.complete)}"
-        )
+    if probes := scores.others.manifest:
+        sample = f"with the sample {probes.sample_name}" if probes.sample_name else "with no sample"
+        kind = "a wire test" if probes.method == "wire" else "live probes"
+        facts["Probes"] = f"{kind}, begun {probes.created}, {sample}{', unfinished' * (not probes.complete)}"
     page.provenance(facts)

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 from html import escape
+from math import floor
 from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
 from capkit.evals.decision import Objection
 from capkit.evals.evidence import code_of
+from capkit.findings import Finding
 from capkit.groups import grouped
+from capkit.probes.matrix import CAPABILITIES, capability_of
 from capkit.show import page
 from capkit.text import counted, percent
 
@@ -31,10 +34,18 @@ class Verdict(NamedTuple):
     share: float | None = None  # of production's calls
 
 
-def loss_text(objection: Objection) -> str:
-    """A loss that a finding shows or leaves open, in a few words."""
+def loss_text(objection: Objection, findings: Iterable[Finding] = ()) -> str:
+    """A loss that a finding shows or leaves open, in a few words. A workload's `findings` may say which fields."""
     code = code_of(objection.code or "")
-    return code.loses if objection.proven or code.hides else f"unconfirmed: {code.loses}"
+    named = {capability_of(one) for one in findings if one.code == objection.code == "field_lost"}
+    titles = [capability.title.lower() for name, capability in CAPABILITIES.items() if name in named]
+    text = code.loses + f" ({', '.join(titles)})" * bool(titles)
+    return text if objection.proven or code.hides else f"unconfirmed: {text}"
+
+
+def uncompared_text(share: float) -> str:
+    """Why a replay rules no loss out for a workload, given the share of it that was compared."""
+    return f"only {floor(100 * share)}% of its rows were compared" if share else "no request succeeded on both routes"
 
 
 def overview(verdicts: Iterable[Verdict], caption: str) -> page.Markup:

@@ -74,6 +74,8 @@ def answer(
     simulated: bool,
     origin: str | None = None,
     overview: "Markup | None" = None,
+    *,
+    on_top: bool = True,
 ) -> None:
     """The first screen: the verdict, its figures, the three findings that matter most, and what to do next.
 
@@ -81,6 +83,8 @@ def answer(
     """
     parts = [f'<p class="simulated">{escape(_SIMULATED)}</p>'] if simulated else []
     parts.append(f'<p class="headline"><strong>{_text(headline)}</strong></p>')
+    if origin:
+        parts.append(f'<p class="aside">{_text(origin)}</p>')
     cards = "".join(f"<li><b>{escape(value)}</b> {escape(name)}</li>" for name, value in figures.items())
     parts += [overview or "", f'<ul class="figures">{cards}</ul>' * bool(cards)]
     if top := most_important(findings):
@@ -88,9 +92,7 @@ def answer(
         parts.append(f"<h3>What matters most</h3><ol>{items}</ol>")
     if next_steps:
         parts.append(f"<h3>What to do next</h3><ul>{''.join(f'<li>{_text(step)}</li>' for step in next_steps)}</ul>")
-    if origin:
-        parts.append(f'<p class="aside">{_text(origin)}</p>')
-    if _top:
+    if _top and on_top:
         _top[0].update(_bundle("".join(parts)), raw=True)
     else:
         html("".join(parts))

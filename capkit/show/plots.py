@@ -127,21 +127,22 @@ def prefix_day(windows: pd.DataFrame, days: float | None = 30, simulated: bool =
     uses = windows[windows["prefix"] == read.idxmax()]
     routes = list(windows["route"].cat.categories[:_MOST_ROUTES])
     plot, axes = figure(height_in=1.5 + 0.55 * len(routes))
-    names = []
+    names, last_h = [], 0.0
     for place, route in enumerate(routes):
         own = uses[uses["route"] == route]
         times_s, writes = _drawn_day(own, days or 1) if is_drawn else _logged_day(own)
         names.append(f"{label(route)}\n" + (f"{counted(int(writes.sum()), 'write')}" if len(own) else "never cached"))
         if len(times_s):
             ends_s = times_s + own["ttl_s"].iloc[0]
+            last_h = max(last_h, ends_s.max() / 3600)
             opens = np.flatnonzero(np.append(True, times_s[1:] >= ends_s[:-1]))
             spans = np.column_stack([times_s[opens], np.maximum.reduceat(ends_s, opens) - times_s[opens]]) / 3600
             axes.broken_barh(spans, (place - 0.3, 0.6), color=COLOURS[5], alpha=0.35, linewidth=0, label="TTL window")
             reads_h, writes_h = times_s[~writes] / 3600, times_s[writes] / 3600
-            axes.plot(reads_h, 0 * reads_h + place + 0.12, "|", color=COLOURS[0], alpha=0.5, label="read")
+            axes.plot(reads_h, 0 * reads_h + place + 0.12, "|", color=COLOURS[2], alpha=0.5, label="read")
             axes.plot(writes_h, 0 * writes_h + place - 0.14, "v", color=COLOURS[1], markersize=5, label="write")
     axes.set_yticks(range(len(routes)), names)
-    axes.set(xlim=(-0.2, 24), ylim=(len(routes) - 0.5, -0.5), xticks=range(0, 25, 3))
+    axes.set(xlim=(-last_h / 100, min(24, 1.01 * last_h)), ylim=(len(routes) - 0.5, -0.5))
     axes.set_xlabel("hours of a day on which calls arrive at random" if is_drawn else "hours from the start of the log")
     text = f"A prefix that adds {uses['tokens'].max():,.0f} tokens, in {label(uses['workload'].iloc[0])}"
     return _finished(plot, axes, text, simulated, 3)

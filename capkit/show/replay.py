@@ -15,7 +15,7 @@ from capkit.investigation import Investigation
 from capkit.notebook import rerun_advice
 from capkit.runs.load import STOPS
 from capkit.show import costs, page
-from capkit.show.overview import TOTAL, Status, Verdict, loss_text, overview, recipients
+from capkit.show.overview import TOTAL, Status, Verdict, loss_text, overview, recipients, uncompared_text
 from capkit.text import counted, is_nothing, listed, percent, usd, usd_range
 
 _NAMED_LOSSES = 3
@@ -25,18 +25,26 @@ _MOST_ROUTES_WITH_DETAIL = 2
 def verdict(found: Investigation) -> None:
     """The first screen: what each route loses, what that costs, and what to do next."""
     run = found.run
-    summary = summary_of(found.study.routes, found.study.workloads, found.findings)
+    summary = summary_of(found.study.routes, found.study.workloads, found.findings, run.stopped)
     verdicts = [one for route in run.compared for one in _verdicts(found, summary, route)]
     if len(run.compared) > 1:
         losing = {one.route for one in found.findings if one.severity == "loss"}.intersection(run.compared)
         sentence = f"Of {len(run.compared)} routes compared with {run.baseline}, {len(losing)} showed a loss."
     else:
         sentence = _verdict(found, *run.compared) if run.compared else f"Only {run.baseline} has responses to read."
-    headline = " ".join(filter(None, [run.shortfall, sentence]))
+    headline = " ".join(filter(None, [_supposing(found), run.shortfall, sentence]))
     origin = " ".join(filter(None, [run.origin, run.slowed]))
-    caption = f"What each route costs beyond {run.baseline}, {found.study.model.period}, with its range."
+    caption = f"What each route costs beyond {run.baseline}, {found.study.model.period}, with any range."
     table = overview(verdicts, caption) if verdicts else None
-    page.answer(headline, _figures(found), found.findings, _next_steps(found, verdicts), run.simulated, origin, table)
+    figures, steps = _figures(found), _next_steps(found, verdicts)
+    page.answer(headline, figures, found.findings, steps, run.simulated, origin, table, on_top=not found.is_what_if)
+
+
+def _supposing(found: Investigation) -> str | None:
+    if found.edited:
+        names = listed([f"`{name}`" for name in found.edited])
+        return f"This is a what-if, since the notebook edited {names}. The run's files are as they were."
+    return "This is a what-if, under other traffic, prices or lifetimes than the run's." if found.is_what_if else None
 
 
 def _verdicts(found: Investigation, summary: Summary, route: str) -> Iterator[Verdict]:
@@ -49,7 +57,7 @@ def _verdicts(found: Investigation, summary: Summary, route: str) -> Iterator[Ve
     for line, evidence in zip(lines, summary.evidence(route).workloads, strict=True):
         objections = sorted(loss_objections(evidence.losses, Rule()), key=lambda one: not one.proven)
         status: Status = "no loss" if not objections else "stay" if objections[0].proven else "unknown"
-        reasons = [loss_text(one) if one.code else "no request succeeded on both routes" for one in objections]
+        reasons = [loss_text(one) if one.code else uncompared_text(line.compared_share) for one in objections]
         yield Verdict(line.workload, route, status, gap(line), reasons, line.share or None)
     total = summary.routes[route]
     notes = [f"covers {percent(total.priced_share, 0)} of calls"]

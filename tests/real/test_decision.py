@@ -64,7 +64,7 @@ def test_three_reports_give_one_answer_and_the_remedy_shows_as_fixed(portkey, li
         "litellm": Route("chat", f"{litellm.url}/v1", key_env=litellm.key_env),
     }
     config = Config(routes, Replay(max_usd=200, wait_for_expiry=False), TRAFFIC, rule=Rule(30))
-    probe = Probe(upstream_port=upstream_port, capabilities=("cache_ttl_1h", "strict_tools"))
+    probe = Probe(upstream_port=upstream_port)
     wire = gaps_usd(run_probes(replace(config, probe=probe), "s.jsonl", "wire").sample.study.workloads)
     with serve_provider(upstream_port, pace=0, clock=lambda: time.monotonic() * 300 / SHORT_TTL_S):
         waiting = replace(config, replay=Replay(max_usd=200), traffic=replace(TRAFFIC, ttl_s=SHORT_TTL_S))
