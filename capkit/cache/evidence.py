@@ -12,16 +12,16 @@ from capkit.cache.model import Behaviour, Cache, Play
 from capkit.chance import LOSS_LEVEL, REVIEW_LEVEL
 from capkit.trace import Array, Trace
 
-# Misfit is a negative log likelihood. Of some thirty edits, one gains EDIT by chance less often than LOSS_LEVEL.
-EDIT = log(30 / LOSS_LEVEL)
-STILL_FITS = -log(REVIEW_LEVEL)  # a behaviour this close to the best is not ruled out
-RATE = EDIT + STILL_FITS + 1  # a free rate explains anything, so it never rivals an edit that fits as well
+# Misfit is a negative log likelihood, and these three are in its units.
+EDIT_PENALTY = log(30 / LOSS_LEVEL)  # of some thirty edits, one gains this much by chance less often than LOSS_LEVEL
+RIVAL_MARGIN = -log(REVIEW_LEVEL)  # a behaviour this close to the best is not ruled out
+RATE_PENALTY = EDIT_PENALTY + RIVAL_MARGIN + 1  # a free rate fits anything, so it must not rival an edit that fits too
 USUAL_MISS_RATE = 0.05  # of a healthy cache, through eviction
 ROUNDING_TOKENS = 128  # the step in which most providers count what they cache
 LARGEST_STEP_TOKENS = 1024  # some hosts cache whole blocks of up to this size
 CACHE_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64)
 
-_NEVER = 1e-6  # the least rate of anything, so that one call cannot rule a behaviour out
+_LEAST_RATE = 1e-6  # the least rate of anything, so that one call cannot rule a behaviour out
 
 
 class Evidence:
@@ -88,13 +88,17 @@ class Checked:
         self.read, self.stored = play.tokens(self._hit), play.tokens(play.longest())
         self.long = np.maximum(play.tokens(play.longest(play.long)) - evidence.read, 0)
         read, slack = evidence.read, evidence.slack
-        # A read of nothing is a miss, however little was due.
+
+        # A count is short by more than rounding or by over half, so reading nothing is a miss however little was due.
+        def is_short(count: Array, due: Array) -> Array:
+            return count < due - np.minimum(slack, due / 2)
+
         self.due = (self.read > 0) & ~np.isnan(read)
-        self.short = self.due & (read < self.read - np.minimum(slack, self.read / 2))
+        self.short = self.due & is_short(read, self.read)
         self.over = read > self.read + slack
-        self.stores_less = evidence.stored < self.stored - np.minimum(slack, self.stored / 2)
+        self.stores_less = is_short(evidence.stored, self.stored)
         self.stores_more = np.fmax(evidence.stored, read) > self.stored + slack
-        self.shortened = (evidence.long < self.long - np.minimum(slack, self.long / 2)) & (self.long > slack)
+        self.shortened = is_short(evidence.long, self.long) & (self.long > slack)
         self.lengthened = evidence.long > self.long + slack
         # No eviction changes what a provider stores, or for how long.
         self.misstored = self.stores_less | self.stores_more | self.shortened | self.lengthened
@@ -137,41 +141,43 @@ class Chance(NamedTuple):
     odd_rate: float = 0.0  # of calls whose counters the behaviour cannot produce at all
 
     def misfit(self, checked: Checked, calls: Array) -> float:
-        """How badly these calls fit, with nothing left to choose."""
+        """The negative log likelihood of these calls' counters at these rates."""
         chance, hits, misses = checked.hit_chances(calls, np.array([self.caches]))
         missing = _misfit(chance * (1 - self.miss_rate), hits, misses).sum()
-        odd, usual, surprise = _oddities(checked, calls)
-        return float(missing + _misfit(self.odd_rate, odd, usual) + surprise)
+        odd, usual, penalty = _contradictions(checked, calls)
+        return float(missing + _misfit(self.odd_rate, odd, usual) + penalty)
 
 
 def explanations(checked: Checked, calls: Array, usual_miss_rate: float) -> dict[Chance, float]:
     """The best rates for each number of caches, with their misfit. What a healthy route would not need is penalised."""
     caches = np.array(CACHE_COUNTS if (checked.short & calls).any() else CACHE_COUNTS[:1])
     chance, hits, misses = checked.hit_chances(calls, caches)
-    measured = (1 - hits.sum() / (chance @ (hits + misses)).clip(min=_NEVER)).clip(min=0) * misses.any()
+    measured = (1 - hits.sum() / (chance @ (hits + misses)).clip(min=_LEAST_RATE)).clip(min=0) * misses.any()
     rates = np.stack([np.minimum(measured, usual_miss_rate), measured])
     # Misses that scatter cannot explain are there whatever the total suggests.
     rates = np.maximum(rates, np.minimum((chance == 1) @ misses / max(1, (hits + misses).sum()), usual_miss_rate))
-    misfits = _misfit(chance * (1 - rates[:, :, None]), hits, misses).sum(axis=2) + np.array([[0], [RATE]])
-    odd, usual, surprise = _oddities(checked, calls)
+    misfits = _misfit(chance * (1 - rates[:, :, None]), hits, misses).sum(axis=2) + np.array([[0], [RATE_PENALTY]])
+    odd, usual, penalty = _contradictions(checked, calls)
     odd_rate = odd / max(1, odd + usual)
-    rest = _misfit(odd_rate, odd, usual) + RATE * bool(odd) + surprise
+    rest = _misfit(odd_rate, odd, usual) + RATE_PENALTY * bool(odd) + penalty
     return {
-        Chance(int(count), float(rates[best, at]), odd_rate): float(misfits[best, at] + EDIT * (count > 1) + rest)
+        Chance(int(count), float(rates[best, at]), odd_rate): float(
+            misfits[best, at] + EDIT_PENALTY * (count > 1) + rest
+        )
         for at, (count, best) in enumerate(zip(caches, misfits.argmin(axis=0), strict=True))
     }
 
 
-def _oddities(checked: Checked, calls: Array) -> tuple[int, int, float]:
+def _contradictions(checked: Checked, calls: Array) -> tuple[int, int, float]:
     """The calls that contradict a behaviour, those that do not, and the misfit of counts that it leaves unexplained."""
     evidence = checked.evidence
     odd = calls & (checked.misstored | (checked.over & ~evidence.read_early))
     read_early = calls & checked.over & evidence.read_early & ~np.asarray(evidence.exposed)
-    # That nothing was cached says it all. Any other count is one more surprise.
+    # A count of zero is fully described by the rate. Any other wrong count adds a penalty of its own.
     unexplained = read_early | (odd & (evidence.stored != 0))
-    return int(odd.sum()), int((calls & ~odd).sum()), STILL_FITS * unexplained.sum()
+    return int(odd.sum()), int((calls & ~odd).sum()), RIVAL_MARGIN * unexplained.sum()
 
 
 def _misfit(chance: Array | float, happened: Array | int, did_not: Array | int) -> Array:
-    chance = np.clip(chance, _NEVER, 1 - _NEVER)
+    chance = np.clip(chance, _LEAST_RATE, 1 - _LEAST_RATE)
     return -happened * np.log(chance) - did_not * np.log1p(-chance)

@@ -39,7 +39,7 @@ _OPENINGS = {
     "cache_markers_changed": "More is cached, or for longer, than {against}.",
 }
 _PIN = "Pin each conversation or prefix to one upstream, and keep the order of tools and keys stable."
-_NO_WITNESS = " Too little here shows that the route, and not the provider or the model, is the cause."
+_NO_CONTROL = " Too little here shows that the route, and not the provider or the model, is the cause."
 
 
 class Verdict(NamedTuple):
@@ -109,13 +109,13 @@ def behaviours_frame(
     )
 
 
-def verdicts(judged: Judged, witnessed: bool) -> list[Verdict]:
-    """Everything that one route's counters show. `witnessed` says that a total failure cannot be the provider's."""
-    departures = [verdict for at in range(len(judged.groups)) for verdict in _departures(judged, at, witnessed)]
+def verdicts(judged: Judged, has_control: bool) -> list[Verdict]:
+    """Everything that one route's counters show. `has_control`: other calls show that the provider does cache."""
+    departures = [verdict for at in range(len(judged.groups)) for verdict in _departures(judged, at, has_control)]
     return [*departures, *_unknowns(judged), *_contradictions(judged), *_mispricing(judged)]
 
 
-def _departures(judged: Judged, group: int, witnessed: bool) -> Iterator[Verdict]:
+def _departures(judged: Judged, group: int, has_control: bool) -> Iterator[Verdict]:
     """How one group's behaviour departs from the baseline's, or where it does not, from what was asked."""
     fit, baseline, evidence = judged.fits[group], judged.baseline, judged.evidence
     severity, against, doubt = fit.severity, "on the baseline", ""
@@ -126,11 +126,11 @@ def _departures(judged: Judged, group: int, witnessed: bool) -> Iterator[Verdict
     else:
         usual = [Behaviour(ttl_s=one.ttl_s) for one in judged.behaviours]  # a best-effort lifetime is nobody's fault
         severity, against = (baseline.fits[group].severity if baseline else severity), "its requests ask for"
-        if severity == "loss" and not witnessed:
-            severity, doubt = "review", _NO_WITNESS
+        if severity == "loss" and not has_control:
+            severity, doubt = "review", _NO_CONTROL
     if severity is None or group in judged.unknown:
         return
-    # What is only suspected is a rival, and the figures keep to the baseline's behaviour.
+    # A departure that is only for review is the fit's first rival; the costs still use the baseline's behaviour.
     own = [one.rivals[0] if baseline and one.severity == "review" else one.behaviour for one in judged.fits]
     calls, steps = judged.calls_of([group]), [other.steps_to(one) for other, one in zip(usual, own, strict=True)]
     expected, delivered, final = (evidence.check(one) for one in (usual, [s["cache delivery"] for s in steps], own))
@@ -174,7 +174,8 @@ def _delivery_code(judged: Judged, calls: Array, behaviour: Behaviour, delivered
     counters = judged.evidence.trace.calls[calls]
     if not (counters["cache_read_tokens"] + np.nan_to_num(counters["cache_write_tokens"])).any():
         return "cache_not_delivered" if judged.evidence.asked.stored[calls].any() else "cache_partial"
-    reads = delivered.read[calls & judged.counted].any() and behaviour.read_share
+    # Scattered calls are read now and then, even if none of these was.
+    reads = (delivered.read[calls & judged.counted].any() and behaviour.read_share) or behaviour.caches > 1
     return (
         "cache_partial" if reads or not (counters["cache_write_tokens"] > TEMPLATE_TOKENS).any() else "cache_never_read"
     )

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from capkit.apis.prompt import PLACES
-from capkit.cache.evidence import EDIT, STILL_FITS, USUAL_MISS_RATE, Chance, Checked, Evidence, explanations
+from capkit.cache.evidence import EDIT_PENALTY, RIVAL_MARGIN, USUAL_MISS_RATE, Chance, Checked, Evidence, explanations
 from capkit.cache.model import Behaviour, Fate, Unstable
 from capkit.chance import severity_of
 from capkit.findings import Severity
@@ -45,10 +45,10 @@ class _Best(NamedTuple):
 def fit_alone(evidence: Evidence) -> list[Fit]:
     """Fit each group of one model's calls with nothing to compare them with: a baseline's, or a log's."""
     usual_rate = BEST_EFFORT_MISS_RATE if evidence.trace.rules[0].best_effort else USUAL_MISS_RATE
-    found = _search(evidence, usual_rate)
-    behaviours = [best.behaviour for best in found]
-    fits = [Fit()] * len(found)
-    for best, groups in grouped(range(len(found)), found.__getitem__).items():
+    best_fits = _search(evidence, usual_rate)
+    behaviours = [best.behaviour for best in best_fits]
+    fits = [Fit()] * len(best_fits)
+    for best, groups in grouped(range(len(best_fits)), best_fits.__getitem__).items():
         fit = Fit(best.behaviour, best.rivals, None if best.behaviour == Behaviour() else "loss")
         checked, calls = evidence.check(behaviours), _calls_of(evidence, groups)
         if best.chance.miss_rate > usual_rate or (checked.stores_less & calls).sum() > usual_rate * calls.sum():
@@ -63,12 +63,14 @@ def fit_beside(evidence: Evidence, baseline: Evidence, base_fits: Sequence[Fit],
 
     The groups of both are the same. Hits that differ only by chance leave the route with the baseline's behaviour.
     """
-    found = _search(evidence, USUAL_MISS_RATE)
+    best_fits = _search(evidence, USUAL_MISS_RATE)
     theirs = [fit.behaviour for fit in base_fits]
     base = baseline.check(theirs)
-    as_theirs, as_own = evidence.check(theirs), evidence.check([best.behaviour for best in found])
+    as_theirs, as_own = evidence.check(theirs), evidence.check([best.behaviour for best in best_fits])
     fits = [Fit(behaviour) for behaviour in theirs]
-    for (best, other), groups in grouped(range(len(found)), lambda group: (found[group], theirs[group])).items():
+    for (best, other), groups in grouped(
+        range(len(best_fits)), lambda group: (best_fits[group], theirs[group])
+    ).items():
         paired = _calls_of(evidence, groups) & (twin >= 0)
         fit, checked = Fit(other), as_theirs
         if best.behaviour != replace(other, read_share=1, stored_share=1):
@@ -133,40 +135,42 @@ def _calls_of(evidence: Evidence, groups: Sequence[int]) -> Array:
 def _search(evidence: Evidence, usual_miss_rate: float) -> list[_Best]:
     """Each group's best behaviour: that of the widest scope which its own calls do not contradict."""
     groups = evidence.trace.groups
-    found, searched = [_Best()] * len(groups), set()
+    best_fits, searched = [_Best()] * len(groups), set()
     for names in _SCOPES:
         scopes = [tuple(getattr(group, name) for name in names) for group in groups]
         for scope, members in grouped(range(len(groups)), scopes.__getitem__).items():
             if tuple(members) in searched:
                 continue
             searched.add(tuple(members))
-            calls, behaviours = _calls_of(evidence, members), [best.behaviour for best in found]
-            inherited = found[members[0]].chance.misfit(evidence.check(behaviours), calls) if names else np.inf
-            if inherited > EDIT:
+            calls, behaviours = _calls_of(evidence, members), [best.behaviour for best in best_fits]
+            inherited = best_fits[members[0]].chance.misfit(evidence.check(behaviours), calls) if names else np.inf
+            if inherited > EDIT_PENALTY:
                 best, misfit = _descend(evidence, behaviours, members, usual_miss_rate)
-                if misfit + EDIT * (best.behaviour == Behaviour()) < inherited:
-                    found = [best._replace(scope=scope) if at in members else old for at, old in enumerate(found)]
-    return found
+                if misfit + EDIT_PENALTY * (best.behaviour == Behaviour()) < inherited:
+                    best_fits = [
+                        best._replace(scope=scope) if at in members else old for at, old in enumerate(best_fits)
+                    ]
+    return best_fits
 
 
 def _descend(
     evidence: Evidence, others: list[Behaviour], members: list[int], usual_miss_rate: float
 ) -> tuple[_Best, float]:
-    """From caching as asked, make one edit at a time for as long as that pays."""
+    """A greedy search: from caching as asked, add one edit at a time while it gains more than its penalty."""
     calls = _calls_of(evidence, members)
     tried: dict[Behaviour, tuple[float, Chance]] = {}
 
     def try_out(behaviour: Behaviour, edits: int) -> None:
         checked = evidence.check([behaviour if at in members else other for at, other in enumerate(others)])
         for chance, misfit in explanations(checked, calls, usual_miss_rate).items():
-            tried[replace(behaviour, caches=chance.caches)] = (misfit + EDIT * edits, chance)
+            tried[replace(behaviour, caches=chance.caches)] = (misfit + EDIT_PENALTY * edits, chance)
 
     def ranked() -> list[Behaviour]:
         return sorted(tried, key=lambda behaviour: round(tried[behaviour][0], 6))
 
     start, edits = Behaviour(), 0
     try_out(start, edits)
-    while tried[ranked()[0]][0] + STILL_FITS > EDIT * (edits := edits + 1):
+    while tried[ranked()[0]][0] + RIVAL_MARGIN > EDIT_PENALTY * (edits := edits + 1):
         for behaviour in _edits(start, evidence, calls):
             if behaviour not in tried:
                 try_out(behaviour, edits)
@@ -175,7 +179,9 @@ def _descend(
     best, *rest = ranked()
     misfit, chance = tried[best]
     # A rival that needs a rate of its own says only that the edit might be missing, and prices the same.
-    close = [one for one in rest if tried[one][0] < misfit + STILL_FITS and tried[one][1].miss_rate <= usual_miss_rate]
+    close = [
+        one for one in rest if tried[one][0] < misfit + RIVAL_MARGIN and tried[one][1].miss_rate <= usual_miss_rate
+    ]
     by_caches = sorted((one for one in close if replace(one, caches=best.caches) == best), key=lambda one: one.caches)
     edited = [one for one in close if one not in by_caches]
     rivals = dict.fromkeys([*by_caches[:1], *by_caches[-1:], *edited])
@@ -245,7 +251,7 @@ def _with_unverified(evidence: Evidence, fits: list[Fit]) -> list[Fit]:
     for place in sorted({0, *calls["places"][calls["long"]].tolist()}, reverse=True):
         shorter = [with_fate(one, "short", range(place, len(PLACES))) for one in behaviours]
         rival = evidence.check(shorter)
-        if not (rival.lengthened & ~checked.lengthened).any() and misfit(rival) < own_misfit + STILL_FITS:
+        if not (rival.lengthened & ~checked.lengthened).any() and misfit(rival) < own_misfit + RIVAL_MARGIN:
             for group in np.unique(calls["group"][rival.play.longest(rival.play.long) != long]).tolist():
                 fits[group] = replace(fits[group], unverified=shorter[group])
     return fits

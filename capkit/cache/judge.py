@@ -76,7 +76,7 @@ class JudgedGroup(NamedTuple):
 
     @property
     def rule(self) -> Model:
-        """How their provider does."""
+        """Their provider's caching rule."""
         return self.judged.evidence.trace.rules[self.at]
 
     @property
@@ -86,7 +86,7 @@ class JudgedGroup(NamedTuple):
 
     @property
     def calls(self) -> Array:
-        """The calls themselves."""
+        """Their records in the trace."""
         return self.judged.evidence.trace.calls[self.mask]
 
 

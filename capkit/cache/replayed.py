@@ -94,8 +94,8 @@ def fit_behaviours(run: Run, pairs: pd.DataFrame, traffic: Traffic) -> Fitted:
     for (route, model), one in judged.items():
         # A route that caches as asked shows that another's failure is not the provider's.
         others = (fit for (_, its_model), other in judged.items() if its_model == model for fit in other.fits)
-        witnessed = any(fit.severity and fit.behaviour == Behaviour() for fit in others)
-        found = _excused(run, one, calls_of[route, model], verdicts(one, witnessed))
+        has_control = any(fit.severity and fit.behaviour == Behaviour() for fit in others)
+        found = _without_own_faults(run, one, calls_of[route, model], verdicts(one, has_control))
         findings += [(finding, model) for finding in to_findings(one, found, name_model=len(set(models)) > 1)]
     sent_as = {key: own_calls[0].model or "" for key, own_calls in calls_of.items()}
     return Fitted(run, judged, rules, sent_as, counts, tokens, findings)
@@ -192,8 +192,8 @@ def _unmarked(run: Run, judged: Judged, calls: list[Call], *, translated: bool) 
             yield one.at
 
 
-def _excused(run: Run, judged: Judged, calls: list[Call], found: list[Verdict]) -> Iterator[Verdict]:
-    """A route's verdicts, with what is capkit's or the sample's doing kept from being blamed on the route."""
+def _without_own_faults(run: Run, judged: Judged, calls: list[Call], found: list[Verdict]) -> Iterator[Verdict]:
+    """A route's verdicts, downgraded where capkit's translation or the sample itself caused them."""
     own_bodies = set(_unmarked(run, judged, calls, translated=False))
     for verdict in found:
         if verdict.code == "cache_unreported" and judged.unknown[verdict.groups[0]] == UNTESTED:
@@ -208,5 +208,5 @@ def _excused(run: Run, judged: Judged, calls: list[Call], found: list[Verdict]) 
     if judged.baseline and run.plan.settings.get("tag") and run.plan.settings.get("isolate_caches"):
         exposed = np.asarray(judged.evidence.exposed) & (judged.evidence.asked.stored > 0)
         for one in judged.each_group():
-            if not one.fit.severity and exposed[one.mask].mean() > 0.5:
+            if not one.fit.severity and exposed[one.mask].sum() > (~exposed[one.mask]).sum():
                 yield Verdict("cache_unverified", "review", _UNTAGGED, [one.at], exposed & one.mask)

@@ -73,7 +73,7 @@ class Scores(Struct, frozen=True, kw_only=True):
     def origin(self) -> str:
         """A sentence that says whether the answers are new, resumed, stored or made elsewhere."""
         if not self.run:
-            return "The scores were made elsewhere, so nothing was sent."
+            return "The scores were made elsewhere, so this eval sent nothing."
         return " ".join(filter(None, [self.run.origin, self.run.slowed]))
 
 

@@ -87,7 +87,7 @@ def verdict(evaluation: Evaluation) -> None:
     table, steps = overview(verdicts, caption) if verdicts else None, _next_steps(evaluation)
     sent = [*(scores.run.sent_to if scores.run else ()), *chain(*scores.others.sent_to.values())]
     hosts = counted(len({line["host"] for line in sent}), "host")
-    origin = scores.origin + f' Rows went to {hosts}: see "Who received which requests?"' * bool(sent)
+    origin = scores.origin + f' Over all runs, rows went to {hosts}: see "Who received which requests?"' * bool(sent)
     page.answer(headline, _figures(evaluation), findings, steps, scores.simulated, origin, table)
 
 
