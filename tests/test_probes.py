@@ -209,6 +209,34 @@ def test_a_signature_is_judged_live_although_the_model_calls_no_tool(signature, 
         assert levels(live_on(config, direct)) == {("reasoning_signature", *expected)}
 
 
+@pytest.mark.parametrize(("tokens", "expected"), [(20, ("equivalent", None)), (21, ("accepted", "loss"))])
+def test_an_output_limit_is_ignored_live_from_the_same_count_as_in_a_replay(tokens, expected):
+    def cut_at(output_tokens):
+        def answer(body, _):
+            content = [{"type": "text", "text": "1 2 3"}]
+            status, data = canned(content, input_tokens=len(str(body)), output_tokens=output_tokens)
+            return status, data.replace(b"end_turn", b"max_tokens")
+
+        return own_gateway(answer, "truncation")
+
+    with cut_at(16) as (direct, _), cut_at(tokens) as (config, _):
+        assert levels(live_on(config, direct)) == {("truncation", *expected)}
+
+
+@pytest.mark.parametrize(
+    ("capability", "field"), [("tool_choice", "tool_choice"), ("structured_output", "output_config")]
+)
+def test_a_dropped_setting_is_found_live_from_the_answers_that_break_it(capability, field):
+    def dropping(*names):
+        def forward(body, _):
+            return post(provider.url, {name: value for name, value in body.items() if name not in names})
+
+        return own_gateway(forward, capability)
+
+    with serve_provider() as provider, dropping() as (direct, _), dropping(field) as (config, _):
+        assert levels(live_on(config, direct)) == {(capability, "accepted", "loss")}
+
+
 def test_stripped_markers_and_hidden_counters_each_keep_to_one_code():
     names = ("cache_system", "cache_breakpoint", "cache_conversation")
     stripped = run_probes(sandboxed(*names, faults=("marker-stripped",)))

@@ -5,7 +5,9 @@ import socket
 
 import pytest
 
+from capkit.apis.asked import constraints_of
 from capkit.apis.streams import read_stream
+from capkit.apis.translate import translate
 from capkit.calls import Row
 from capkit.checks import response_findings
 from capkit.checks.validity import fits, unreadable
@@ -63,6 +65,16 @@ def test_a_breach_is_the_routes_unless_the_baseline_shares_it(fields, good, bad,
     (finding,) = findings(fields, good, bad)
     assert (finding.severity, finding.count, words in finding.message) == ("loss", 8, True)
     assert not findings(fields, bad, bad) + findings(fields, good, good)
+
+
+@pytest.mark.parametrize("api", ["chat", "responses", "gemini", "converse"])
+def test_an_output_schema_is_read_in_every_api(api):
+    request = {"model": "acme", "max_tokens": 64, "messages": [{"role": "user", "content": "Hi"}]} | FORMAT
+    assert constraints_of(translate(request, "messages", api, 64)[0]).output_schema == SCHEMA
+
+
+def test_a_request_without_a_tool_choice_forbids_no_tool():
+    assert not findings(TOOLS, said(), said(calls=[GOOD_CALL]))
 
 
 def test_a_cut_answer_need_not_be_json_and_a_count_may_differ_a_little():

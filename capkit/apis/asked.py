@@ -10,7 +10,7 @@ from capkit.apis.corpus.keyed import request_leaves
 from capkit.apis.leaves import Leaf
 from capkit.apis.prompt import Block, Request
 from capkit.apis.requests import answers_asked, model_of, output_limit
-from capkit.apis.values import Body, as_dict, as_text, dicts
+from capkit.apis.values import Body, as_dict, as_text, dicts, parsed
 
 _SCHEMA_KEYS = ("input_schema", "parameters", "parametersJsonSchema")
 _ANY_TOOL = "*"
@@ -43,7 +43,7 @@ class Asked(Struct, frozen=True, dict=True):
         return [leaf.value for leaf in self.leaves if leaf.name == name]
 
 
-class Promised(NamedTuple):
+class Constraints(NamedTuple):
     """What a request demands of its answer."""
 
     tools: dict[str, Any]  # each one's schema, or None, by name
@@ -53,7 +53,7 @@ class Promised(NamedTuple):
     output_limit: int | None  # for all its answers together
 
 
-def promised(body: Body) -> Promised:
+def constraints_of(body: Body) -> Constraints:
     """Read the settings alone, which takes no longer for a long prompt."""
     config = as_dict(body.get("toolConfig"))
     tools = {}
@@ -67,7 +67,7 @@ def promised(body: Body) -> Promised:
     one_call = body.get("parallel_tool_calls") is False or as_dict(choice).get("disable_parallel_tool_use") is True
     generation = as_dict(body.get("generationConfig") or body.get("inferenceConfig"))
     limit = output_limit(body) or generation.get("maxOutputTokens") or generation.get("maxTokens")
-    return Promised(
+    return Constraints(
         tools,
         _output_schema(body, generation),
         _forced_tool(choice or next(iter(as_dict(config.get("toolChoice"))), None)) if tools else None,
@@ -78,7 +78,7 @@ def promised(body: Body) -> Promised:
 
 def _forced_tool(choice: Any) -> str | None:
     fields = as_dict(choice)
-    kind = str(fields.get("type", choice)).lower()
+    kind = str(fields.get("type", choice) or "auto").lower()
     name = as_dict(fields.get("function") or fields).get("name")
     return as_text(name) or (_ANY_TOOL if kind in ("any", "required", "tool") else "none" if kind == "none" else None)
 
@@ -86,6 +86,8 @@ def _forced_tool(choice: Any) -> str | None:
 def _output_schema(body: Body, generation: Body) -> Any:
     if generation.get("responseMimeType") == "application/json":
         return generation.get("responseJsonSchema") or {}  # `responseSchema` is in OpenAPI's dialect
+    if structure := as_dict(as_dict(as_dict(body.get("outputConfig")).get("textFormat")).get("structure")):
+        return as_dict(parsed(as_dict(structure.get("jsonSchema")).get("schema")))  # Converse holds it in a string
     for shape in (
         as_dict(body.get("output_config")).get("format"),
         body.get("output_format"),

@@ -23,7 +23,7 @@ from capkit.checks.delivery import (
     response_cache_findings,
     truncated_findings,
 )
-from capkit.checks.validity import promise_findings, unreadable_findings
+from capkit.checks.validity import ignored_request_findings, unreadable_findings
 from capkit.diff.report import first_pairs
 from capkit.findings import MAX_EXAMPLES, Finding, rank
 from capkit.groups import grouped
@@ -53,7 +53,7 @@ def response_findings(run: Run, diffs: pd.DataFrame) -> list[Finding]:
             compared = Compared(run, route, stream, [Pair.of(*pair) for pair in calls], lines)
             pairs += compared.pairs
             by_mode += [_excused(finding, compared) for detect in _DETECTORS for finding in detect(compared)]
-        findings += promise_findings(run, pairs)
+        findings += ignored_request_findings(run, pairs)
         findings += [*_both_modes_as_one(by_mode), *truncated_findings(run, route), *error_findings(run, route)]
     return rank(findings)
 

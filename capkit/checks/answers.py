@@ -171,18 +171,18 @@ def _stripped(compared: Compared, unsigned: list[Pair]) -> list[Pair]:
     """Return the answers that must have been signed: the model reasoned or was made to, and then it always signs."""
     gained = [pair for pair in compared.pairs if pair.after.signatures and not pair.before.signatures]
     may_skip = {pair.base.model for pair in gained}
-    may_not_sign = {pair.base.model for pair in gained if _reasoned(pair.before.has_reasoning, pair.base)}
+    may_not_sign = {pair.base.model for pair in gained if reasoned(pair.before, pair.base)}
     return [
         pair
         for pair in unsigned
-        if (_reasoned(pair.after.has_reasoning, pair.call) and pair.base.model not in may_not_sign)
+        if (reasoned(pair.after, pair.call) and pair.base.model not in may_not_sign)
         or (must_think(pair.call.request) and pair.base.model not in may_skip)
     ]
 
 
-def _reasoned(has_reasoning: bool, call: Call) -> bool:
+def reasoned(answer: Answer, call: Call) -> bool:
     """Say whether an answer shows or counts any reasoning."""
-    return has_reasoning or bool(call.usage.reasoning_tokens)
+    return answer.has_reasoning or bool(call.usage.reasoning_tokens)
 
 
 def _damaged(pairs: list[Pair]) -> list[Pair]:
@@ -240,7 +240,7 @@ def ending_findings(compared: Compared) -> Iterator[Finding]:
         if not line.same_api and (was == "stop_sequence" or (was, now) == ("context_window", "length")):
             severity = "info"  # the other API has no word for it, and the nearest one is true
         elif was == "length" and any((_beyond_limit(pair) or 0) > 0 for pair in cut):
-            continue  # the limit was not applied, so these answers are whole: `promise_findings` says that
+            continue  # the limit was not applied, so these answers are whole: validity.py reports that
         subject = _ENDINGS.get(was or "", "An unusual ending")
         message = f"{subject} is reported as another ending ({line.values}), so the application cannot tell them apart."
         yield compared.from_line("stop_reason_collapsed", severity, message, line)

@@ -13,7 +13,9 @@ from capkit.apis.requests import stream_reports_usage
 from capkit.apis.usage import TEMPLATE_TOKENS
 from capkit.calls import Call
 from capkit.chance import severity_of
+from capkit.checks.answers import reasoned
 from capkit.findings import Finding, Severity, finding_of
+from capkit.prices.rates import Amount
 from capkit.runs import Run
 from capkit.trace import Array
 
@@ -141,8 +143,13 @@ def miscounts(pairs: pd.DataFrame, comparable: Array, missing: Array) -> Array:
     controlled = counted & stream & pairs["workload"].isin(pairs["workload"][counted & ~stream]).to_numpy()
     if not (differs & ~stream).any() and 2 * (differs & controlled).sum() > max(2, controlled.sum()):
         kinds[differs & stream] = "estimated"
-    kinds[(kinds == "") & (-surplus > np.maximum(TEMPLATE_TOKENS + ADDED_TOKENS, DROPPED_SHARE * base))] = "less"
+    kinds[(kinds == "") & is_far_less(base + surplus, base)] = "less"
     return kinds
+
+
+def is_far_less(tokens: Amount, base_tokens: Amount) -> Amount:
+    """Whether an input count is too far below the baseline's for another template or tokenizer to explain it."""
+    return base_tokens - tokens > np.maximum(TEMPLATE_TOKENS + ADDED_TOKENS, DROPPED_SHARE * base_tokens)
 
 
 def added_input(pairs: pd.DataFrame) -> dict[str, AddedInput]:
@@ -185,12 +192,10 @@ def _output_findings(pairs: list[tuple[Call, Call]]) -> Iterator[Finding]:
         if any(answer.tool_calls or len(answer.text) < SHORTEST_ANSWER_CHARS for answer in answers):
             continue
         tokens, base_tokens = (one.usage.output_tokens for one in pair)
-        reasoned = {
-            bool(answer.has_reasoning or one.usage.reasoning_tokens) for one, answer in zip(pair, answers, strict=True)
-        }
-        if tokens is not None and base_tokens and len(reasoned) == 1:
+        reasoning = set(map(reasoned, answers, pair))
+        if tokens is not None and base_tokens and len(reasoning) == 1:
             ratio = (tokens / len(answers[0].text)) / (base_tokens / len(answers[1].text))
-            ratios[reasoned.pop()].append((ratio, pair[0]))
+            ratios[reasoning.pop()].append((ratio, pair[0]))
     for reasoned_too, measured in ratios.items():
         more = [call for ratio, call in measured if ratio >= OUTPUT_FACTOR]
         fewer = [call for ratio, call in measured if ratio <= 1 / OUTPUT_FACTOR]

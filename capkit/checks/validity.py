@@ -10,7 +10,7 @@ import orjson
 
 from capkit.apis import response_api
 from capkit.apis.answers import Answer
-from capkit.apis.asked import Promised, promised
+from capkit.apis.asked import Constraints, constraints_of
 from capkit.apis.defined import undefined
 from capkit.apis.values import Body, words
 from capkit.calls import Call
@@ -25,7 +25,10 @@ MAX_REFERENCES = 10_000  # followed for one answer; a few nested unions of refer
 
 # An SDK builds its objects without validating them, so a missing field breaks only the code that reads it.
 _READ_BY_ALL = words("content choices message output text name input arguments call_id function usage")
-_RENAMED = "A tool is called by a name that the request spells in another case, so the client cannot find it."
+_WRONG_CASE = "A tool is called by a name that the request spells in another case, so the client cannot find it."
+
+# Gives None where it cannot apply, "" for an answer that passes, and else what is wrong. The live probes use these too.
+Check = Callable[[Constraints, Answer, Call], str | None]
 
 
 def unreadable(body: Any, breaches_in_transit: tuple[str, ...] = (), types: bool = True) -> list[str]:
@@ -55,22 +58,23 @@ def unreadable_findings(compared: Compared) -> Iterator[Finding]:
         yield compared.from_pairs("answer_unreadable", "loss", message, list(pairs.values()), compared.pairs)
 
 
-def promise_findings(run: Run, pairs: list[Pair]) -> Iterator[Finding]:
+def ignored_request_findings(run: Run, pairs: list[Pair]) -> Iterator[Finding]:
     """Report answers that break what their requests ask, where the baseline's answers do so less often."""
-    asked = [promised(pair.call.request) for pair in pairs]
+    asked = [constraints_of(pair.call.request) for pair in pairs]
     for check in _CHECKS:
         results = [(pair, check(own, pair.after, pair.call)) for pair, own in zip(pairs, asked, strict=True)]
         # The body as it was sent is slow to read back, and differs only by capkit's translation or the route's config.
         results = [
-            (pair, broken and check(promised(run.sent(pair.call)), pair.after, pair.call) if run.path else broken)
+            (pair, broken and check(constraints_of(run.sent(pair.call)), pair.after, pair.call) if run.path else broken)
             for pair, broken in results
         ]
         if not any(broken for _, broken in results):
             continue
         sides = [
-            (pair.call, broken, check(promised(pair.base.request), pair.before, pair.base)) for pair, broken in results
+            (pair.call, broken, check(constraints_of(pair.base.request), pair.before, pair.base))
+            for pair, broken in results
         ]
-        proven = any(broken == _RENAMED for _, broken, _ in sides) and not any(directly for *_, directly in sides)
+        proven = any(broken == _WRONG_CASE for _, broken, _ in sides) and not any(directly for *_, directly in sides)
         sides = [side for side in sides if side[1] is not None and (proven or side[2] is not None)]
         worse = [(call, broken) for call, broken, directly in sides if broken and not directly]
         better = sum(bool(directly and not broken) for _, broken, directly in sides)
@@ -80,10 +84,8 @@ def promise_findings(run: Run, pairs: list[Pair]) -> Iterator[Finding]:
             yield finding_of("request_ignored", severity, message, calls, [call for call, *_ in sides])
 
 
-# Each check gives None where it cannot apply, "" for an answer that passes, and else what is wrong.
-
-
-def _output(asked: Promised, answer: Answer, call: Call) -> str | None:
+def output_format_breach(asked: Constraints, answer: Answer, call: Call) -> str | None:
+    """Check a finished answer against the request's output format."""
     if asked.output_schema is None or answer.ending not in ("finished", None) or not answer.text:
         return None
     try:
@@ -93,20 +95,22 @@ def _output(asked: Promised, answer: Answer, call: Call) -> str | None:
     return "" if fits(value, asked.output_schema) else "Answers do not fit the request's output schema."
 
 
-def _tool_names(asked: Promised, answer: Answer, call: Call) -> str | None:
+def tool_name_breach(asked: Constraints, answer: Answer, call: Call) -> str | None:
+    """Check that each tool that is called was declared under that name."""
     if not answer.tool_calls or not asked.tools:
         return None
     for made in answer.tool_calls:
         if not made.name or made.name in asked.tools or is_glued(made, set(asked.tools)):
             continue
         if made.name.lower() in map(str.lower, asked.tools):
-            return _RENAMED
+            return _WRONG_CASE
         if orjson.dumps(made.name) not in orjson.dumps(call.request):  # a turn or a namespace may declare it too
             return "Tools are called that the request does not declare."
     return ""
 
 
-def _arguments(asked: Promised, answer: Answer, call: Call) -> str | None:
+def arguments_breach(asked: Constraints, answer: Answer, call: Call) -> str | None:
+    """Check each tool call's arguments against its tool's schema."""
     calls = [one for one in answer.tool_calls if asked.tools.get(one.name or "") and isinstance(one.arguments, dict)]
     if not calls or answer.ending == "length":
         return None
@@ -115,7 +119,8 @@ def _arguments(asked: Promised, answer: Answer, call: Call) -> str | None:
     return "Tools are called with arguments that do not fit their schemas."
 
 
-def _tool_choice(asked: Promised, answer: Answer, call: Call) -> str | None:
+def tool_choice_breach(asked: Constraints, answer: Answer, call: Call) -> str | None:
+    """Check that a tool is called if one is forced, none if none is allowed, and only one if that is the limit."""
     names = [made.name for made in answer.tool_calls]
     if not (asked.forced_tool or asked.one_call) or answer.ending not in ("finished", "tool_call"):
         return None
@@ -127,9 +132,10 @@ def _tool_choice(asked: Promised, answer: Answer, call: Call) -> str | None:
     return "No tool is called, although the request demands one." if unanswered else ""
 
 
-def _limit(asked: Promised, answer: Answer, call: Call) -> str | None:
-    """Some providers do not count reasoning against the limit, and each pass of a provider's own tool has its own."""
+def output_limit_breach(asked: Constraints, answer: Answer, call: Call) -> str | None:
+    """Check the output count against the limit. Reasoning is left out, since some providers do not count it."""
     usage = call.usage
+    # Where the provider runs a tool of its own, the limit applies anew to each pass of the model.
     if not asked.output_limit or usage.output_tokens is None or usage.server_work:
         return None
     allowed = (1 + OVERRUN_SHARE) * max(asked.output_limit, LEAST_LIMIT_TOKENS)
@@ -138,7 +144,7 @@ def _limit(asked: Promised, answer: Answer, call: Call) -> str | None:
     return "" if answer.ending == "length" or usage.output_tokens > asked.output_limit else None
 
 
-_CHECKS = (_output, _tool_names, _arguments, _tool_choice, _limit)
+_CHECKS = (output_format_breach, tool_name_breach, arguments_breach, tool_choice_breach, output_limit_breach)
 
 
 def fits(value: Any, schema: Any) -> bool:

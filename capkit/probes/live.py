@@ -1,7 +1,10 @@
 """The probes for a hosted gateway, which see only what a real model answers.
 
-A fault that a replay can see too goes to its detector in `checks`. Any other loss needs evidence that chance cannot
-give, and the analysis then also checks that the baseline showed the effect.
+A fault that a replay can see too is recognised by the same code in `checks`. Any other loss needs evidence that chance
+cannot give, and the analysis then also checks that the baseline showed the effect.
+
+A probe's forced tool, strict schema or limit is one that the provider enforces, so a breach of it is a proof. A replay
+cannot assume that of a user's requests, and counts the same breaches in the paired test.
 """
 
 import re
@@ -11,17 +14,31 @@ import orjson
 from msgspec.structs import replace
 
 from capkit.apis import compose
+from capkit.apis.asked import constraints_of
 from capkit.apis.compose import BETA_FEATURE, LONG_LIMIT
 from capkit.apis.edits import handed_back, with_streaming
-from capkit.apis.requests import output_limit
 from capkit.apis.usage import RECOVERABLE
-from capkit.apis.values import Body, parsed
+from capkit.apis.values import Body
 from capkit.cache.follow_ups import echo, handbook, marked_prompt
-from capkit.chance import severity_of
-from capkit.checks.answers import Compared, Pair, ending_findings, signature_findings, tool_call_findings
-from capkit.checks.counts import ADDED_TOKENS, DROPPED_SHARE, SAME_TOKENS, check_counts
+from capkit.checks.answers import (
+    Compared,
+    Pair,
+    ending_findings,
+    field_findings,
+    reasoned,
+    signature_findings,
+    tool_call_findings,
+)
+from capkit.checks.counts import ADDED_TOKENS, SAME_TOKENS, check_counts, is_far_less
 from capkit.checks.delivery import buffered_findings, is_held, long_streams, model_findings, response_cache_findings
-from capkit.checks.validity import fits
+from capkit.checks.validity import (
+    Check,
+    arguments_breach,
+    output_format_breach,
+    output_limit_breach,
+    tool_choice_breach,
+)
+from capkit.diff import diff_run
 from capkit.findings import Finding, Severity, rank
 from capkit.frames import calls_frame, pairs_frame
 from capkit.probes import prompts
@@ -31,7 +48,6 @@ from capkit.probes.trials import PLAIN, STREAMED, Probe, Step, Verdict, as_repla
 
 TRIES = 3  # the fewest pairs in which the paired test can find a loss
 EFFORT_FACTOR = 1.25  # answers at one effort vary in length, so those at a higher one must be clearly longer
-OVERRUN_FACTOR = 4  # times the limit: a gateway may raise a tiny limit to its provider's least, but not this far
 CUT_SHARE = 0.9  # of a limit: an answer that is cut there is counted a little short by some tokenizers
 LONG_ANSWER_TOKENS = 1024  # the commonest added cap, so a shorter answer rules out nothing
 
@@ -59,7 +75,13 @@ def _detected(findings: Iterable[Finding], level: Level = "accepted", evidence: 
     return Verdict(level, evidence or worst.message, worst.severity) if worst else None
 
 
-def _count_findings(steps: list[Step], base: list[Step], code: str) -> list[Finding]:
+def _breaches(check: Check, steps: list[Step]) -> list[str]:
+    """What is wrong with each answer to which a check applies; "" for one that passes."""
+    results = (check(constraints_of(step.sent.body), step.answer, step.call) for step in steps)
+    return [result for result in results if result is not None]
+
+
+def _usage_findings(steps: list[Step], base: list[Step], code: str) -> list[Finding]:
     run = as_replay([*steps, *base])
     findings = check_counts(run, pairs_frame(calls_frame(run), run.baseline)).findings
     return [finding for finding in findings if finding.code == code]
@@ -118,7 +140,7 @@ def signed_turn(steps: list[Step], base: list[Step]) -> Verdict:
 
 def reasons_when_asked(steps: list[Step], base: list[Step]) -> Verdict:
     """Without a budget, then with one. Hidden reasoning looks like none, so this never accuses."""
-    unasked, asked = (step.answer.has_reasoning or bool(step.call.usage.reasoning_tokens) for step in steps)
+    unasked, asked = (reasoned(step.answer, step.call) for step in steps)
     if asked and not unasked:
         return Verdict("honoured", "The model reasoned with a budget, and not without one.")
     if asked:
@@ -138,8 +160,7 @@ def enforces_schema(steps: list[Step], base: list[Step]) -> Verdict:
     *orders, open_strict, open_plain = steps
     if failure := next((step for step in orders if step.call.error), None):
         return failed(failure)
-    calls = [call for step in orders if step.answer.ending != "length" for call in step.answer.tool_calls]
-    if any(isinstance(call.arguments, dict) and call.arguments.get("unit") not in prompts.UNITS for call in calls):
+    if any(_breaches(arguments_breach, orders)):
         return lost("A strict tool was called with arguments that its schema forbids.")
     if open_strict.call.status in _REFUSED and not open_plain.call.error:
         return Verdict("honoured", "Arguments kept to the schema, and a schema unfit for strict mode was refused.")
@@ -152,12 +173,10 @@ def enforces_schema(steps: list[Step], base: list[Step]) -> Verdict:
 
 def answers_in_schema(steps: list[Step], base: list[Step]) -> Verdict:
     """The question invites prose, so JSON can only come from the schema."""
-    whole = [parsed(step.answer.text) for step in steps if step.answer.ending == "finished"]
-    fitting = sum(fits(value, prompts.CITY_SCHEMA) for value in whole)
-    evidence = f"{fitting} of {len(whole)} finished answers were JSON in the schema."
-    if not whole:
+    if not (breaches := _breaches(output_format_breach, steps)):
         return unverified("No answer was finished.")
-    return Verdict("honoured", evidence) if fitting == len(whole) else lost(evidence)
+    evidence = f"{breaches.count('')} of {len(breaches)} finished answers were JSON in the schema."
+    return lost(evidence) if any(breaches) else Verdict("honoured", evidence)
 
 
 def separate_calls(steps: list[Step], base: list[Step]) -> Verdict:
@@ -170,16 +189,18 @@ def separate_calls(steps: list[Step], base: list[Step]) -> Verdict:
 def one_call_only(steps: list[Step], base: list[Step]) -> Verdict:
     """Two questions without the limit, then two with it."""
     counts = [len(step.answer.tool_calls) for step in steps]
-    if max(counts[2:]) > 1:
+    if any(_breaches(tool_choice_breach, steps)):
         return lost(f"{max(counts[2:])} calls came back despite a limit of one.")
-    if min(counts[:2]) > 1 and min(counts[2:]) == 1:
+    if not constraints_of(steps[-1].sent.body).one_call:
+        return unverified("capkit has no way to ask this of that model in that API.")
+    if min(counts[:2]) > 1 and min(counts[2:]) == max(counts[2:]) == 1:
         return Verdict("honoured", "Several calls came back without the limit, and one with it.")
     return Verdict("accepted", "The model did not always make several calls without the limit.")
 
 
 def calls_forced_tool(steps: list[Step], base: list[Step]) -> Verdict:
     """The question has no use for the tool."""
-    if all(step.answer.ending == "finished" for step in steps):
+    if sum(map(bool, _breaches(tool_choice_breach, steps))) == len(steps):
         return lost("The model answered in words although a tool was forced.")
     called = _count(steps, lambda step: step.answer.tool_calls)
     return Verdict("honoured" if called == len(steps) else "accepted", f"{called} of {len(steps)} answers called it.")
@@ -191,7 +212,7 @@ def recalls_word(steps: list[Step], base: list[Step]) -> Verdict:
     evidence = f"{recalled} of {len(steps)} answers gave the word planted in the document."
     if recalled:
         return Verdict("honoured", evidence)
-    if base and 0 < _input_tokens(steps[0]) < (1 - DROPPED_SHARE) * _input_tokens(base[0]):
+    if base and _input_tokens(steps[0]) and is_far_less(_input_tokens(steps[0]), _input_tokens(base[0])):
         return lost(f"{evidence} Input was {_input_tokens(steps[0]):,} tokens, against {_input_tokens(base[0]):,}.")
     return Verdict("accepted", evidence)
 
@@ -199,9 +220,12 @@ def recalls_word(steps: list[Step], base: list[Step]) -> Verdict:
 def cites(steps: list[Step], base: list[Step]) -> Verdict:
     """A model may leave any one answer uncited."""
     cited = _count(steps, lambda step: step.answer.has_citations)
-    changes = [pair.after.has_citations - pair.before.has_citations for pair in _compared(steps, base).pairs]
-    severity = severity_of(changes.count(-1), changes.count(1), len(changes))
-    return Verdict("honoured" if cited else "accepted", f"{cited} of {len(steps)} answers carried citations.", severity)
+    evidence = f"{cited} of {len(steps)} answers carried citations."
+    compared = _compared(steps, base)
+    lines = [line for line in diff_run(compared.run).itertuples() if line.part == "citation"]
+    if dropped := _detected(field_findings(replace(compared, lines=lines))):
+        return dropped._replace(evidence=f"{evidence} {dropped.evidence}")
+    return Verdict("honoured" if cited else "accepted", evidence)
 
 
 def stops(steps: list[Step], base: list[Step]) -> Verdict:
@@ -216,11 +240,11 @@ def stops(steps: list[Step], base: list[Step]) -> Verdict:
 
 def reports_truncation(steps: list[Step], base: list[Step]) -> Verdict:
     """A long count under a short limit."""
-    output = steps[0].call.usage.output_tokens or 0
+    if any(_breaches(output_limit_breach, steps)):
+        output, limit = steps[0].call.usage.output_tokens, constraints_of(steps[0].sent.body).output_limit
+        return lost(f"{output:,} tokens came back under a limit of {limit}.", "field_lost")
     if steps[0].answer.ending == "length":
         return Verdict("honoured", "The answer was cut at the limit, and said so.")
-    if output > OVERRUN_FACTOR * (limit := output_limit(steps[0].sent.body) or prompts.SHORT_LIMIT):
-        return lost(f"{output:,} tokens came back under a limit of {limit}.", "field_lost")
     hidden = _detected(ending_findings(_compared(steps, base)), evidence="The cut answer was reported as finished.")
     return hidden or Verdict("accepted", "The answer did not reach the limit.")
 
@@ -243,7 +267,7 @@ def adds_no_prompt(steps: list[Step], base: list[Step]) -> Verdict:
     tokens, base_tokens = _input_tokens(steps[0]), _input_tokens(base[0])
     evidence = f"A tiny request took {tokens:,} input tokens, against {base_tokens:,} on the baseline."
     unharmed = Verdict("honoured" if tokens - base_tokens < ADDED_TOKENS else "accepted", evidence)
-    return _detected(_count_findings(steps, base, "prompt_inflated")) or unharmed
+    return _detected(_usage_findings(steps, base, "prompt_inflated")) or unharmed
 
 
 def contradiction(problem: str) -> Verdict:
@@ -262,7 +286,7 @@ def takes_beta(steps: list[Step], base: list[Step]) -> Verdict:
 def adds_up(steps: list[Step], base: list[Step]) -> Verdict:
     """Neither caching nor streaming may change what the input adds up to."""
     counted = all(map(_input_tokens, steps))
-    findings = _count_findings(steps, base, "usage_inconsistent")
+    findings = _usage_findings(steps, base, "usage_inconsistent")
     if verdict := _detected(findings, "round_tripped" if counted else "accepted"):
         return verdict
     if problem := next(filter(None, (step.call.usage.problem for step in steps)), None):

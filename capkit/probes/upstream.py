@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from capkit.apis import APIS
 from capkit.apis.answers import read_answer
-from capkit.apis.asked import Asked, promised
+from capkit.apis.asked import Asked, constraints_of
 from capkit.apis.corpus import corpus_of
 from capkit.apis.corpus.keyed import KEYED
 from capkit.apis.http import MASK, default_headers, is_credential, replayable_headers
@@ -164,7 +164,7 @@ class Recorder:
             return True
         answer, request = read_answer(call.body), call.row.request
         # The stamp goes only with the end of a stream that a script cut, or with a tool call that the gateway dropped.
-        losable = _SCRIPT in orjson.dumps(request) or promised(request).tools
+        losable = _SCRIPT in orjson.dumps(request) or constraints_of(request).tools
         if not losable or answer.tool_calls or call.error:
             return False
         texts = (read_answer(_body(response)).text.strip() for response in reversed(self._recent.copy()))
