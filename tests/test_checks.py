@@ -322,6 +322,28 @@ def test_buffering_at_each_boundary(direct, routed, expected):
     assert severity("stream_buffered", direct, routed) == expected
 
 
+def first(count, some, others):
+    return lambda n: some(n) if n < count else others(n)
+
+
+@pytest.mark.parametrize(("held", "expected"), [(10, "review"), (11, "loss")])  # BUFFERED_SHARE
+def test_buffering_is_a_loss_only_in_most_streams(held, expected):
+    assert severity("stream_buffered", timed(0, 1), first(held, timed(1, 1), timed(0, 1)), rows=20) == expected
+
+
+@pytest.mark.parametrize(("uncounted", "expected"), [(6, "review"), (7, None)])  # UNCOUNTED_SHARE
+def test_short_streams_without_usage_are_suspect_only_where_others_have_it(uncounted, expected):
+    def short(_):
+        return message(text(text="Ye")) | {"usage": {}}, {"stream": True}
+
+    assert severity("stream_truncated", timed(0, 1), first(uncounted, short, timed(0, 1))) == expected
+
+
+@pytest.mark.parametrize(("dropped", "expected"), [(5, "loss"), (6, "review"), (12, "info")])  # TRANSLATION_SHARE
+def test_the_translation_explains_a_finding_from_half_of_its_rows(dropped, expected):
+    assert severity("signature_lost", thinks, lambda _: chat(), not_carried={"root['thinking']": dropped}) == expected
+
+
 @pytest.mark.parametrize(("rows", "expected"), [(1, None), (2, "review"), (3, "loss")])
 def test_the_one_test_says_how_many_held_streams_are_enough(rows, expected):
     assert severity("stream_buffered", timed(0, 1), timed(1, 1), rows=rows) == expected
@@ -359,6 +381,10 @@ def signed(lengths):
     [
         (signed([100]), signed([19]), 1, "loss"),  # SHORTEST_SIGNATURE_CHARS
         (signed([100]), signed([20]), 1, None),
+        (signed([40]), signed([19]), 1, "loss"),  # CUT_SIGNATURE_SHARE, of one signature
+        (signed([39]), signed([19]), 1, None),
+        (signed([100]), signed([49, 50]), 5, "loss"),  # and of them all
+        (signed([100]), signed([49, 51]), 5, None),
         (signed(range(100, 105)), signed([64]), 5, "loss"),  # DISTINCT_SIGNATURES
         (signed(range(100, 105)), signed([64]), 4, None),
         (signed([100]), lambda _: message(thinking(signature="s" * 100), text()), 5, "loss"),
@@ -406,8 +432,9 @@ def counting(input_tokens, read=0, output=100, chars=80):
     return lambda _: message(text(text=fresh()[:chars]), usage=usage)
 
 
-def miscounting_streams(by):
-    return lambda n: (counting(1000 + by * (n % 2))(n), {"stream": bool(n % 2)})
+def miscounting_streams(by, streams=6):
+    """Every other row is streamed, and the first few of those count this much more."""
+    return lambda n: (counting(1000 + by * (n % 2) * (n < 2 * streams))(n), {"stream": bool(n % 2)})
 
 
 @pytest.mark.parametrize(
@@ -417,6 +444,10 @@ def miscounting_streams(by):
         (counting(100), counting(124), "prompt_inflated", "loss"),
         (miscounting_streams(0), miscounting_streams(3), "usage_inconsistent", None),  # SAME_TOKENS
         (miscounting_streams(0), miscounting_streams(4), "usage_inconsistent", "loss"),
+        (miscounting_streams(0), miscounting_streams(9, 3), "usage_inconsistent", None),  # ESTIMATED_SHARE
+        (miscounting_streams(0), miscounting_streams(9, 4), "usage_inconsistent", "loss"),
+        (counting(1000), first(5, counting(2000), counting(1100)), "usage_inconsistent", None),  # COINCIDENCE_SHARE
+        (counting(1000), first(6, counting(2000), counting(1100)), "usage_inconsistent", "loss"),
         (counting(1000), counting(2005), "usage_inconsistent", "loss"),  # MATCH_SHARE
         (counting(1000), counting(2006), "usage_inconsistent", None),
         (counting(1000), counting(700), "usage_inconsistent", None),  # DROPPED_SHARE
@@ -429,6 +460,18 @@ def miscounting_streams(by):
 )
 def test_counts_at_each_boundary(direct, routed, code, expected):
     assert severity(code, direct, routed) == expected
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(2, None), (4, "loss")])  # FEWEST_ESTIMATED
+def test_one_stream_does_not_show_that_usage_is_estimated(rows, expected):
+    assert severity("usage_inconsistent", miscounting_streams(0), miscounting_streams(9), rows=rows) == expected
+
+
+@pytest.mark.parametrize(("cached", "in_front"), [(49, False), (50, True)])  # IN_PREFIX_SHARE
+def test_added_text_is_in_the_prefix_if_half_of_it_is_cached(cached, in_front):
+    run = run_of(counting(1000, read=500), counting(1100, read=500 + cached))
+    [added] = check_counts(run, pairs_frame(calls_frame(run), "direct")).added.values()
+    assert (added.tokens, added.in_front) == (100, in_front)
 
 
 @pytest.mark.parametrize("fault", ["no reasoning", "cut off", "buffered", "other model", "cache header"])

@@ -1,4 +1,4 @@
-"""Is the answer whole, so that an application can carry on from it? Signatures, endings, tool calls and fields."""
+"""Detectors of incomplete answers: lost signatures, relabelled endings, broken tool calls and missing fields."""
 
 import json
 import re
@@ -25,9 +25,13 @@ from capkit.runs import Run
 
 SHORTEST_SIGNATURE_CHARS = 20  # a real one holds a cryptographic tag, which takes more than this
 DISTINCT_SIGNATURES = 5  # real ones vary in length, so with fewer the route's may be shorter or alike by chance
+CUT_SIGNATURE_SHARE = 0.5  # of the baseline's length: real ones vary with the reasoning, but not steadily by this much
 
+_SIGNATURE_START_CHARS = 32  # enough to find one in a raw stream, where JSON may escape a later character
 _PAIRS_READ = 5  # to find a path or to look into raw streams, which is slow
-_NO_WAY_BACK = "the model's reasoning cannot be handed back, so the next turn of a tool loop fails or runs without it."
+_WITHOUT_SIGNATURE = (
+    "the model's reasoning cannot be handed back, so the next turn of a tool loop fails or runs without it."
+)
 _ENDINGS = {
     "length": "An answer cut off at the output limit",
     "refusal": "A refusal",
@@ -36,7 +40,7 @@ _ENDINGS = {
     "stop_sequence": "An answer ended by a stop sequence",
     "tool_call": "A turn that waits for a tool result",
 }
-# What it breaks, and how bad that is in the same API and in another, which may have no place for it.
+# By kind of lost field: the message, its severity in the same API, and in another, which may have no place for it.
 _TOPICS: dict[str, tuple[str, Severity, Severity]] = {
     "citation": ("Citations are dropped, so claims cannot be traced to their sources.", "loss", "loss"),
     "citation_source": ("Citations lose their sources, so claims cannot be traced.", "loss", "loss"),
@@ -79,12 +83,12 @@ class Pair(Struct, frozen=True, gc=False):
 
 
 class Compared(Struct, frozen=True):
-    """What a detector reads: a route's streamed or unstreamed pairs, from a replay or from one probe."""
+    """What a detector reads: a route's calls beside the baseline's, from a replay or from one probe."""
 
     run: Run
     route: str
-    stream: bool
-    pairs: list[Pair]
+    stream: bool | None = None  # None: streamed and unstreamed calls together
+    pairs: list[Pair] = []  # one for each row that both routes answered; failures and repeats are in `run`
     lines: list[Any] = []  # of the path report, as named tuples
 
     def from_pairs(
@@ -100,7 +104,7 @@ class Compared(Struct, frozen=True):
         return finding_in(code, self.route, severity, message, line.rows, **where)
 
 
-def loss_if(proven: bool) -> Severity:
+def _loss_if(proven: bool) -> Severity:
     """Call it a loss only when chance is ruled out."""
     return "loss" if proven else "review"
 
@@ -113,21 +117,27 @@ def signature_findings(compared: Compared) -> Iterator[Finding]:
     lines = [line for line in compared.lines if line.role in SIGNATURE_ROLES]
     lost = [line for line in lines if line.verdict == "lost"]
     remedy = signature_setting(signed[0].call.headers) or OWN_API
-    short = [pair for pair in signed if len(pair.after.signatures) < len(pair.before.signatures) and _gone(pair)]
+    short = [
+        pair
+        for pair in signed
+        if len(pair.after.signatures) < len(pair.before.signatures) and _is_signature_missing(pair)
+    ]
     unsigned = [pair for pair in short if not pair.after.signatures]
-    proven = short if any(line.sure for line in lost) else _stripped(compared, unsigned)
+    proven = short if any(line.sure for line in lost) else _must_be_signed(compared, unsigned)
     if shown := proven or (short if lost else []):
-        message = f"Signatures are missing: {_NO_WAY_BACK}"
+        message = f"Signatures are missing: {_WITHOUT_SIGNATURE}"
         if not proven:
-            message = f"Too few calls to rule out chance, but signatures are missing. If that is steady, {_NO_WAY_BACK}"
+            message = (
+                f"Too few calls to rule out chance, but signatures are missing. If that is steady, {_WITHOUT_SIGNATURE}"
+            )
         if all(_lacks_only_redacted(pair) for pair in shown):
             message = message.replace("Signatures", "Blocks of redacted thinking").replace(
                 "signatures", "blocks of redacted thinking"
             )
         where = {"path": _signature_path(shown), "remedy": remedy}
-        yield compared.from_pairs("signature_lost", loss_if(bool(proven)), message, shown, signed, **where)
+        yield compared.from_pairs("signature_lost", _loss_if(bool(proven)), message, shown, signed, **where)
     elif damaged := _damaged([pair for pair in signed if pair.after.signatures]):
-        message = f"Signatures come back cut short or replaced by a constant: {_NO_WAY_BACK}"
+        message = f"Signatures come back cut short or replaced by a constant: {_WITHOUT_SIGNATURE}"
         where = {"path": _signature_path(damaged), "remedy": remedy}
         yield compared.from_pairs("signature_lost", "loss", message, damaged, signed, **where)
     elif moved := [line for line in lines if line.verdict == "moved" and line.same_api and line.count == line.of]:
@@ -147,7 +157,7 @@ def _comparable(pair: Pair) -> bool:
     return not is_other_model(pair.base.model, pair.call.model)
 
 
-def _gone(pair: Pair) -> bool:
+def _is_signature_missing(pair: Pair) -> bool:
     """Say whether a signature is nowhere in the routed body, under whatever name."""
     if pair.after.ending == "length" and not pair.after.text and pair.before.ending != "length":
         return False  # cut off while thinking, before a signature is issued
@@ -167,7 +177,7 @@ def _signature_path(pairs: list[Pair]) -> str | None:
     return next((str(line.path) for line in lines if line.role in SIGNATURE_ROLES), None)
 
 
-def _stripped(compared: Compared, unsigned: list[Pair]) -> list[Pair]:
+def _must_be_signed(compared: Compared, unsigned: list[Pair]) -> list[Pair]:
     """Return the answers that must have been signed: the model reasoned or was made to, and then it always signs."""
     gained = [pair for pair in compared.pairs if pair.after.signatures and not pair.before.signatures]
     may_skip = {pair.base.model for pair in gained}
@@ -191,17 +201,17 @@ def _damaged(pairs: list[Pair]) -> list[Pair]:
     if len(set(real)) >= DISTINCT_SIGNATURES:
         real_lengths, lengths = set(map(len, real)), set(map(len, routed))
         constant = len(set(routed)) == 1 and len({pair.after.id for pair in pairs}) > 1
-        halved = 2 * max(lengths) <= min(real_lengths)
+        much_shorter = max(lengths) <= CUT_SIGNATURE_SHARE * min(real_lengths)
         clipped = len(lengths) == 1 and sum(length > max(lengths) for length in real_lengths) >= DISTINCT_SIGNATURES
-        if constant or halved or clipped:
+        if constant or much_shorter or clipped:
             return pairs
     return [pair for pair, one, other in zip(pairs, routed, real, strict=True) if _is_stub(one, other)]
 
 
 def _is_stub(signature: str, real: str) -> bool:
     """Say whether a signature is the start of the real one, or too short to be any."""
-    too_short = len(signature) < SHORTEST_SIGNATURE_CHARS <= len(real) / 2 and "redacted" not in signature.lower()
-    return too_short or (signature != real and real.startswith(signature))
+    too_short = len(signature) < SHORTEST_SIGNATURE_CHARS <= CUT_SIGNATURE_SHARE * len(real)
+    return (too_short and "redacted" not in signature.lower()) or (signature != real and real.startswith(signature))
 
 
 def _signed_late(compared: Compared, signed: list[Pair]) -> list[Pair]:
@@ -209,7 +219,7 @@ def _signed_late(compared: Compared, signed: list[Pair]) -> list[Pair]:
 
     def is_late(call: Call, answer: Answer) -> bool:
         is_signed = answer.signatures and answer.api == "responses"
-        return bool(is_signed) and only_in_ending(compared.run.raw(call), answer.signatures[0][:32])
+        return bool(is_signed) and only_in_ending(compared.run.raw(call), answer.signatures[0][:_SIGNATURE_START_CHARS])
 
     few = [pair for pair in signed if pair.after.signatures and pair.after.api == "responses"][:_PAIRS_READ]
     return [pair for pair in few if is_late(pair.call, pair.after) and not is_late(pair.base, pair.before)]
@@ -221,14 +231,14 @@ def ending_findings(compared: Compared) -> Iterator[Finding]:
     hidden = [pair for pair in cut if pair.after.ending in ("finished", "tool_call") and _beyond_limit(pair) == 0]
     if hidden:
         # An answer can also finish on its last allowed token, so one that does proves little if others are marked.
-        torn = any(isinstance(call.arguments, str) for pair in hidden for call in pair.after.tool_calls)
+        cut_arguments = any(isinstance(call.arguments, str) for pair in hidden for call in pair.after.tool_calls)
         never_marked = not any(pair.after.ending == "length" for pair in compared.pairs)
-        proven = torn or never_marked or severity_of(len(hidden), 0, len(cut)) == "loss"
+        proven = cut_arguments or never_marked or severity_of(len(hidden), 0, len(cut)) == "loss"
         path = next((line.path for line in compared.lines if line.role == "stop_reason"), None)
         message = f"{_ENDINGS['length']} is reported as finished, so the application uses it as if it were whole."
         remedy = f"{OWN_API} Until then, compare output tokens with the limit."
         yield compared.from_pairs(
-            "stop_reason_collapsed", loss_if(proven), message, hidden, cut, path=path, remedy=remedy
+            "stop_reason_collapsed", _loss_if(proven), message, hidden, cut, path=path, remedy=remedy
         )
     for line in compared.lines:
         if line.role != "stop_reason" or line.note != "collapsed":
@@ -236,7 +246,7 @@ def ending_findings(compared: Compared) -> Iterator[Finding]:
         was, now = (ENDINGS.get(reason.strip("'").lower()) for reason in (line.values or " -> ").split(" -> "))
         if was == "length" and hidden:
             continue
-        severity = loss_if(line.sure and was in _ENDINGS)
+        severity = _loss_if(line.sure and was in _ENDINGS)
         if not line.same_api and (was == "stop_sequence" or (was, now) == ("context_window", "length")):
             severity = "info"  # the other API has no word for it, and the nearest one is true
         elif was == "length" and any((_beyond_limit(pair) or 0) > 0 for pair in cut):

@@ -1,4 +1,4 @@
-"""A route's token counts against the baseline's: doubled, short, lost in streams, or swollen by added text."""
+"""A route's token counts against the baseline's: doubled, short, lost in streams, or inflated by added text."""
 
 from collections.abc import Iterator
 from statistics import median
@@ -25,6 +25,10 @@ MATCH_SHARE = 0.005  # a surplus this close to another count is that count, give
 DROPPED_SHARE = 0.3  # no other template or tokenizer makes a prompt this much shorter
 OUTPUT_FACTOR = 1.8  # just under double: two texts in one language differ by far less in tokens a character
 SHORTEST_ANSWER_CHARS = 40  # in a shorter one, the tokens that end it outweigh the text
+COINCIDENCE_SHARE = 0.5  # of the counts that differ: fewer can match one kind of miscount by coincidence
+ESTIMATED_SHARE = 0.5  # of the streams: an estimate is off in nearly all, where other causes touch a few
+FEWEST_ESTIMATED = 2  # streams; one that differs is no pattern
+IN_PREFIX_SHARE = 0.5  # of the added tokens: they lie all ahead of the marker or all behind, so the nearer case holds
 _ANSWERS_READ = 100  # pairs whose text is measured against their output count
 
 _MISCOUNTS: dict[str, tuple[Severity, str]] = {
@@ -65,18 +69,18 @@ def check_counts(run: Run, pairs: pd.DataFrame) -> Counts:
     counts = Counts({}, {}, [])
     for (route, model), own in pairs.groupby(["route", "model"], sort=False):
         calls = [run.calls[at] for at in own.index]
-        twins = [run.calls[at] for at in own["base_call"]]
-        alike = np.array([_same_prompt(call, twin) for call, twin in zip(calls, twins, strict=True)])
-        comparable = alike & _same_model(run, calls[0], twins[0])
-        kinds = miscounts(own, comparable, _owes_usage(run, own, calls))
-        for at, kind, twin in zip(own.index, kinds, twins, strict=True):
+        base_calls = [run.calls[at] for at in own["base_call"]]
+        alike = np.array([_same_prompt(call, base) for call, base in zip(calls, base_calls, strict=True)])
+        comparable = alike & _same_model(run, calls[0], base_calls[0])
+        kinds = miscounts(own, comparable, _lacks_requested_usage(run, own, calls))
+        for at, kind, base in zip(own.index, kinds, base_calls, strict=True):
             if kind:
-                counts.miscounts[at] = (kind, twin.usage.input_tokens or 0)
+                counts.miscounts[at] = (kind, base.usage.input_tokens or 0)
         for kind, (severity, message) in _MISCOUNTS.items():
             if wrong := [call for call, its in zip(calls, kinds, strict=True) if its == kind]:
                 counts.findings.append(finding_of("usage_inconsistent", severity, message, wrong, calls))
         read = np.flatnonzero(comparable)[:: comparable.sum() // _ANSWERS_READ + 1]
-        counts.findings.extend(_output_findings([(calls[at], twins[at]) for at in read]))
+        counts.findings.extend(_output_findings([(calls[at], base_calls[at]) for at in read]))
 
         counted = alike & (kinds == "") & (own["input_tokens"] > 0).to_numpy()
         added = added_input(own[counted])
@@ -87,31 +91,31 @@ def check_counts(run: Run, pairs: pd.DataFrame) -> Counts:
     return counts
 
 
-def _same_prompt(call: Call, twin: Call) -> bool:
+def _same_prompt(call: Call, base: Call) -> bool:
     """Whether both routes were given one prompt, and the provider added nothing to it."""
-    if call.usage.server_work or twin.usage.server_work:
+    if call.usage.server_work or base.usage.server_work:
         return False
-    sizes = {one.row.parsed(one.route).prefixes.sizes[-1] for one in (call, twin)} if call.row.requests else {0}
+    sizes = {one.row.parsed(one.route).prefixes.sizes[-1] for one in (call, base)} if call.row.requests else {0}
     return len(sizes) == 1
 
 
-def _same_model(run: Run, call: Call, twin: Call) -> bool:
+def _same_model(run: Run, call: Call, base: Call) -> bool:
     """Whether one tokenizer counted both, as far as the price list knows the models."""
-    names = [rates.priced_as.partition(" ")[2] for one in (call, twin) if (rates := run.rates(one)) and rates.priced_as]
+    names = [rates.priced_as.partition(" ")[2] for one in (call, base) if (rates := run.rates(one)) and rates.priced_as]
     return len(names) < 2 or same_model(*names)
 
 
-def _owes_usage(run: Run, pairs: pd.DataFrame, calls: list[Call]) -> Array:
-    """Which calls came without counts that they had asked for. One look serves a workload."""
+def _lacks_requested_usage(run: Run, pairs: pd.DataFrame, calls: list[Call]) -> Array:
+    """Which calls came without counts that they had asked for. One request of each workload is read back."""
     lacking = ~(pairs["input_tokens"] > 0) | (pairs["output_tokens"].isna() & (pairs["base_output_tokens"] > 0))
-    owes, asked = lacking.to_numpy(copy=True), dict[str, bool]()
+    missing, asked = lacking.to_numpy(copy=True), dict[str, bool]()
     for at in np.flatnonzero(lacking & pairs["stream"]):
         call = calls[at]
         if call.row.workload not in asked:
             unknown = run.plan.recorded and call.api != call.row.api and call.route not in call.row.requests
             asked[call.row.workload] = not unknown and stream_reports_usage(call.api, run.sent(call))
-        owes[at] = asked[call.row.workload]
-    return owes
+        missing[at] = asked[call.row.workload]
+    return missing
 
 
 def miscounts(pairs: pd.DataFrame, comparable: Array, missing: Array) -> Array:
@@ -132,16 +136,22 @@ def miscounts(pairs: pd.DataFrame, comparable: Array, missing: Array) -> Array:
     }
     for kind, match in matches.items():
         for mode in (stream, ~stream):
-            open_ = mode & (kinds == "")
-            # Among many other differences, a match is a coincidence.
-            if 2 * (match & open_).sum() >= (open_ & (np.abs(surplus) >= ADDED_TOKENS)).sum():
-                kinds[match & open_] = kind
+            unexplained = mode & (kinds == "")
+            if (match & unexplained).sum() >= COINCIDENCE_SHARE * (
+                unexplained & (np.abs(surplus) >= ADDED_TOKENS)
+            ).sum():
+                kinds[match & unexplained] = kind
 
     counted = (kinds == "") & ~np.isnan(surplus)
     differs = counted & (np.abs(surplus) > SAME_TOKENS)
     # Another workload may simply be translated differently, so only the same workload is a control.
     controlled = counted & stream & pairs["workload"].isin(pairs["workload"][counted & ~stream]).to_numpy()
-    if not (differs & ~stream).any() and 2 * (differs & controlled).sum() > max(2, controlled.sum()):
+    differing = (differs & controlled).sum()
+    if (
+        not (differs & ~stream).any()
+        and differing >= FEWEST_ESTIMATED
+        and differing > ESTIMATED_SHARE * controlled.sum()
+    ):
         kinds[differs & stream] = "estimated"
     kinds[(kinds == "") & is_far_less(base + surplus, base)] = "less"
     return kinds
@@ -168,7 +178,9 @@ def added_input(pairs: pd.DataFrame) -> dict[str, AddedInput]:
     lines = pd.DataFrame({"all": surplus - slope * base, "cached": cached - base_cached * (1 + slope)})
     lines.loc[~((cached > 0) & (base_cached > 0)), "cached"] = np.nan
     return {
-        str(workload): AddedInput(1 + slope, tokens if tokens > SAME_TOKENS else 0.0, not in_prefix < tokens / 2)
+        str(workload): AddedInput(
+            1 + slope, tokens if tokens > SAME_TOKENS else 0.0, not in_prefix < IN_PREFIX_SHARE * tokens
+        )
         for workload, tokens, in_prefix in lines.groupby(pairs["workload"]).median().itertuples()
     }
 

@@ -1,4 +1,4 @@
-"""How did the answer arrive: as often as it does directly, as it was written, anew, and from the model asked for?"""
+"""Detectors of faults in delivery: buffered or cut streams, failed calls, stored answers and substituted models."""
 
 import math
 import re
@@ -21,17 +21,19 @@ from capkit.groups import grouped
 from capkit.runs import Run
 
 SHORTEST_STREAM_S = 0.05  # a quicker stream can arrive in one read on any route, after one pause of a busy machine
-FEWEST_EVENTS = 4  # with fewer, the time between them is one hiccup and no flow
+FEWEST_EVENTS = 4  # with fewer, one chance pause can make up all the time between them
 BURST_SHARE = 0.15  # of the direct stream's length: no host of the same model writes that much faster
 LATE_SHARE = 0.3  # of that length: a held stream starts late, where one from a faster host does not
 LONG_STREAM_S = 0.25  # a shorter stream also piles up behind a gateway that is merely busy...
 BUSY_FACTOR = 4  # ...which shows as a delay of over this many times its length. Buffering adds about one length
+BUFFERED_SHARE = 0.5  # of the long streams: buffering spares none, so up to this many held may be a busy spell
+UNCOUNTED_SHARE = 0.5  # of streams: where more lack usage, that is how the route works and no sign of a failure
 LONG_ANSWER_CHARS = 80  # shorter answers repeat by themselves
 LONG_ID_CHARS = 16  # shorter tool-call ids may be counters
 SHORTEST_MODEL_CALL_S = 0.2  # a quicker first call may be slower than its repeat only because the machine was busy
 INSTANT_SHARE = 0.2  # of the first call's time: a prompt-cache hit alone does not save this much
 
-_PASSING_STATUSES = (401, 402, 408, 409, 429)  # about the account or the moment, and not the request
+_TEMPORARY_STATUSES = (401, 402, 408, 409, 429)  # about the account or the moment, and not the request
 _MODEL_MESSAGES = {
     "other": "Another model answered: {now} in place of {was}. Quality and cost figures compare two models.",
     "unclear": "The route names {now} where the baseline has {was}. Check that it is the same model.",
@@ -54,9 +56,9 @@ def buffered_findings(compared: Compared) -> Iterator[Finding]:
         f"{median(map(_delay_s, held)):.2f} s later than directly (median)."
     )
     finding = compared.from_pairs("stream_buffered", severity, message, held, streams)
-    # Buffering delays a stream by about its own length, and spares none.
+    # Buffering delays a stream by about its own length.
     clear = sum(pair.base.spread_s >= min(LONG_STREAM_S, _delay_s(pair) / BUSY_FACTOR) for pair in held)
-    if 2 * clear <= len(streams):
+    if clear <= BUFFERED_SHARE * len(streams):
         message += " A gateway that is only busy does the same to short streams."
         remedy = "Repeat with longer answers, or with `concurrency = 1` under [replay]."
         finding = replace(finding, severity="review", message=message, remedy=remedy)
@@ -92,16 +94,17 @@ def _expected_s(pair: Pair) -> float:
     return share * base.spread_s if share * base.spread_s >= SHORTEST_STREAM_S else 0.0
 
 
-def _side_by_side(run: Run, route: str) -> list[tuple[Call, Call]]:
+def _all_pairs(compared: Compared) -> list[tuple[Call, Call]]:
     """The baseline's and the route's call for each row and repeat, failed or not."""
+    run, route = compared.run, compared.route
     base = {(call.row.id, call.repeat): call for call in run.calls if call.route == run.baseline}
     routed = (call for call in run.calls if call.route == route)
     return [(twin, call) for call in routed if (twin := base.get((call.row.id, call.repeat)))]
 
 
-def truncated_findings(run: Run, route: str) -> Iterator[Finding]:
+def truncated_findings(compared: Compared) -> Iterator[Finding]:
     """Report streams that stop before their ending, or seem to have been given one afterwards."""
-    streams = [(base, call) for base, call in _side_by_side(run, route) if call.stream]
+    streams = [(base, call) for base, call in _all_pairs(compared) if call.stream]
     among = [call for _, call in streams]
     cut = [call for base, call in streams if call.error == "stream_truncated" != base.error]
     better = sum(base.error == "stream_truncated" != call.error for base, call in streams)
@@ -111,8 +114,8 @@ def truncated_findings(run: Run, route: str) -> Iterator[Finding]:
         return
     done = [(base, call) for base, call in streams if not call.error and not base.error]
     uncounted = [(base, call) for base, call in done if call.usage.output_tokens is None and base.usage.output_tokens]
-    if 2 * len(uncounted) > len(done):
-        return  # this route never counts a stream, which says nothing about any one of them
+    if len(uncounted) > UNCOUNTED_SHARE * len(done):
+        return
     if short := [
         call for base, call in uncounted if len(read_answer(call.body).text) < len(read_answer(base.body).text)
     ]:
@@ -123,12 +126,12 @@ def truncated_findings(run: Run, route: str) -> Iterator[Finding]:
 def is_refused(call: Call) -> bool:
     """Say whether the request itself was turned down, so that sending it again would not help."""
     status = call.status or 0
-    return status == 501 or (400 <= status < 500 and status not in _PASSING_STATUSES)
+    return status == 501 or (400 <= status < 500 and status not in _TEMPORARY_STATUSES)
 
 
-def error_findings(run: Run, route: str) -> Iterator[Finding]:
+def error_findings(compared: Compared) -> Iterator[Finding]:
     """Report calls that fail on the route and not directly, or succeed only when sent again."""
-    both = _side_by_side(run, route)
+    both = _all_pairs(compared)
     among = [call for _, call in both]
     failures = [(base, call) for base, call in both if call.error not in (None, "stream_truncated") and not base.error]
     failed, better = [call for _, call in failures], [base for base, call in both if base.error and not call.error]
@@ -148,7 +151,8 @@ def error_findings(run: Run, route: str) -> Iterator[Finding]:
     finding = finding_of("errors_higher", severity, message, failed, among)
     served = {call.model for call in among if not call.error}
     unserved = all(call.status in (400, 404) and call.model not in served for call in failed)
-    if unserved and all(refuses_model(run.raw(call)) for call in {call.model: call for call in failed}.values()):
+    one_a_model = {call.model: call for call in failed}.values()
+    if unserved and all(refuses_model(compared.run.raw(call)) for call in one_a_model):
         message = "The route has no model of the name that it was sent, so those calls fail."
         remedy = "Map the name with `models` on the route, or add the model at the gateway."
         finding = replace(finding, severity="review", message=message, remedy=remedy)
@@ -158,38 +162,42 @@ def error_findings(run: Run, route: str) -> Iterator[Finding]:
     yield finding
 
 
-def response_cache_findings(run: Run) -> list[Finding]:
-    """Report each route, the baseline included, that hands back a stored answer in place of a new one."""
-    calls = {route: [call for call in run.calls if call.route == route and not call.error] for route in run.routes}
-    base_repeats = _repeats(run, run.baseline)
+def stored_answer_findings(compared: Compared) -> Iterator[Finding]:
+    """Report a route, which may be the baseline, that hands back a stored answer in place of a new one."""
+    run, route = compared.run, compared.route
+    base_calls, calls = (
+        [call for call in run.calls if call.route == name and not call.error] for name in (run.baseline, route)
+    )
     # A mock server's fixed id shows up in other rows' answers too, and then ids prove nothing.
-    ids_are_fixed = any(not call.repeat for call in _copies(calls[run.baseline]))
-    findings = []
-    for route in run.routes:
-        proven = [call for call in calls[route] if call.headers and is_stored_answer(call.headers)]
-        proven += [] if ids_are_fixed else _copies(calls[route])
-        repeats = {} if route == run.baseline else _repeats(run, route)
-        if stored := _stored(proven, [(base_repeats[row], own) for row, own in repeats.items() if row in base_repeats]):
-            severity, evidence, shown = stored
-            message = (
-                f"{evidence}. Stored answers are not fresh samples, and they flatter its latency, cost and steadiness."
-            )
-            # Here the repeats are the evidence, so they are what is counted.
-            keys, repeated = {call.key for call in shown}, {call.key for call in calls[route] if call.repeat}
-            finding = finding_of("response_cached", severity, message, shown, shown)
-            findings.append(replace(finding, count=len(keys), of=len(keys | repeated)))
-    return findings
+    ids_are_fixed = any(not call.repeat for call in _copies(base_calls))
+    proven = [call for call in calls if call.headers and is_stored_answer(call.headers)]
+    proven += [] if ids_are_fixed else _copies(calls)
+    rows = []
+    if route != run.baseline:
+        base_repeats = _repeats(run, run.baseline)
+        rows = [(base_repeats[row], repeats) for row, repeats in _repeats(run, route).items() if row in base_repeats]
+    if stored := _weigh_repeats(proven, rows):
+        severity, evidence, shown = stored
+        message = (
+            f"{evidence}. Stored answers are not fresh samples, and they flatter its latency, cost and steadiness."
+        )
+        # Here the repeats are the evidence, so they are what is counted.
+        keys, repeated = {call.key for call in shown}, {call.key for call in calls if call.repeat}
+        finding = finding_of("response_cached", severity, message, shown, shown)
+        yield replace(finding, count=len(keys), of=len(keys | repeated))
 
 
 def _repeats(run: Run, route: str) -> dict[str, list[Pair]]:
-    """By row: its first call on a route, in the baseline's place, beside each later one."""
+    """By row: a pair for each repeat on a route, whose `base` is the row's first call there."""
     return grouped((Pair.of(*calls) for calls in run.repeats(route)), lambda pair: pair.call.row.id)
 
 
-def _stored(proven: list[Call], rows: list[tuple[list[Pair], list[Pair]]]) -> tuple[Severity, str, list[Call]] | None:
+def _weigh_repeats(
+    proven: list[Call], rows: list[tuple[list[Pair], list[Pair]]]
+) -> tuple[Severity, str, list[Call]] | None:
     """Weigh what repeats on the route alone, given each row's repeats on the baseline and on the route."""
 
-    def alone(
+    def on_route_only(
         sign: Callable[[Pair], bool], quantifier: Callable[..., bool] = any
     ) -> tuple[Severity | None, list[Call]]:
         shows = [[quantifier(_is_same(pair) and sign(pair) for pair in side) for side in row] for row in rows]
@@ -198,11 +206,11 @@ def _stored(proven: list[Call], rows: list[tuple[list[Pair], list[Pair]]]) -> tu
         severity = severity_of(len(worse), better, len(rows), tests=3)  # the signs that are tested below
         return severity, [pair.call for own in worse for pair in own if _is_same(pair)]
 
-    proven = proven + alone(_has_same_tool_ids)[1]
-    word_for_word, long = alone(lambda pair: len(pair.after.text) >= LONG_ANSWER_CHARS)
-    at_once, instant = alone(_is_instant)
+    proven = proven + on_route_only(_has_same_tool_ids)[1]
+    word_for_word, long = on_route_only(lambda pair: len(pair.after.text) >= LONG_ANSWER_CHARS)
+    at_once, instant = on_route_only(_is_instant)
     # Short answers repeat by themselves, but not on one route alone, row after row.
-    never_varies, steady = alone(lambda pair: bool(pair.after.text), all)
+    never_varies, steady = on_route_only(lambda pair: bool(pair.after.text), all)
     if proven or word_for_word == at_once == "loss":
         return "loss", "The route hands back stored answers", proven + long
     if word_for_word:

@@ -17,14 +17,13 @@ from capkit.calls import Call
 from capkit.chance import severity_of
 from capkit.checks.answers import Compared, Pair, is_glued
 from capkit.findings import Finding, finding_of
-from capkit.runs import Run
 
 LEAST_LIMIT_TOKENS = 16  # a gateway may raise a lower limit to this, the least that Responses takes
 OVERRUN_SHARE = 0.25  # of a limit: a gateway that counts with its own tokenizer may report this much more
 MAX_REFERENCES = 10_000  # followed for one answer; a few nested unions of references can take years to try
 
 # An SDK builds its objects without validating them, so a missing field breaks only the code that reads it.
-_READ_BY_ALL = words("content choices message output text name input arguments call_id function usage")
+_ALWAYS_READ = words("content choices message output text name input arguments call_id function usage")
 _WRONG_CASE = "A tool is called by a name that the request spells in another case, so the client cannot find it."
 
 # Gives None where it cannot apply, "" for an answer that passes, and else what is wrong. The live probes use these too.
@@ -34,7 +33,7 @@ Check = Callable[[Constraints, Answer, Call], str | None]
 def unreadable(body: Any, breaches_in_transit: tuple[str, ...] = (), types: bool = True) -> list[str]:
     """Why the official SDK would fail to read an answer, in words that are safe to share."""
     breaches = list(breaches_in_transit)
-    for path, problem, value in undefined(response_api(body) or "", "answer", body, _READ_BY_ALL):
+    for path, problem, value in undefined(response_api(body) or "", "answer", body, _ALWAYS_READ):
         # New enumeration values are tolerated, and so are the arguments of a call that a stream left unfinished.
         if problem == "missing":
             breaches.append(f"`{path[1:]}` is missing")
@@ -52,17 +51,18 @@ def unreadable_findings(compared: Compared) -> Iterator[Finding]:
             showing[breach].append(pair)
     bases = (pair.base for pair in compared.pairs if showing)
     shared = {breach for base in bases for breach in unreadable(base.body, base.breaches)}
-    if own := sorted(showing.keys() - shared, key=lambda breach: (-len(showing[breach]), breach)):
-        pairs = {id(pair): pair for breach in own for pair in showing[breach]}
-        message = f"The official SDK cannot read these answers whole: {'; '.join(own[:3])}."
+    if route_only := sorted(showing.keys() - shared, key=lambda breach: (-len(showing[breach]), breach)):
+        pairs = {id(pair): pair for breach in route_only for pair in showing[breach]}
+        message = f"The official SDK cannot read these answers whole: {'; '.join(route_only[:3])}."
         yield compared.from_pairs("answer_unreadable", "loss", message, list(pairs.values()), compared.pairs)
 
 
-def ignored_request_findings(run: Run, pairs: list[Pair]) -> Iterator[Finding]:
+def ignored_request_findings(compared: Compared) -> Iterator[Finding]:
     """Report answers that break what their requests ask, where the baseline's answers do so less often."""
+    run, pairs = compared.run, compared.pairs
     asked = [constraints_of(pair.call.request) for pair in pairs]
     for check in _CHECKS:
-        results = [(pair, check(own, pair.after, pair.call)) for pair, own in zip(pairs, asked, strict=True)]
+        results = [(pair, check(one, pair.after, pair.call)) for pair, one in zip(pairs, asked, strict=True)]
         # The body as it was sent is slow to read back, and differs only by capkit's translation or the route's config.
         results = [
             (pair, broken and check(constraints_of(run.sent(pair.call)), pair.after, pair.call) if run.path else broken)

@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from capkit.cache.replayed import Fitted
+from capkit.checks.answers import Compared
 from capkit.checks.delivery import error_findings
 from capkit.config import Config
 from capkit.config.routes import first_match
@@ -221,7 +222,7 @@ def _blamed(verdict: Verdict, control: Verdict, steps: list[Step], base: list[St
     """A refusal counts only where the baseline took the request, and is then as bad as it would be in a replay."""
     if control.level in ("rejected", "not_verified"):
         return verdict._replace(severity=None)
-    finding = next(error_findings(as_replay([*base, *steps]), steps[0].call.route), None)
+    finding = next(error_findings(Compared(as_replay([*base, *steps]), steps[0].call.route)), None)
     return verdict._replace(severity=finding.severity if finding else "review", code="errors_higher")
 
 
@@ -257,7 +258,7 @@ def conclude_probes(sent: ProbeRun, matrix: pd.DataFrame, diffs: pd.DataFrame, s
         findings += [
             one for one in sample.study.findings if one.route != sent.baseline and one.code not in _SEEN_ON_ARRIVAL
         ]
-        findings += [one for route in list(routes)[1:] for one in error_findings(sent.stages[SAMPLE], route)]
+        findings += [one for route in list(routes)[1:] for one in error_findings(Compared(sent.stages[SAMPLE], route))]
     probed = Probed(sent, rank(findings), matrix, diffs, sample, routes)
 
     write_summary(sent.path, sent.simulated, routes, probed.findings, matrix=probed.cells, **more)

@@ -30,7 +30,7 @@ from capkit.checks.answers import (
     tool_call_findings,
 )
 from capkit.checks.counts import ADDED_TOKENS, SAME_TOKENS, check_counts, is_far_less
-from capkit.checks.delivery import buffered_findings, is_held, long_streams, model_findings, response_cache_findings
+from capkit.checks.delivery import buffered_findings, is_held, long_streams, model_findings, stored_answer_findings
 from capkit.checks.validity import (
     Check,
     arguments_breach,
@@ -319,7 +319,7 @@ def answers_afresh(steps: list[Step], base: list[Step]) -> Verdict:
         for first, again in zip(side[::2], side[1::2], strict=False)
         for one in (first, replace(again, call=replace(again.call, row=first.call.row, repeat=1)))
     ]
-    findings = [one for one in response_cache_findings(as_replay(repeated)) if one.route == steps[0].call.route]
+    findings = stored_answer_findings(Compared(as_replay(repeated), steps[0].call.route))
     varied = sum(first.answer.text != again.answer.text for first, again in zip(steps[::2], steps[1::2], strict=True))
     evidence = f"{varied} of {len(steps) // 2} repeated requests got another answer."
     return _detected(findings) or Verdict("honoured" if varied else "accepted", evidence)
