@@ -53,6 +53,7 @@ class Code(NamedTuple):
 OWN_API = "Use the gateway's endpoint for the provider's own API, or its pass-through."
 _KEEP_DIRECT = "Keep these workloads on a route that caches until it is fixed."
 _CHECK_TTL = "Check that the route forwards the marker's `ttl`, and any beta header that goes with it."
+_RESTORE_MARKER = "Restore the cache marker and its lifetime, or bless a new baseline if the change is intended."
 
 CODES = {
     "cache_not_delivered": Code(
@@ -96,7 +97,8 @@ CODES = {
     ),
     "cache_not_asked": Code("is not asked to cache", "Mark the end of the system prompt.", ("cache delivery",)),
     "usage_inconsistent": Code(
-        "miscounts tokens", "Do not bill or budget from this route's counts until they are fixed."
+        "miscounts tokens",
+        "Fix the token accounting behind these counts, and do not bill or budget from them until then.",
     ),
     "prompt_inflated": Code(
         "adds to the prompt",
@@ -170,31 +172,44 @@ CODES = {
     "eval_unpaired": Code("lacks tasks", "Run both routes on the same tasks, equally often."),
     "eval_unequal_runs": Code("ran tasks unequally often"),
     "eval_regraded": Code("was graded again"),
-    # Of the CI gate, which words its own next step from their common cause.
-    "cached_input_ratio_below_contract": Code("caches less than the contract demands"),
+    # Of the CI gate. Where its issues have a common cause, the action for that cause replaces these remedies.
+    "cached_input_ratio_below_contract": Code(
+        "caches less than the contract demands", "Find out why less is cached than the contract asks, before promotion."
+    ),
     "stable_segment_changed": Code("is sent a stable segment that changed"),
     "stable_segment_varies": Code("is sent a stable segment that varies"),
     "stable_segment_missing": Code("is not sent a stable segment"),
     "prefix_dropped": Code("bills less than the stable prefix"),
-    "cache_lifetime_shortened": Code("caches a stable segment for less long"),
-    "cache_marker_lost": Code("is sent a stable segment without its cache marker"),
-    "usage_unreported": Code("reports no token counts"),
+    "cache_lifetime_shortened": Code("caches a stable segment for less long", _RESTORE_MARKER),
+    "cache_marker_lost": Code("is sent a stable segment without its cache marker", _RESTORE_MARKER),
+    "usage_unreported": Code(
+        "reports no token counts",
+        "Make every call report its cached-token counts; a streamed call may have to ask for usage.",
+    ),
     "requested_model_changed": Code("is asked for another model"),
     "resolved_model_changed": Code("answers with another model"),
     "model_family_changed": Code("answers with another family of models"),
     "fallback_used": Code("falls back"),
-    "pricing_version_changed": Code("is priced from another list"),
+    "pricing_version_changed": Code(
+        "is priced from another list", "Review the new prices, then put their version in the contract."
+    ),
     "effective_group_changed": Code("bills another account group"),
     "retry_count_above_contract": Code("retries more than the contract allows"),
     "output_tokens_above_contract": Code("writes more than the contract allows"),
     "calls_failed": Code("fails calls"),
     "run_incomplete": Code("ran only part of the workflow"),
-    "empty_run": Code("answered no call"),
-    "prompts_unrecorded": Code("was logged without its prompts"),
-    "fingerprints_not_comparable": Code("was fingerprinted by another method"),
-    "contract_mismatch": Code("was recorded under another contract"),
-    "baseline_missing": Code("has no baseline"),
-    "baseline_edited": Code("has an edited baseline"),
+    "empty_run": Code("answered no call", "Run the workflow again, and check that it logs its calls."),
+    "prompts_unrecorded": Code(
+        "was logged without its prompts", "Log each call's whole request, or supply a run record with fingerprints."
+    ),
+    "fingerprints_not_comparable": Code(
+        "was fingerprinted by another method", "Bless a baseline that was recorded in the same way as the candidate."
+    ),
+    "contract_mismatch": Code(
+        "was recorded under another contract", "Name the record and the baseline that belong to this contract."
+    ),
+    "baseline_missing": Code("has no baseline", "Make the first baseline with `capkit bless`."),
+    "baseline_edited": Code("has an edited baseline", "Restore the baseline, or replace it with `capkit bless`."),
 }
 
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from capkit.apis.api import LONG_TTL_S
 from capkit.apis.models import Model, model_facts
 from capkit.apis.prompt import PLACES, SEGMENTS, Block, Request
 from capkit.apis.requests import is_streamed
@@ -31,7 +32,6 @@ Array = NDArray[Any]
 MAX_CALLS = 20_000_000
 MOSTLY = 0.95  # of the traffic: with less than this known, a figure for all of it would mislead
 MAX_MARKERS = 4  # no provider takes more
-LONG_TTL_S = 3600  # a lifetime of this or more is sold at the higher write rate
 _CUT_CHARS = 512  # an automatic cache matches inside a block, about 128 tokens at a time
 _REMEMBERED_PREFIXES = 300_000  # bounds memory only: a prefix that was forgotten is merged with itself at the end
 _OPEN_CONVERSATIONS = 200_000

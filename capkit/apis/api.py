@@ -19,6 +19,7 @@ SIGNED_ID = "__thought__"  # LiteLLM appends Gemini's signature to the tool-call
 BLOCK_MARKERS = frozenset({"cache_control", "prompt_cache_breakpoint"})  # keys of the block that they end
 MARKERS = BLOCK_MARKERS | {"cachePoint"}  # Converse's is a block of its own
 TTLS_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43_200}
+LONG_TTL_S = TTLS_S["1h"]  # a lifetime of this or more is sold at the higher write rate
 
 Event = tuple[dict[str, Any], int]  # the event's JSON, and the offset at which it ends
 Assembled = tuple[dict[str, Any], bool, list[int]]  # the body, whether it has its ending, and the content offsets

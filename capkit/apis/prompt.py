@@ -186,7 +186,7 @@ class Request:
             is_ignored = False
             if block.segment is not segment:
                 segment = block.segment
-                if has_settings and (settings := self._settings_up_to(segment)):
+                if has_settings and (settings := self.settings_up_to(segment)):
                     digest = hash((digest, *settings))
                 is_ignored = segment == "system" and self._ignores(block)
             if segment != "messages":
@@ -251,7 +251,7 @@ class Request:
         ordered = [(name, sorted(value.items()) if isinstance(value, dict) else value) for name, value in settings]
         return xxh3_64_intdigest(orjson.dumps(ordered))
 
-    def _settings_up_to(self, segment: str) -> list[int]:
+    def settings_up_to(self, segment: str) -> list[int]:
         """Digests of the settings that count in a segment. None if it has none, so that they leave no trace."""
         reached = SEGMENTS[: SEGMENTS.index(segment) + 1]
         return [self.settings_digest(name) for name in reached if name in map(KEY_SETTINGS.get, self.body)]

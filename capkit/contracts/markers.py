@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from capkit.apis.api import TTLS_S
+from capkit.apis.api import LONG_TTL_S
 from capkit.apis.models import Model
 from capkit.apis.prompt import Block, Request, is_attribution
 from capkit.contracts.contract import plain_path, question_of
@@ -16,7 +16,6 @@ from capkit.contracts.record import Marker, Marking, Record
 from capkit.groups import grouped
 from capkit.text import duration
 
-LONG_TTL_S = TTLS_S["1h"]  # the shortest that is sold at the higher write rate
 AUTOMATIC = "automatic caching"  # the place of a breakpoint that the provider sets, with its usual lifetime
 _TOP_LEVEL, _IN_MESSAGES = "top level", "messages"
 _OPTIONS, _RETENTION = "prompt_cache_options.ttl", "prompt_cache_retention"

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from capkit.apis.api import LONG_TTL_S
 from capkit.apis.models import Model, model_facts
 from capkit.apis.usage import Usage
 from capkit.config import Config
 from capkit.config.sections import RATE_NAMES, Traffic
 from capkit.contracts.contract import Contract
-from capkit.contracts.markers import LONG_TTL_S, find_losses, is_long, is_shortened, lifetime_shares
+from capkit.contracts.markers import find_losses, is_long, is_shortened, lifetime_shares
 from capkit.contracts.record import SEVERAL, Record
 from capkit.cost.production import Production, read_production
 from capkit.prices import Rates, cost_usd, freeze_prices
@@ -60,6 +61,8 @@ def pin_pricing(contract: Contract, record: Record) -> Record:
 
 def monthly_cost(contract: Contract, baseline: Record | None, candidate: Record, config: Config) -> MonthlyCost:
     """The runs tell what a warm and a cold call cost; timing and each run's lifetimes tell how many are cold."""
+    # The cost model plays a trace with NumPy. A record holds no trace and a check must start without NumPy, so this
+    # takes only that model's two plain parts: `Production.write_chance` for the cache, and `cost_usd` for the price.
     traffic = config.traffic or Traffic()
     if baseline is None or baseline.totals.ratio is None or candidate.totals.ratio is None:
         return MonthlyCost(None, "It needs token counts from both a baseline and the candidate.")
@@ -112,7 +115,7 @@ def _production(contract: Contract, share: float, traffic: Traffic) -> tuple[Pro
 
 def _lifetimes(baseline: Record, candidate: Record, rule: Model) -> tuple[Lifetimes, Lifetimes] | None:
     """Each run's lifetimes. None where they may have changed in a way that the closed form cannot price."""
-    before, now = _kinds_of_call(baseline, rule), _kinds_of_call(candidate, rule)
+    before, now = _call_lifetimes(baseline, rule), _call_lifetimes(candidate, rule)
     if not now and candidate.markings is None and candidate.reuse and baseline.reuse and baseline.reuse.long_lived:
         return None  # It shows no long write, but may only have begun with a warm cache.
     # A run that shows no lifetime is taken to have the other's.
@@ -125,7 +128,7 @@ def _lifetimes(baseline: Record, candidate: Record, rule: Model) -> tuple[Lifeti
     return (before[0], before[0]) if unchanged else None
 
 
-def _kinds_of_call(record: Record, rule: Model) -> list[Lifetimes]:
+def _call_lifetimes(record: Record, rule: Model) -> list[Lifetimes]:
     """The lifetimes that a run's calls got, most common first: by their markers, unless usage says otherwise."""
     markings = sorted(record.markings or (), key=lambda marking: -marking.calls)
     if record.reuse and record.reuse.short_lived:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from capkit.apis.models import family_of, known_model, listed_family, model_facts, model_name, same_model
-from capkit.apis.prompt import KEY_SETTINGS, SEGMENTS, Request, common_start
+from capkit.apis.prompt import SEGMENTS, Request, common_start
 from capkit.apis.values import as_dict
 from capkit.calls import Call
 from capkit.contracts.contract import Contract, Selector, find_segments, own_request
@@ -87,11 +87,11 @@ def step_of(call: Call) -> str:
     return call.step or _MODEL_IN_NAME.sub("prompt", call.row.workload)
 
 
-class _Digested(NamedTuple):
+class _CallSummary(NamedTuple):
     call: Call  # without its request and its answer
     answered_by: str | None
     segments: dict[str, Digests] | None = None  # None where the log has no whole request
-    ending: int | None = None  # the digest of the last block, by which a retry is known
+    last_block: int | None = None  # its digest, by which a retry is recognised
     repeated_share: float = 0
     marked_share: float = 0
     size_bytes: int = 0
@@ -102,14 +102,14 @@ class _Digested(NamedTuple):
 def tally(contract: Contract, calls: Iterable[Call]) -> Record:
     """The record of these calls, or of those among them whose workload is the contract's workflow."""
     selectors, repeats = contract.selectors, _Repeats()
-    everything = [_reduce(call, selectors, contract.stable_segments, repeats) for call in calls]
-    digested = [one for one in everything if one.call.row.workload == contract.workflow] or everything
-    by_step = grouped(digested, lambda one: step_of(one.call))
-    answered = [one for one in digested if not one.call.error]
-    endings = {one.ending for one in answered} - {None}
+    everything = [_summarise(call, selectors, contract.stable_segments, repeats) for call in calls]
+    summaries = [one for one in everything if one.call.row.workload == contract.workflow] or everything
+    by_step = grouped(summaries, lambda one: step_of(one.call))
+    answered = [one for one in summaries if not one.call.error]
+    answered_blocks = {one.last_block for one in answered} - {None}
     counts_cache = any(one.call.usage.cache_read_tokens is not None for one in answered)
-    steps = [_step(name, group, endings, counts_cache) for name, group in by_step.items()]
-    requested = {one.call.model for one in digested if one.call.model}
+    steps = [_step(name, group, answered_blocks, counts_cache) for name, group in by_step.items()]
+    requested = {one.call.model for one in summaries if one.call.model}
     resolved = {one.answered_by for one in answered if one.answered_by}
     weight = sum(one.call.row.weight for one in everything)
     fields: dict[str, Any] = _model_fields(contract, requested, resolved)
@@ -122,12 +122,12 @@ def tally(contract: Contract, calls: Iterable[Call]) -> Record:
         contract_id=contract.contract_id,
         steps=steps,
         totals=add_up(steps),
-        simulated=any(one.call.simulated for one in digested),
+        simulated=any(one.call.simulated for one in summaries),
         reuse=_reuse(by_step),
         markings=markings or None,
-        traffic_share=min(1, sum(one.call.row.weight for one in digested) / weight) if weight else 1,
+        traffic_share=min(1, sum(one.call.row.weight for one in summaries) / weight) if weight else 1,
         **fields,
-        **_fingerprints(contract, [one.segments for one in digested if one.segments is not None]),
+        **_fingerprints(contract, [one.segments for one in summaries if one.segments is not None]),
     )
 
 
@@ -162,6 +162,9 @@ def _joined(names: Iterable[str]) -> str | None:
 class _Repeats:
     """How much of each prompt repeats the start of an earlier one: the most that any route could cache."""
 
+    # Whole blocks match by `Request.prefixes`, as in a trace. A trace cannot give this share: it matches inside a block
+    # only in coarse steps and for automatic caches, and stored baselines hold a share measured to the character.
+
     def __init__(self) -> None:
         self._sent: set[int] = set()
         self._next_text: dict[Digests, str] = {}
@@ -173,11 +176,10 @@ class _Repeats:
             count -= 1
         self._sent.update(chain.digests)
         repeated: float = chain.sizes[count]
-        affected = {KEY_SETTINGS[name] for name in request.body if name in KEY_SETTINGS}
-        settings = [request.settings_digest(segment) if segment in affected else 0 for segment in SEGMENTS]
+        settings = {segment: request.settings_up_to(segment) for segment in SEGMENTS}
         for at, block in enumerate(request.blocks[count:], count):
             # A setting breaks the prefix where its segment starts, so the digest before that place leaves it out.
-            place = (chain.digests[at], *settings[: SEGMENTS.index(block.segment) + 1])
+            place = (chain.digests[at], *settings[block.segment])
             share = self._shared_start(place, block.text) if block.text else 0
             if at == count:
                 repeated += (chain.sizes[at + 1] - chain.sizes[at]) * share
@@ -193,16 +195,16 @@ class _Repeats:
         return common_start(text, last) / len(text)
 
 
-def _reduce(call: Call, selectors: dict[str, Selector], stable: list[str], repeats: _Repeats) -> _Digested:
+def _summarise(call: Call, selectors: dict[str, Selector], stable: list[str], repeats: _Repeats) -> _CallSummary:
     bare = replace(call, row=replace(call.row, request={}, requests={}), body=None)
     if call.problem:
-        return _Digested(bare, call.answered_by)
+        return _CallSummary(bare, call.answered_by)
     request, step = own_request(call.api, call.request), step_of(call)
     of_step = {name: selector for name, selector in selectors.items() if selector.step in (None, step)}
     segments = find_segments(call.request, request, of_step)
     # The name that was asked for may be an alias, which says nothing of how the model caches.
     rule = model_facts(call.model if model_facts(call.model).caches else call.answered_by)
-    return _Digested(
+    return _CallSummary(
         bare,
         call.answered_by,
         {name: tuple(block.digest for block in found) for name, found in segments.items()},
@@ -235,7 +237,7 @@ def _fingerprints(contract: Contract, calls: list[dict[str, Digests]]) -> dict[s
     }
 
 
-def _step(name: str, group: list[_Digested], answered_endings: set[int | None], counts_cache: bool) -> Step:
+def _step(name: str, group: list[_CallSummary], answered_blocks: set[int | None], counts_cache: bool) -> Step:
     answered = [one for one in group if not one.call.error]
     usages = [one.call.usage for one in answered]
     known = [usage for usage in usages if usage.cached_share is not None]
@@ -244,7 +246,7 @@ def _step(name: str, group: list[_Digested], answered_endings: set[int | None], 
         cold = sum(one.segments is not None and one.repeated_share < _COLD_SHARE for one in answered)
         known += [usage for usage in usages if usage.input_tokens and usage.cache_read_tokens is None][:cold]
     outputs = [usage.output_tokens for usage in usages if usage.output_tokens is not None]
-    tried_again = sum(bool(one.call.error) and one.ending in answered_endings for one in group)
+    tried_again = sum(bool(one.call.error) and one.last_block in answered_blocks for one in group)
     return Step(
         step_name=name,
         input_tokens=sum(usage.input_tokens or 0 for usage in known) if known else None,
@@ -261,7 +263,7 @@ def _step(name: str, group: list[_Digested], answered_endings: set[int | None], 
     )
 
 
-def _stable_tokens(calls: list[_Digested]) -> int | None:
+def _stable_tokens(calls: list[_CallSummary]) -> int | None:
     """A low estimate of the tokens in a step's stable segments. Each bound is too high in some case; rarely all."""
     bounds = []
     for one in calls:
@@ -273,7 +275,7 @@ def _stable_tokens(calls: list[_Digested]) -> int | None:
     return int(min(bounds, default=0)) or None
 
 
-def _reuse(by_step: dict[str, list[_Digested]]) -> Reuse | None:
+def _reuse(by_step: dict[str, list[_CallSummary]]) -> Reuse | None:
     groups = [
         [one for one in group if not one.call.error and one.call.usage.input_tokens] for group in by_step.values()
     ]
@@ -283,7 +285,7 @@ def _reuse(by_step: dict[str, list[_Digested]]) -> Reuse | None:
 
     input_tokens = sum(one.call.usage.input_tokens or 0 for one in calls)
 
-    def share(of: Callable[[_Digested], float]) -> float:
+    def share(of: Callable[[_CallSummary], float]) -> float:
         return min(1, round(sum(of(one) * (one.call.usage.input_tokens or 0) for one in calls) / input_tokens, 4))
 
     # A log need not be in order, so the call that read least stands for each step's cold first call.
