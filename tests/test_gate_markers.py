@@ -188,10 +188,13 @@ def test_a_file_without_markers_keeps_its_verdict_and_says_what_was_not_checked(
         "check", folder / "contract.json", folder / "calls.jsonl", "--baseline", folder / "baseline.json"
     ).json
     assert (report["verdict"], "baseline does not record" in report["notes"][0]) == ("pass", True)
+    assert report["next_action"] == report["notes"][0] and "`capkit bless`" in report["next_action"]
 
     bless(log(claude(last=HOUR)))
     stored = json.loads(Path("baseline.json").read_text(encoding="utf-8"))
     report = check(write("record.json", stored | {"markings": None}))
-    assert (report["verdict"], "candidate does not record" in report["notes"][0]) == ("pass", True)
+    assert (report["verdict"], "candidate does not record" in report["next_action"]) == ("pass", True)
     write("baseline.json", stored | {"markings": None})
-    assert codes(check(log(claude(last=USUAL)))) == {"baseline_edited"}
+    report = check(log(claude(last=USUAL)))
+    assert codes(report) == {"baseline_edited"}
+    assert report["next_action"].startswith("Restore the baseline") and "not checked" in report["next_action"]

@@ -12,6 +12,7 @@ from capkit.contracts.markers import describe, find_losses, harmless_changes, is
 from capkit.contracts.pricing import MonthlyCost
 from capkit.contracts.record import SEVERAL, Record, add_up
 from capkit.files import FORMAT, now_text
+from capkit.findings import CODES
 from capkit.text import percent, usd
 
 Verdict = Literal["pass", "review", "fail"]
@@ -39,22 +40,14 @@ _ACTION_BY_CAUSE = {
     "requests": "Review how requests are built outside the stable segments before promotion.",
     "threshold": "Compare the minimum with cold runs of the baseline; `capkit draft` proposes one.",
 }
-_ACTION_BY_CODE = {
-    "contract_mismatch": "Name the record and the baseline that belong to this contract.",
-    "empty_run": "Run the workflow again, and check that it logs its calls.",
-    "usage_unreported": "Make every call report its cached-token counts; a streamed call may have to ask for usage.",
-    "usage_inconsistent": "Fix the token accounting that wrote this record.",
-    "prompts_unrecorded": "Log each call's whole request, or supply a run record with fingerprints.",
-    "fingerprints_not_comparable": "Bless a baseline that was recorded in the same way as the candidate.",
-    "cached_input_ratio_below_contract": "Find out why less is cached than the contract asks, before promotion.",
-    "pricing_version_changed": "Review the new prices, then put their version in the contract.",
-    "baseline_missing": "Make the first baseline with `capkit bless`.",
-    "baseline_edited": "Restore the baseline, or replace it with `capkit bless`.",
-}
+_ASK_OWNER = "Ask the workflow's owner to review the change, and bless a new baseline if it is intended."
+NO_ACTION = "No action is needed."
 
 
 class Issue(Struct, frozen=True, omit_defaults=True):
-    """One way in which a run departs from its contract."""
+    """One way in which a run departs from its contract. Its code and remedy are in `findings.CODES`."""
+
+    # Not a Finding, because these fields and severities are the published keys and values of report.json.
 
     severity: Literal["review", "fail"]
     code: str
@@ -108,8 +101,7 @@ def find_issues(contract: Contract, baseline: Record | None, candidate: Record) 
         if record and record.contract_id != contract.contract_id:
             message = f"The {side} is a record for another contract."
             return [Issue("fail", "contract_mismatch", message, None, record.contract_id, contract.contract_id)]
-    totals = candidate.totals
-    if not candidate.calls and not totals.input_tokens:
+    if _is_empty(candidate):
         return [Issue("fail", "empty_run", "The candidate holds no successful call.")]
     segments = list(_segments(contract, baseline, candidate))
     issues = [
@@ -120,6 +112,10 @@ def find_issues(contract: Contract, baseline: Record | None, candidate: Record) 
         *_limits(contract, candidate),
     ]
     return sorted(issues, key=lambda issue: issue.severity != "fail")
+
+
+def _is_empty(record: Record) -> bool:
+    return not record.calls and not record.totals.input_tokens
 
 
 def verdict_of(issues: list[Issue]) -> Verdict:
@@ -185,16 +181,23 @@ def _markers(baseline: Record | None, candidate: Record) -> Iterator[Issue]:
         yield Issue("fail", _SHORTENED, message)
 
 
-def _notes(baseline: Record | None, candidate: Record) -> list[str]:
-    if baseline is None or baseline.contract_id != candidate.contract_id or not candidate.calls:
-        return []
+def _markers_unchecked(baseline: Record | None, candidate: Record) -> str | None:
+    """Why cache markers could not be compared, and what to do about it; None if they were, or nothing was."""
+    if baseline is None or baseline.contract_id != candidate.contract_id or _is_empty(candidate):
+        return None
+    unchecked = "Cache markers and lifetimes were not checked, because the {} does not record them. To check them, {}."
     if baseline.markings is None:
-        return [
-            "The baseline does not record cache markers and lifetimes, so they are not checked until you bless "
-            "a log or a run folder again."
-        ]
+        return unchecked.format("baseline", "run `capkit bless` on the log or folder of a good run")
     if candidate.markings is None:
-        return ["The candidate does not record cache markers and lifetimes. To check them, name a log of its requests."]
+        return unchecked.format("candidate", "name a log of its requests")
+    return None
+
+
+def _notes(baseline: Record | None, candidate: Record) -> list[str]:
+    if unchecked := _markers_unchecked(baseline, candidate):
+        return [unchecked]
+    if baseline is None or baseline.contract_id != candidate.contract_id:
+        return []
     changes = harmless_changes(baseline, candidate)
     return (
         [" ".join(["Caching is asked for differently, at no loss to a stable segment.", *changes])] if changes else []
@@ -325,12 +328,7 @@ def build_report(
 ) -> Report:
     """Put the verdict, its cause and the next action together."""
     verdict, (cause, explanation) = verdict_of(issues), _cause_of(issues, baseline, candidate)
-    action = "No action is needed."
-    if issues:
-        fallback = "Ask the workflow's owner to review the change, and bless a new baseline if it is intended."
-        action = _ACTION_BY_CAUSE.get(cause or "") or _ACTION_BY_CODE.get(issues[0].code, fallback)
-    if cause == "requests" and any(issue.code in MARKER_CODES for issue in issues):
-        action = "Restore the cache marker and its lifetime, or bless a new baseline if the change is intended."
+    actions = [_action(issues, cause), _markers_unchecked(baseline, candidate)]
     return Report(
         contract_id=contract.contract_id,
         candidate_run_id=candidate.run_id,
@@ -343,7 +341,7 @@ def build_report(
         changed_segments=list(dict.fromkeys(i.segment for i in issues if i.segment and i.code in _SEGMENT_CODES)),
         retry_count=candidate.retry_count,
         fallback_used=candidate.fallback_used,
-        next_action=action,
+        next_action=" ".join(filter(None, actions)) or NO_ACTION,
         cause=cause,
         explanation=explanation,
         baseline_run_id=baseline.run_id if baseline else None,
@@ -364,6 +362,15 @@ def build_report(
     )
 
 
+def _action(issues: list[Issue], cause: Cause | None) -> str | None:
+    """What to do about the issues: by their cause if one is known, or else by the first."""
+    if cause == "requests" and (code := next((one.code for one in issues if one.code in MARKER_CODES), None)):
+        return CODES[code].remedy
+    if cause:
+        return _ACTION_BY_CAUSE[cause]
+    return (CODES[issues[0].code].remedy or _ASK_OWNER) if issues else None
+
+
 def _rounded(record: Record | None) -> float | None:
     ratio = record.totals.ratio if record else None
     return None if ratio is None else round(ratio, 4)
@@ -377,7 +384,7 @@ def details(issue: Issue) -> str:
 
 
 def comment(report: Report, owner: str | None) -> str:
-    """A comment for a pull request. Whatever a user or a gateway wrote stands in a code span, where it is inert."""
+    """A comment for a pull request. Text from a user or a gateway goes in a code span, so it is not rendered."""
     facts = {
         "Cached-input ratio": percent(report.cached_input_ratio),
         "Baseline": percent(report.baseline_cached_input_ratio),
@@ -396,7 +403,7 @@ def comment(report: Report, owner: str | None) -> str:
         f"**Next action:** {report.next_action}" + (f" Owner: {_code(owner)}." if owner and report.issues else ""),
         "| | |\n|---|---|\n" + "\n".join(f"| {name} | {value} |" for name, value in facts.items()),
         "\n".join(f"- **{issue.severity}** `{issue.code}`: {details(issue)}" for issue in report.issues),
-        *report.notes,
+        *(note for note in report.notes if note not in report.next_action),
         report.copied_from_contract
         and f"Copied from the contract, not checked: {', '.join(map(_code, report.copied_from_contract))}.",
     ]
@@ -404,5 +411,5 @@ def comment(report: Report, owner: str | None) -> str:
 
 
 def _code(value: object) -> str:
-    inert = re.sub(r"[`|<>\s]+", " ", str(value)).strip()[:_LONGEST_QUOTED_CHARS]
-    return _UNKNOWN if value is None else f"`{inert or '?'}`"
+    escaped = re.sub(r"[`|<>\s]+", " ", str(value)).strip()[:_LONGEST_QUOTED_CHARS]
+    return _UNKNOWN if value is None else f"`{escaped or '?'}`"

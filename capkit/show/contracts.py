@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from capkit.contracts import FIRST_BASELINE
-from capkit.contracts.compare import Report
+from capkit.contracts.compare import NO_ACTION, Report
 from capkit.contracts.frames import CheckFrames
 from capkit.errors import CapkitError
 from capkit.notebook import setting_advice
@@ -31,7 +31,7 @@ def verdict(check: CheckFrames) -> None:
         "more a month than the baseline": usd(report.monthly_usd),
     }
     changed = ", ".join(f"`{name}`" for name in report.changed_segments)
-    steps = [report.next_action] if report.issues else []
+    steps = [] if report.next_action == NO_ACTION else [report.next_action]
     if report.baseline_run_id is None:
         steps.append(f"Once there is a baseline, {setting_advice('baseline', 'baseline.json')}.")
     if report.cause == "segment_changed":
@@ -45,7 +45,7 @@ def verdict(check: CheckFrames) -> None:
         [],
         steps,
         report.simulated,
-        " ".join([*report.notes, origin]),
+        " ".join([*(note for note in report.notes if note not in report.next_action), origin]),
     )
 
 
