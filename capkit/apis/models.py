@@ -3,43 +3,23 @@
 import re
 import tomllib
 from datetime import date
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 USUAL_TTL_S = 300
 
-_KNOWN_START = re.compile(
-    r"\b(claude|sonnet|opus|haiku|(chat)?gpt|o\d|gemini|gemma|(meta-)?llama|(mi|mini|magi|code|dev|pix)[sx]?tral"
-    r"|deepseek|qwen|qwq|grok|kimi|glm|command|nova|phi|sonar|minimax|smol|ernie|doubao|mimo|step-\d)"
-)
+_TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+_PUBLIC_START = re.compile("|".join(_TABLE["names"]["public_starts"]))
+_SIZE_OR_VERSION = re.compile("|".join([r"[a-z]?\d{1,3}[a-z]?", *_TABLE["names"]["sizes"]]))
+_FAMILY_BY_WORD = {word: family for family, words in _TABLE["families"].items() for word in words}
 _NAME_PART = re.compile(r"[a-z]{1,9}\d{0,4}|[a-z]?\d{1,8}[a-z]{0,2}")
 # Words of a name that do not make it another model, and the dates and revisions that snapshots add.
-_HARMLESS = {"latest", "preview", "chat", "instruct", "regional", "global", "0"}
+_IGNORED_WORDS = {"latest", "preview", "chat", "instruct", "regional", "global", "0"}
 _SNAPSHOT = re.compile(r"[-@](20\d\d-?\d\d-?\d\d|\d\d-(20)?\d\d|\d{3,4})\b|-v\d+(:\d+)?$")
-_TELLING = re.compile(r"[a-z]?\d{1,3}[a-z]?|mini|nano|lite|flash|pro|turbo|haiku|sonnet|opus|small|medium|large")
 _DATE = r"20\d\d-?\d\d-?\d\d"
-# A maker's name stands for its family. Any other family is the first word of the model's name.
-_FAMILIES = {
-    "Claude": "claude anthropic opus sonnet haiku",
-    "GPT": "gpt openai chatgpt o",
-    "Gemini": "gemini google",
-    "DeepSeek": "deepseek",
-    "GLM": "glm zhipu",
-    "Kimi": "kimi moonshot",
-    "Qwen": "qwen qwq alibaba",
-    "ERNIE": "ernie baidu",
-    "MiniMax": "minimax",
-    "Doubao": "doubao bytedance",
-    "StepFun": "stepfun step",
-    "MiMo": "mimo xiaomi",
-    "Llama": "llama meta",
-    "Grok": "grok xai",
-    "Mistral": "mistral mixtral ministral magistral codestral devstral",
-}
-_BY_WORD = {word: family for family, words in _FAMILIES.items() for word in words.split()}
 
 # What a request can ask that some model's own API answers with a 400.
 Setting = Literal[
@@ -92,13 +72,8 @@ class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def model_facts(model: str | None) -> Model:
     """A model's entry in the table of models."""
     name = model_name(model or "").replace(".", "-")
-    tables = [table for table in _tables() if re.match(table["match"], name)]
+    tables = [table for table in _TABLE["model"] if re.match(table["match"], name)]
     return msgspec.convert({key: value for table in tables for key, value in table.items() if key != "match"}, Model)
-
-
-@cache
-def _tables() -> list[dict[str, Any]]:
-    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))["model"]
 
 
 def model_name(model: str) -> str:
@@ -111,7 +86,7 @@ def known_model(name: str) -> str | None:
     """Return a name without its vendor if it reads as a model of a known family. Only such names are shareable."""
     short = model_name(name)
     parts = re.split(r"[-._:@]", short)
-    return short if _KNOWN_START.match(short) and len(parts) <= 10 and all(map(_NAME_PART.fullmatch, parts)) else None
+    return short if _PUBLIC_START.match(short) and len(parts) <= 10 and all(map(_NAME_PART.fullmatch, parts)) else None
 
 
 def same_model(one: str, other: str) -> bool:
@@ -121,7 +96,7 @@ def same_model(one: str, other: str) -> bool:
 
 def _identity(name: str) -> tuple[list[str], list[str]]:
     """A name's words in any order, and its version digits in theirs."""
-    words = [word for word in re.split(r"[-._:]", _SNAPSHOT.sub("", model_name(name))) if word not in _HARMLESS]
+    words = [word for word in re.split(r"[-._:]", _SNAPSHOT.sub("", model_name(name))) if word not in _IGNORED_WORDS]
     return sorted(word for word in words if not word.isdigit()), [word for word in words if word.isdigit()]
 
 
@@ -134,14 +109,14 @@ def is_other_model(one: str | None, other: str | None) -> bool:
     # One name may only add words that are no model's size, such as a deployment's region.
     extra = set(name_words(ours)) ^ set(name_words(theirs))
     undated = extra - set(re.findall(r"\d+", " ".join(re.findall(r"20\d\d-\d\d-\d\d|v\d+:\d+", f"{ours} {theirs}"))))
-    return ours[:3] != theirs[:3] or not extra or any(map(_TELLING.fullmatch, undated - {"v1", "v2"}))
+    return ours[:3] != theirs[:3] or not extra or any(map(_SIZE_OR_VERSION.fullmatch, undated - {"v1", "v2"}))
 
 
 def are_siblings(one: str, other: str) -> bool:
     """Say whether two names of any family, such as acme-large and acme-small, each give another size or version."""
     ours, theirs = (name_words(re.sub(_DATE, "", model_name(name))) for name in (one, other))
     own = (set(ours) - set(theirs), set(theirs) - set(ours))
-    return ours[0] == theirs[0] and all(any(map(_TELLING.fullmatch, words)) for words in own)
+    return ours[0] == theirs[0] and all(any(map(_SIZE_OR_VERSION.fullmatch, words)) for words in own)
 
 
 def name_words(name: str) -> list[str]:
@@ -158,7 +133,9 @@ def snapshot_date(name: str) -> str | None:
 def listed_family(name: str) -> str | None:
     """The well-known family that a model, a family or a maker names."""
     words = re.findall(r"[a-z]+", model_name(name))
-    return next((_BY_WORD[word] for at, word in enumerate(words) if word in _BY_WORD and (not at or word != "o")), None)
+    # A single letter, such as the "o" of o3, names a family only at the start.
+    named = (word for at, word in enumerate(words) if not at or len(word) > 1)
+    return next(filter(None, map(_FAMILY_BY_WORD.get, named)), None)
 
 
 def family_of(name: str) -> str:
