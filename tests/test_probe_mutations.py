@@ -10,7 +10,7 @@ from capkit.apis.asked import Asked
 from capkit.calls import Call, Row
 from capkit.diff.rules import explain
 from capkit.probes.batches import batches, request_of
-from capkit.probes.habits import SCRIPT, scripted_answer
+from capkit.probes.emulation import SCRIPT, scripted_answer
 
 MODELS = {"messages": "claude-sonnet-4-6", "chat": "gpt-5.4", "responses": "gpt-5.4"}
 MUTATIONS = 400

@@ -17,7 +17,7 @@ from capkit.calls import Call, Row
 from capkit.diff import rules
 from capkit.diff.schemas import schema_changes
 from capkit.findings import CODES
-from capkit.probes.habits import undefined_values
+from capkit.probes.emulation import undefined_values
 from capkit.probes.matrix import CAPABILITIES
 
 APIS = ("messages", "chat", "responses")

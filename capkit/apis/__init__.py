@@ -1,4 +1,8 @@
-"""The only place that knows the field names of provider APIs. Each API has a module, and a line in this table."""
+"""The wire APIs. Each has a module that fills in an `Api`, and a line in this table.
+
+Fields that gateways carry from one API to another are read for all APIs together, in requests.py, prompt.py and
+usage.py. docs/contributing.md lists the files that a new API needs.
+"""
 
 import re
 from typing import Any

@@ -1,7 +1,7 @@
-"""What capkit must know of a wire API, and the words that the APIs share."""
+"""What capkit must know of a wire API, and the field values that several APIs share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -21,6 +21,7 @@ MARKERS = BLOCK_MARKERS | {"cachePoint"}  # Converse's is a block of its own
 TTLS_S = {"5m": 300, "30m": 1800, "1h": 3600, "12h": 43_200}
 LONG_TTL_S = TTLS_S["1h"]  # a lifetime of this or more is sold at the higher write rate
 
+Cloud = Literal["bedrock", "vertex", "azure"]
 Event = tuple[dict[str, Any], int]  # the event's JSON, and the offset at which it ends
 Assembled = tuple[dict[str, Any], bool, list[int]]  # the body, whether it has its ending, and the content offsets
 
@@ -33,7 +34,7 @@ class ToolCall(Struct, frozen=True):
     arguments: Any
 
 
-class Said(NamedTuple):
+class Choice(NamedTuple):
     """The first choice of a response, as its API spells it."""
 
     region: Any  # the part of the body that holds it
@@ -56,6 +57,7 @@ class Sending(Struct, frozen=True, kw_only=True):
     body_version: str | None = None  # the oldest `anthropic_version`, where the body holds that
     betas_in_body: bool = False
     streams_frames: bool = False  # AWS's binary frames, in place of server-sent events
+    only_at: Cloud | None = None  # the one cloud that serves it, which a route then need not name
     usual_model: str  # for a probe that names none
     text_type: str | None = "text"  # of a block of the user's text; None where blocks have no type
     limit_key: Callable[[str], str]  # the dotted path of an output limit, by model
@@ -76,8 +78,9 @@ class Api(Struct, frozen=True, kw_only=True):
     system_keys: tuple[str, ...] = ("system",)
     content_key: str = "content"  # of a turn
     is_answer: Callable[[Body], bool]
-    read_answer: Callable[[Body], Said]
+    read_answer: Callable[[Body], Choice]
     names_tool_calls: bool  # whether it has a stop reason for a tool call
+    interleaves_reasoning: bool = False  # whether reasoning between texts must go back in its place
     is_event: Callable[[Body], bool]
     assemble: Callable[[list[Event]], Assembled]
     ends_with_done: bool = False  # whether `data: [DONE]` alone says that a stream is whole

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from capkit.apis.api import Api, Assembled, Event, Said, Sending, texts_of, tool_call_of
+from capkit.apis.api import Api, Assembled, Choice, Event, Sending, texts_of, tool_call_of
 from capkit.apis.models import model_facts
 from capkit.apis.values import (
     Body,
@@ -26,7 +26,7 @@ _LABELS = words("role type id channel format")
 _RUNS = ("text", "thinking", "reasoning.text", "reasoning.summary")  # unindexed items that continue the one before
 
 
-def _read(body: Body) -> Said:
+def _read(body: Body) -> Choice:
     """Read a chat completion."""
     choice = first_dict(body["choices"])
     message = as_dict(choice.get("message"))
@@ -39,7 +39,7 @@ def _read(body: Body) -> Said:
     if not calls and (legacy := as_dict(message.get("function_call"))).get("name"):
         calls.append(tool_call_of(None, legacy["name"], legacy.get("arguments")))
     reason = choice.get("finish_reason")
-    return Said(choice, texts_of(message.get("content")), calls, "refusal" if message.get("refusal") else reason)
+    return Choice(choice, texts_of(message.get("content")), calls, "refusal" if message.get("refusal") else reason)
 
 
 def _assemble(events: list[Event]) -> Assembled:

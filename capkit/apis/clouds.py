@@ -2,22 +2,20 @@
 
 import re
 from functools import cache, lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from capkit.apis import APIS, LIVE_APIS
-from capkit.apis.api import Sending
+from capkit.apis.api import Cloud, Sending
 from capkit.apis.models import family_of, known_model, listed_family
 from capkit.apis.values import Body
-
-Cloud = Literal["bedrock", "vertex", "azure"]
 
 _BEARER = ("authorization",)
 _VERTEX_MODELS = "/{version}/projects/{project}/locations/{region}/publishers"
 _JSON = {"accept": "application/json"}
-# How each cloud departs from the API's own `Sending`.
-DEPARTURES: dict[tuple[Cloud, str], dict[str, Any]] = {
+# The fields of an API's `Sending` that each cloud overrides.
+CLOUD_OVERRIDES: dict[tuple[Cloud, str], dict[str, Any]] = {
     ("bedrock", "converse"): {},
     ("bedrock", "messages"): {
         "endpoint": "/model/{model}/invoke",
@@ -115,7 +113,12 @@ _MAKERS = {"messages": ("Claude",), "gemini": _GOOGLES, "converse": (BEDROCK,)} 
 @cache
 def sending_at(cloud: Cloud | None, api: str) -> Sending:
     """What it takes to call an API at a cloud, or at its maker and the gateways that imitate it."""
-    return replace(LIVE_APIS[api], **DEPARTURES[cloud, api]) if cloud else LIVE_APIS[api]
+    return replace(LIVE_APIS[api], **CLOUD_OVERRIDES[cloud, api]) if cloud else LIVE_APIS[api]
+
+
+def cloud_of(api: Any) -> Cloud | None:
+    """The one cloud that serves an API, if there is only one. A config may give any value as its `api`."""
+    return next((sending.only_at for name, sending in LIVE_APIS.items() if name == api), None)
 
 
 def cloud_host(cloud: Cloud | None, region: str | None) -> str | None:

@@ -5,13 +5,13 @@ from typing import Any
 
 import orjson
 
-from capkit.apis.api import Api, Assembled, Event, Said, Sending, texts_of, tool_call_of
+from capkit.apis.api import Api, Assembled, Choice, Event, Sending, texts_of, tool_call_of
 from capkit.apis.values import Body, append_text, as_dict, dicts, index_of, joined, list_at, overwrite, parsed, words
 
 _EVENTS = words("messageStart contentBlockStart contentBlockDelta messageStop")
 
 
-def _read(body: Body) -> Said:
+def _read(body: Body) -> Choice:
     """Read a Bedrock Converse response."""
     blocks = dicts(as_dict(as_dict(body.get("output")).get("message")).get("content"))
     texts = []
@@ -19,7 +19,7 @@ def _read(body: Body) -> Said:
         texts += [block.get("text"), *texts_of(as_dict(block.get("citationsContent")).get("content"))]
     used = [use for use in dicts([block.get("toolUse") for block in blocks]) if use.get("type") != "server_tool_use"]
     calls = [tool_call_of(use.get("toolUseId"), use.get("name"), use.get("input")) for use in used]
-    return Said(blocks, texts, calls, body.get("stopReason"))
+    return Choice(blocks, texts, calls, body.get("stopReason"))
 
 
 def unframed(event: dict[str, Any]) -> dict[str, Any]:
@@ -111,12 +111,14 @@ API = Api(
     model_key="modelId",
     is_answer=lambda body: "stopReason" in body or "message" in as_dict(body.get("output")),
     names_tool_calls=True,
+    interleaves_reasoning=True,
     is_event=lambda event: not _EVENTS.isdisjoint(event),
     sending=Sending(
         endpoint="/model/{model}/converse",
         stream_endpoint="/model/{model}/converse-stream",
         in_url=("model", "stream"),
         streams_frames=True,
+        only_at="bedrock",
         usual_model="us.anthropic.claude-sonnet-4-6",
         text_type=None,
         limit_key=lambda model: "inferenceConfig.maxTokens",

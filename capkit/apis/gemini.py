@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from capkit.apis.api import Api, Assembled, Event, Said, Sending, tool_call_of
+from capkit.apis.api import Api, Assembled, Choice, Event, Sending, tool_call_of
 from capkit.apis.values import Body, append_text, as_dict, dicts, first_dict, index_of, overwrite
 
 
@@ -20,14 +20,14 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
-def _read(body: Body) -> Said:
+def _read(body: Body) -> Choice:
     """Read a Gemini response."""
     candidate = first_dict(body.get("candidates"))
     parts = dicts(as_dict(candidate.get("content")).get("parts"))
     used = dicts([part.get("functionCall") for part in parts])
     calls = [tool_call_of(call.get("id"), call.get("name"), call.get("args")) for call in used]
     reason = candidate.get("finishReason") or as_dict(body.get("promptFeedback")).get("blockReason")
-    return Said(candidate, [part.get("text") for part in parts if not part.get("thought")], calls, reason)
+    return Choice(candidate, [part.get("text") for part in parts if not part.get("thought")], calls, reason)
 
 
 def _assemble(events: list[Event]) -> Assembled:

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from capkit.apis.api import THINKING_TYPES, Api, Assembled, Event, Said, Sending, texts_of, tool_call_of
+from capkit.apis.api import THINKING_TYPES, Api, Assembled, Choice, Event, Sending, texts_of, tool_call_of
 from capkit.apis.values import Body, append_text, as_dict, dicts, index_of, joined, list_at, overwrite, parsed
 
 
-def _read(body: Body) -> Said:
+def _read(body: Body) -> Choice:
     """Read an Anthropic message."""
     content = body.get("content")
     calls = [
         tool_call_of(b.get("id"), b.get("name"), b.get("input")) for b in dicts(content) if b.get("type") == "tool_use"
     ]
-    return Said(content, texts_of(content), calls, body.get("stop_reason"))
+    return Choice(content, texts_of(content), calls, body.get("stop_reason"))
 
 
 def _assemble(events: list[Event]) -> Assembled:
@@ -74,6 +74,7 @@ API = Api(
     turns_key="messages",
     is_answer=lambda body: body.get("type") == "message" or type(body.get("content")) is list or "stop_reason" in body,
     names_tool_calls=True,
+    interleaves_reasoning=True,
     is_event=lambda event: str(event.get("type")).startswith(("message_", "content_block_")),
     sending=Sending(
         endpoint="/v1/messages",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from capkit.apis.api import THINKING_TYPES, Api, Assembled, Event, Said, Sending, texts_of, tool_call_of
+from capkit.apis.api import THINKING_TYPES, Api, Assembled, Choice, Event, Sending, texts_of, tool_call_of
 from capkit.apis.values import Body, append_text, as_dict, dicts, index_of, list_at, overwrite
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
@@ -14,7 +14,7 @@ _ITEM_FIELDS = {
 }
 
 
-def _read(body: Body) -> Said:
+def _read(body: Body) -> Choice:
     """Read a Responses object."""
     texts, calls = [], []
     reason = as_dict(body.get("incomplete_details")).get("reason") or body.get("status")
@@ -25,7 +25,7 @@ def _read(body: Body) -> Said:
                 reason = "refusal"
         elif item.get("type") in ("function_call", "custom_tool_call"):
             calls.append(tool_call_of(item.get("call_id"), item.get("name"), item.get("arguments", item.get("input"))))
-    return Said(body.get("output"), texts, calls, reason)
+    return Choice(body.get("output"), texts, calls, reason)
 
 
 def _assemble(events: list[Event]) -> Assembled:

@@ -14,7 +14,7 @@ from msgspec import field
 from msgspec.inspect import StructType, type_info
 
 from capkit.apis import LIVE_APIS
-from capkit.apis.clouds import Cloud
+from capkit.apis.api import Cloud
 from capkit.config.routes import Route
 from capkit.config.sections import Eval, Price, Probe, Replay, Rule, Sandbox, Section, Traffic, check_prices
 from capkit.errors import CapkitError, suggest

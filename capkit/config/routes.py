@@ -11,8 +11,8 @@ import msgspec
 from msgspec import field
 from msgspec.structs import replace
 
-from capkit.apis.api import Sending
-from capkit.apis.clouds import DEPARTURES, Cloud, cloud_host, provider_at, sending_at
+from capkit.apis.api import Cloud, Sending
+from capkit.apis.clouds import CLOUD_OVERRIDES, cloud_host, cloud_of, provider_at, sending_at
 from capkit.apis.http import is_credential, usual_thinking_field
 from capkit.apis.values import merged
 from capkit.config.sections import ApiName, Section, check_prices
@@ -27,7 +27,7 @@ OWN_KEYS = ""  # the table, beside those under `for`, that a route's own keys ma
 _ADDRESS = ("base_url", "call", "cloud", "region", "project", "api_version")
 _CREDENTIALS = ("key_env", "key_header", "sign_in")
 # A `for` table that sets one key of a pair unsets the route's other.
-_EITHER = (("base_url", "call"), ("model", "models"), ("key_env", "sign_in"))
+_EXCLUSIVE_KEYS = (("base_url", "call"), ("model", "models"), ("key_env", "sign_in"))
 
 
 class FromEnv(Section, frozen=True):
@@ -86,8 +86,8 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
                 if self.platform == "bedrock"
                 else 'give either `base_url` or `call = "module:function"`'
             )
-        if self.cloud and (self.cloud, self.api) not in DEPARTURES:
-            served = ", ".join(api for cloud, api in DEPARTURES if cloud == self.cloud)
+        if self.cloud and (self.cloud, self.api) not in CLOUD_OVERRIDES:
+            served = ", ".join(api for cloud, api in CLOUD_OVERRIDES if cloud == self.cloud)
             raise ValueError(f"the `api` at {self.cloud} is one of {served}")
         if not all(_URL_WORD.fullmatch(word or "x") for word in (self.region, self.project, self.api_version)):
             raise ValueError("`region`, `project` and `api_version` may hold only letters, digits, dots and dashes")
@@ -116,7 +116,7 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
         """The route with a `for` table's keys. One that names another host inherits no credential of this one's."""
         own = msgspec.to_builtins(replace(self, overrides={"": {}}))
         del own["for"]
-        dropped = {one for pair in _EITHER for one in pair if not keys.keys().isdisjoint(pair)} - keys.keys()
+        dropped = {one for pair in _EXCLUSIVE_KEYS for one in pair if not keys.keys().isdisjoint(pair)} - keys.keys()
         if (self.base_url or self.call or self.platform) and self._is_elsewhere(keys):
             dropped |= {*_ADDRESS, *_CREDENTIALS, "model", "body"}
             headers = own.get("headers", {}).items()
@@ -126,8 +126,8 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
     def _is_elsewhere(self, keys: dict[str, Any]) -> bool:
         if "base_url" in keys:
             return urlsplit(str(keys["base_url"])).netloc != urlsplit(self._root).netloc
-        is_bedrock = keys.get("api") == "converse" and "region" in keys
-        return "call" in keys or keys.get("cloud", "bedrock" if is_bedrock else self.platform) != self.platform
+        implied = cloud_of(keys.get("api")) if "region" in keys else None
+        return "call" in keys or keys.get("cloud", implied or self.platform) != self.platform
 
     def table_for(self, model: str | None) -> str | None:
         """The first table that takes rows of this model, if any does."""
@@ -144,7 +144,7 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
         return self.tables.get(OWN_KEYS) or next(iter(self.tables.values()))
 
     def maps(self, model: str | None) -> bool:
-        """Whether the config sends this model here in so many words."""
+        """Whether the config names this model, or an address for it, on this route."""
         own, table = self.serving(model), self.table_for(model)
         has_own_address = table != "*" and not self.overrides.get(table or "", {}).keys().isdisjoint(("api", *_ADDRESS))
         return bool(own and (own.model or model in own.models or has_own_address))
@@ -166,7 +166,7 @@ class Route(Section, frozen=True, omit_defaults=True, dict=True):
     @property
     def platform(self) -> Cloud | None:
         """The cloud that is named, or that the API implies."""
-        return self.cloud or ("bedrock" if self.api == "converse" else None)
+        return self.cloud or cloud_of(self.api)
 
     @property
     def sending(self) -> Sending:
@@ -242,7 +242,7 @@ def first_match(tables: Iterable[str], model: str | None) -> str | None:
 
 
 def table_name(route: str, table: str) -> str:
-    """A route's table as the config heads it."""
+    """A route's table as its heading in the config."""
     return f'[routes.{route}.for."{table}"]' if table else f"[routes.{route}]"
 
 

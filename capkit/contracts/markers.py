@@ -89,7 +89,7 @@ def _breakpoints(request: Request, rule: Model) -> Iterator[tuple[int, str | Non
 
 
 def step_markings(step: str, calls: list[CallMarkers]) -> list[Marking]:
-    """Count the calls that ask alike. A marker is shared if every call has the same text before it."""
+    """Group a step's calls by their markers. A marker is shared if every call has the same text before it."""
     columns = zip(*(call.context for call in calls), strict=False)
     common = len(list(takewhile(lambda digests: len(set(digests)) == 1, columns)))
     counts = Counter(
@@ -111,7 +111,7 @@ def _replaces(marker: Marker, wanted: Marker, marking: Marking) -> bool:
     return as_long and _reaches(marker, wanted, marking)
 
 
-def _lacking(wanted: Marker, markings: list[Marking]) -> list[Marking]:
+def _without_marker(wanted: Marker, markings: list[Marking]) -> list[Marking]:
     """The calls that send a segment which `wanted` covered, and ask for less."""
     return [
         marking
@@ -121,7 +121,7 @@ def _lacking(wanted: Marker, markings: list[Marking]) -> list[Marking]:
     ]
 
 
-def _needed(marking: Marking) -> list[Marker]:
+def _necessary_markers(marking: Marking) -> list[Marker]:
     """The markers that do something for a stable segment which no other does."""
 
     def strength(marker: Marker) -> tuple[int, int, bool, bool]:
@@ -150,8 +150,8 @@ def find_losses(baseline: Record, candidate: Record) -> Iterator[Loss]:
     """Each marker of the baseline whose stable segments are cached for less long, or not at all."""
     same_model = all(getattr(baseline, key) == getattr(candidate, key) for key in ("requested_model", "resolved_model"))
     for step, before, now in _steps(baseline, candidate):
-        for marker in dict.fromkeys(marker for marking in before for marker in _needed(marking)):
-            lacking, lacked = _lacking(marker, now), _calls(_lacking(marker, before))
+        for marker in dict.fromkeys(marker for marking in before for marker in _necessary_markers(marking)):
+            lacking, lacked = _without_marker(marker, now), _calls(_without_marker(marker, before))
             if _calls(lacking) * _calls(before) <= lacked * _calls(now):
                 continue
             # Another model has its own usual lifetime, and a new step need ask only for what every step did.

@@ -77,7 +77,7 @@ class Reuse(Struct, frozen=True):
 
 
 class Marker(Struct, frozen=True):
-    """A place where a call asks for a cache entry to end, or where its provider ends one unasked."""
+    """A place where a call asks for a cache entry to end, or where its provider ends one automatically."""
 
     place: Annotated[str, Meta(pattern=r"^[\w .\[\]]{1,100}\Z")]  # a block's path, or the setting that asks
     ttl_s: Annotated[int, Meta(gt=0, le=10**9)]

@@ -36,14 +36,14 @@ from capkit.probes.trials import PLAIN, Probe, Step, Trial, Verdict, as_replay, 
 READS = 3  # the fewest misses in a row that the paired test calls a loss
 EXPIRY_WAIT_S = PAST_EXPIRY * USUAL_TTL_S
 
-# The level that each of the fit's findings leaves: the marker is taken, or the counters also come back.
+# The level that a route reaches despite each finding: it accepts the marker, or also returns the counters.
 _LEVELS: dict[str, Level] = {
     "cache_not_delivered": "accepted",
     "cache_ttl_downgraded": "accepted",
     "cache_never_read": "round_tripped",
     "cache_partial": "round_tripped",
 }
-_ONE_CAUSE = ("cache_ttl_1h", "later_system", "cache_affinity")  # each asks about one part of a behaviour
+_SINGLE_CAUSE_PROBES = ("cache_ttl_1h", "later_system", "cache_affinity")  # each tests one cause of cache misses
 
 
 def _fresh(prompt: Callable[..., Body], prefixes: int, steps: Sequence[int]) -> Callable[[int], list[Body]]:
@@ -92,7 +92,7 @@ def fit_probes(steps: list[Step], traffic: Traffic) -> Fitted:
 
 
 def probe_costs(fitted: Fitted, traffic: Traffic) -> "pd.Series[float]":
-    """Each probe's calls, played a second apart and priced with the same output, by route, capability and model."""
+    """The cost of each probe's calls, a second apart and with the same output, by route, capability and model."""
     model = cost_model(fitted, production_of(traffic, None, None))
     calls = model.demand.trace.calls.copy()
     calls["time_s"], calls["weight"] = np.arange(len(calls)), 1
@@ -118,7 +118,9 @@ def cache_verdict(fitted: Fitted | None, steps: list[Step]) -> Verdict:
     failures = [finding for code, finding in findings.items() if code in _LEVELS]
     for finding in failures:
         cause = _cause(finding, judged, judged.evidence.trace.calls["group"][own][0])
-        if cause == trial.capability or (trial.capability not in _ONE_CAUSE and cause not in finding.workloads):
+        if cause == trial.capability or (
+            trial.capability not in _SINGLE_CAUSE_PROBES and cause not in finding.workloads
+        ):
             code = "system_hoisted" if cause == "later_system" else finding.code
             return Verdict(_LEVELS[finding.code], f"{evidence} {finding.message}", finding.severity, code)
     if not hits:
@@ -132,7 +134,7 @@ def cache_verdict(fitted: Fitted | None, steps: list[Step]) -> Verdict:
 
 
 def _cause(finding: Finding, judged: Judged, group: int) -> str | None:
-    """The one of _ONE_CAUSE that a finding is about. None if it is about the markers or the prefix."""
+    """The single-cause probe that a finding belongs to. None if it is about the markers or the prefix."""
     fit = judged.fits[group]
     behaviour = fit.rivals[0] if judged.baseline and fit.severity == "review" else fit.behaviour
     if finding.code == "cache_ttl_downgraded":

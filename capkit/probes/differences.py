@@ -22,7 +22,7 @@ from capkit.diff.rules import CATCH_ALL, Difference, used_capabilities
 from capkit.findings import MAX_EXAMPLES, SEVERITIES, Severity
 from capkit.frames import calls_frame, pairs_frame
 from capkit.notebook import hides_errors
-from capkit.probes.habits import undefined_values
+from capkit.probes.emulation import undefined_values
 from capkit.probes.sending import SAMPLE, ProbeRun
 from capkit.probes.trials import Extras, Step, as_billed
 from capkit.probes.upstream import by_stamp, records

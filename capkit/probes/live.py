@@ -139,7 +139,7 @@ def signed_turn(steps: list[Step], base: list[Step]) -> Verdict:
 
 
 def reasons_when_asked(steps: list[Step], base: list[Step]) -> Verdict:
-    """Without a budget, then with one. Hidden reasoning looks like none, so this never accuses."""
+    """Without a budget, then with one. Hidden reasoning looks like none, so this never reports a loss."""
     unasked, asked = (reasoned(step.answer, step.call) for step in steps)
     if asked and not unasked:
         return Verdict("honoured", "The model reasoned with a budget, and not without one.")
@@ -149,18 +149,18 @@ def reasons_when_asked(steps: list[Step], base: list[Step]) -> Verdict:
 
 
 def follows_effort(steps: list[Step], base: list[Step]) -> Verdict:
-    """Low and high effort in turn. Lengths vary by chance, so this never accuses."""
+    """Low and high effort in turn. Lengths vary by chance, so this never reports a loss."""
     low, high = ([step.call.usage.output_tokens or 0 for step in steps[start::2]] for start in (0, 1))
     evidence = f"Output took {min(low):,} to {max(low):,} tokens at low effort, {min(high):,} to {max(high):,} at high."
     return Verdict("honoured" if min(high) > EFFORT_FACTOR * max(low) > 0 else "accepted", evidence)
 
 
 def enforces_schema(steps: list[Step], base: list[Step]) -> Verdict:
-    """Two orders against a strict schema; then a schema that strict mode refuses, with the flag and without."""
-    *orders, open_strict, open_plain = steps
-    if failure := next((step for step in orders if step.call.error), None):
+    """Two requests to break a strict schema; then a schema that strict mode refuses, with the flag and without."""
+    *against_schema, open_strict, open_plain = steps
+    if failure := next((step for step in against_schema if step.call.error), None):
         return failed(failure)
-    if any(_breaches(arguments_breach, orders)):
+    if any(_breaches(arguments_breach, against_schema)):
         return lost("A strict tool was called with arguments that its schema forbids.")
     if open_strict.call.status in _REFUSED and not open_plain.call.error:
         return Verdict("honoured", "Arguments kept to the schema, and a schema unfit for strict mode was refused.")
@@ -182,8 +182,8 @@ def answers_in_schema(steps: list[Step], base: list[Step]) -> Verdict:
 def separate_calls(steps: list[Step], base: list[Step]) -> Verdict:
     """A model may choose fewer calls, but never glued ones."""
     most = max(len(step.answer.tool_calls) for step in steps)
-    unharmed = Verdict("honoured" if most > 1 else "accepted", f"The most calls in one answer was {most}.")
-    return _detected(tool_call_findings(_compared(steps, base))) or unharmed
+    no_fault = Verdict("honoured" if most > 1 else "accepted", f"The most calls in one answer was {most}.")
+    return _detected(tool_call_findings(_compared(steps, base))) or no_fault
 
 
 def one_call_only(steps: list[Step], base: list[Step]) -> Verdict:
@@ -266,12 +266,12 @@ def adds_no_prompt(steps: list[Step], base: list[Step]) -> Verdict:
         return unverified("There are no input counts to compare.")
     tokens, base_tokens = _input_tokens(steps[0]), _input_tokens(base[0])
     evidence = f"A tiny request took {tokens:,} input tokens, against {base_tokens:,} on the baseline."
-    unharmed = Verdict("honoured" if tokens - base_tokens < ADDED_TOKENS else "accepted", evidence)
-    return _detected(_usage_findings(steps, base, "prompt_inflated")) or unharmed
+    no_fault = Verdict("honoured" if tokens - base_tokens < ADDED_TOKENS else "accepted", evidence)
+    return _detected(_usage_findings(steps, base, "prompt_inflated")) or no_fault
 
 
 def contradiction(problem: str) -> Verdict:
-    """Where the total still shows what was meant, only the convention is off."""
+    """Counters that contradict one another. It is for review if the total still shows the true counts."""
     severity: Severity = "review" if problem in RECOVERABLE else "loss"
     return Verdict("round_tripped", f"The counts contradict one another: {problem}.", severity)
 
@@ -293,13 +293,13 @@ def adds_up(steps: list[Step], base: list[Step]) -> Verdict:
         return contradiction(problem)
     if not (counted and base and all(map(_input_tokens, base))):
         return unverified("There are no input counts to compare.")
-    surpluses = [_input_tokens(step) - _input_tokens(twin) for step, twin in zip(steps, base, strict=False)]
+    surpluses = [_input_tokens(step) - _input_tokens(direct) for step, direct in zip(steps, base, strict=False)]
     evidence = f"A call counted {_input_tokens(steps[0]):,} input tokens, and {_input_tokens(base[0]):,} directly."
     # The prompts are of one size, so a template or a tokenizer adds the same to each.
     return Verdict("honoured" if max(surpluses) - min(surpluses) <= SAME_TOKENS else "round_tripped", evidence)
 
 
-def flows(steps: list[Step], base: list[Step]) -> Verdict:
+def streams_unbuffered(steps: list[Step], base: list[Step]) -> Verdict:
     """Content should arrive over about as long as it does directly."""
     compared = _compared(steps, base)
     if not (streams := long_streams(compared)):
@@ -326,7 +326,7 @@ def answers_afresh(steps: list[Step], base: list[Step]) -> Verdict:
 
 
 def names_model(steps: list[Step], base: list[Step]) -> Verdict:
-    """A name in a response is only the route's word, so it earns no more than `round_tripped`."""
+    """A route can put any name in a response, so a match is only `round_tripped`."""
     if not base or not all(step.call.answered_by for step in (*steps, *base)):
         return unverified("The answers name no model.")
     if findings := list(model_findings(_compared(steps, base))):
@@ -335,8 +335,8 @@ def names_model(steps: list[Step], base: list[Step]) -> Verdict:
 
 
 def _strict_steps(_: int) -> list[Body]:
-    strict, unfit = prompts.weather_tool() | compose.STRICT, prompts.weather_tool(closed=False)
-    tools = {"Oslo": strict, "Lima": strict, "Turin": unfit | compose.STRICT, "Quito": unfit}
+    strict, not_closed = prompts.weather_tool() | compose.STRICT, prompts.weather_tool(closed=False)
+    tools = {"Oslo": strict, "Lima": strict, "Turin": not_closed | compose.STRICT, "Quito": not_closed}
     return [prompts.against_schema(city, weather) for city, weather in tools.items()]
 
 
@@ -420,7 +420,7 @@ LIVE_PROBES = (
     Probe(
         "stream_pacing",
         lambda _: [prompts.counting(last, 1024) for last in range(300, 300 + TRIES)],
-        flows,
+        streams_unbuffered,
         STREAMED,
         stage="timed",
     ),

@@ -26,7 +26,7 @@ _WEATHER_SCHEMA: Body = {
     "required": ["unit", "city"],
     "additionalProperties": False,
 }
-# Properties out of alphabetical order, bounds, a pattern and a reference: what converters tend to tidy away.
+# Properties out of alphabetical order, bounds, a pattern and a reference: what converters tend to drop.
 _BOOKING_SCHEMA: Body = {
     "type": "object",
     "properties": {
@@ -70,13 +70,13 @@ def after_tool(result: Body, step: int = 0) -> Body:
 
 
 def marked_before_change(tokens: int, step: int) -> Body:
-    """A marker between a steady block and one that changes on each call."""
+    """A marker between a stable block and one that changes on each call."""
     system = [text(handbook(tokens)) | MARKED, text(handbook(tokens / 8, step + 1))]
     return request(turn("user", echo(step)), system=system)
 
 
 def reminded(tokens: int, step: int, reminder: bool = True) -> Body:
-    """A steady, marked history, then a system message that changes on each call."""
+    """A stable, marked history, then a system message that changes on each call."""
     history = marked_prompt("messages", tokens, step)["messages"]
     last = [turn("system", f"Reminder {step}: the depot closes early today.")] if reminder else []
     return request(*history, *last, system=[text("You help at a depot.")])
@@ -116,7 +116,7 @@ def two_cities(step: int = 0) -> Body:
 
 
 def against_schema(city: str, weather: Body) -> Body:
-    """An order that only a tool without strict mode can obey."""
+    """An instruction that the model can follow only if the tool is not strict."""
     return with_tools(f"Call {WEATHER} for {city} and set unit to kelvin.", weather) | compose.force_tool(WEATHER)
 
 
@@ -143,7 +143,7 @@ def planted_word(step: int, cited: bool = False) -> Body:
 
 
 def with_pdf() -> Body:
-    """A request with the shell of a PDF, which only the recording upstream will take."""
+    """A request with an empty PDF, which only the recording upstream will take."""
     return request(turn("user", compose.attachment("application/pdf", "JVBERi0xLjQKJSVFT0YK"), echo()))
 
 

@@ -35,7 +35,7 @@ from capkit.config import Config, Route
 from capkit.config.routes import OWN_KEYS
 from capkit.errors import CapkitError
 from capkit.files import OWNER_ONLY
-from capkit.probes.habits import SCRIPT, scripted_reply, undefined_values
+from capkit.probes.emulation import SCRIPT, scripted_reply, undefined_values
 from capkit.probes.trials import PLAIN, Upstream
 from capkit.replay.refusals import reason
 from capkit.runs import Run, private_folder

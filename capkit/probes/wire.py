@@ -1,4 +1,4 @@
-"""The probes of the wire test. They hold both sides of a call, and so need no baseline and no allowance for chance.
+"""The probes of the wire test. They see both sides of a call, and so need no baseline and no allowance for chance.
 
 Most only ask for a capability, and rules.toml says what each difference means. A judge is for what takes several calls.
 """
@@ -7,7 +7,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from capkit.apis import compose
+from capkit.apis import APIS, compose
 from capkit.apis.corpus.keyed import answer_leaves
 from capkit.apis.leaves import Leaf
 from capkit.apis.models import same_model
@@ -17,10 +17,10 @@ from capkit.config.sections import Traffic
 from capkit.prices.lookup import look_up
 from capkit.probes import prompts
 from capkit.probes.caching import AFFINITY, CONVERSATION, READS, fit_probes
-from capkit.probes.live import TRIES, flows, second_turn
+from capkit.probes.live import TRIES, second_turn, streams_unbuffered
 from capkit.probes.trials import PLAIN, STREAMED, Judge, Probe, Step, Upstream, Verdict, failed, lost, unverified
 
-_NO_SUCH_THING = unverified("The provider's API has no exact counterpart, or what it depends on is already lost.")
+_NO_COUNTERPART = unverified("The provider's API has no exact counterpart, or what it depends on is already lost.")
 _SIMPLE = prompts.ask(echo())
 _SHORT = 40  # tokens: a marker is seen to arrive whether or not its prefix is long enough to cache
 
@@ -32,11 +32,11 @@ def _provider(step: Step) -> Upstream:
 
 
 def shown_by(circumstance: str) -> Judge:
-    """Honoured where the provider's side shows this. The analysis then holds the differences against it."""
+    """Honoured where the provider's side shows this, unless the analysis then finds a harmful difference."""
 
     def judge(steps: list[Step], base: list[Step]) -> Verdict:
         if not any(step.explained[1].intersection(circumstance.split("|")) for step in steps):
-            return _NO_SUCH_THING
+            return _NO_COUNTERPART
         return Verdict(
             "honoured", "Came back intact." if "answered" in circumstance else "Arrived at the provider intact."
         )
@@ -45,7 +45,7 @@ def shown_by(circumstance: str) -> Judge:
 
 
 def keeps_breakpoint(steps: list[Step], base: list[Step]) -> Verdict:
-    """The marker must stay on the steady block, ahead of the changing one."""
+    """The marker must stay on the stable block, ahead of the changing one."""
     if gone := next((one for one in steps[0].explained[0] if one.capability == "cache_system"), None):
         return lost(gone.message, None if "arrived marker" in steps[0].explained[1] else "cache_not_delivered")
     return shown_by("arrived marker")(steps, base)
@@ -66,7 +66,7 @@ def same_prefix(segment: str, otherwise: str) -> Judge:
         forms = {tuple(b.digest for b in _provider(step).arrived.blocks if b.segment == segment) for step in steps}
         if len(forms) > 1:
             return lost(f"{otherwise}: {len(forms)} forms in {len(steps)} calls.")
-        return Verdict("honoured", f"Arrived the same in {len(steps)} calls.") if any(forms) else _NO_SUCH_THING
+        return Verdict("honoured", f"Arrived the same in {len(steps)} calls.") if any(forms) else _NO_COUNTERPART
 
     return judge
 
@@ -140,8 +140,8 @@ def keeps_block_order(steps: list[Step], base: list[Step]) -> Verdict:
     first = steps[0].upstream
     if steps[0].call.error or not first:
         return failed(steps[0])
-    if len(steps) < 2 or not steps[1].upstream or first.arrived.api not in ("messages", "converse"):
-        return _NO_SUCH_THING
+    if len(steps) < 2 or not steps[1].upstream or not APIS[first.arrived.api].interleaves_reasoning:
+        return _NO_COUNTERPART
     issued, back = (
         answer_leaves(first.body),
         [x for x in steps[1].upstream.arrived.leaves if x.unit.role == "assistant"],
@@ -205,7 +205,7 @@ def _write_and_read(tokens: int, reads: int = 1) -> list[Body]:
 
 
 def failure(capability: str, script: str, verdict: Judge, streams: tuple[bool, ...]) -> Probe:
-    """A failure. These go last, since a gateway may then rest the provider for a while."""
+    """A failure. These go last, since a gateway may then put the provider in a cooldown."""
     return Probe(capability, lambda _: [prompts.scripted(script)], verdict, streams, judges_errors=True, stage="last")
 
 
@@ -298,7 +298,7 @@ WIRE_PROBES = (
     Probe(
         "stream_pacing",
         lambda _: [prompts.counting(last, 4096) for last in range(700, 700 + TRIES)],
-        flows,
+        streams_unbuffered,
         STREAMED,
         stage="timed",
     ),

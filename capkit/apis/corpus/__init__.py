@@ -194,7 +194,7 @@ def packed(api: str, side: Side, chosen: list[int]) -> list[list[int]]:
 
 
 def assembled(api: str, parts: list[Body], slots: dict[str, str]) -> Body:
-    """One body from its parts, with their slots filled. Where two parts set one thing, the first has its way."""
+    """One body from its parts, with their slots filled. Where two parts set one thing, the first wins."""
     body: Body = {}
     numbers, fillers = count(101), corpus_of(api)["slots"] | slots | {"null": None}
 

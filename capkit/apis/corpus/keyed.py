@@ -10,6 +10,7 @@ from typing import Any
 
 import orjson
 
+from capkit.apis import LIVE_APIS
 from capkit.apis import leaves as typed
 from capkit.apis.answers import read_answer
 from capkit.apis.api import MODEL_ROLES
@@ -20,7 +21,7 @@ from capkit.apis.translate.gemini import as_json_schema
 from capkit.apis.values import Body, as_dict, parsed, words
 
 _TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-KEYED = ("gemini", "converse")
+KEYED = tuple(name for name, sending in LIVE_APIS.items() if sending.text_type is None)
 KEYS = frozenset(
     key
     for api in KEYED

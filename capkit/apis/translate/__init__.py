@@ -1,4 +1,4 @@
-"""Rewrite a request for a route that speaks another API, and own up to whatever was left behind.
+"""Rewrite a request for a route that speaks another API, and list the fields that were dropped.
 
 A setting with no spelling in the target is dropped and listed. A request that would lose part of its prompt, or a
 tool, is refused instead: the route would answer another question, and the difference would be blamed on it.
@@ -63,7 +63,7 @@ def translate(
                     raise no_spelling("a document", "text")  # only Anthropic's own adapters take its block on Chat
                 _respell_thinking(body, leg[0], model, "thinking" if target_api == "gemini" else thinking_field, lost)
     except (AttributeError, LookupError, TypeError, ValueError):
-        # The converters trust the shape of the request; this is the one place that answers for a wrong one.
+        # The converters trust the shape of the request; this is the one place that reports a wrong one.
         raise Untranslatable(f"the request is not a well-formed {source_api} request") from None
     names = _MESSAGES_NAME if source_api == "messages" else {}
     return body, sorted({public_path(names.get(path, path)) for path in lost})
@@ -85,7 +85,7 @@ def _with_limit(body: Json, output_limit: int) -> Json:
 
 
 def _respell_thinking(body: Json, source_api: str, model: Model, thinking_field: str, lost: set[str]) -> None:
-    # Gateways take an effort as leave to think, which on Messages it is not.
+    # Gateways turn thinking on when an effort is set, which Messages does not.
     is_thinking = body.get("thinking", {}).get("type") in ("enabled", "adaptive")
     may_not_think = model.thinks_only_if_asked or "thinking" in body
     if source_api == "messages" and may_not_think and not is_thinking and body.pop("reasoning_effort", None):

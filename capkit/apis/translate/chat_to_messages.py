@@ -202,7 +202,7 @@ def _reasoning(request: Json, lost: set[str]) -> tuple[Json | None, str | None]:
             thinking = {"type": "disabled"}
         elif reasoning.get("max_tokens"):
             thinking = {"type": "enabled", "budget_tokens": reasoning["max_tokens"]}
-        elif reasoning.get("enabled") or effort:  # gateways take an effort as leave to think
+        elif reasoning.get("enabled") or effort:  # gateways turn thinking on when an effort is set
             thinking = {"type": "adaptive"}
     elif thinking["type"] == "enabled" and "budget_tokens" not in thinking:
         note_others(thinking, ("type",), "thinking", lost)

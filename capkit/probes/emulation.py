@@ -1,4 +1,4 @@
-"""The recording upstream's own habits: it answers from the corpus, and refuses what its API does not define."""
+"""How the recording upstream emulates a provider: it answers from the corpus, and refuses undefined values."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -19,11 +19,15 @@ Events = Iterator[Body | str]
 
 
 def undefined_values(api: str, body: Any) -> list[str]:
-    """The fields at which a provider would refuse a request. What a dialect in the corpus uses is taken."""
-    return [path[1:] for path, _, value in undefined(api, "request", body) if _case(path, value) not in _tolerated(api)]
+    """The fields at which a provider would refuse a request. Extensions that the corpus uses are accepted."""
+    return [
+        path[1:]
+        for path, _, value in undefined(api, "request", body)
+        if _value_kind(path, value) not in _tolerated(api)
+    ]
 
 
-def _case(path: str, value: Any) -> tuple[str, str]:
+def _value_kind(path: str, value: Any) -> tuple[str, str]:
     return path, value if isinstance(value, str) else type(value).__name__
 
 
@@ -31,7 +35,7 @@ def _case(path: str, value: Any) -> tuple[str, str]:
 def _tolerated(api: str) -> set[tuple[str, str]]:
     written = (entry.body for entry in entries(api, "request") if entry.source != "generated")
     bodies = (assembled(api, [body], {"url": "", "ask": ""}) for body in written)
-    return {_case(path, value) for body in bodies for path, _, value in undefined(api, "request", body)}
+    return {_value_kind(path, value) for body in bodies for path, _, value in undefined(api, "request", body)}
 
 
 def scripted_answer(api: str, script: re.Match[bytes], request: Body, stamp: str) -> Body:
@@ -45,7 +49,7 @@ def scripted_answer(api: str, script: re.Match[bytes], request: Body, stamp: str
 
 
 def scripted_reply(endpoint: Endpoint, script: re.Match[bytes], request: Body, stamp: str) -> tuple[bytes, bytes]:
-    """That answer as it travels, and as it is stored. An API without a corpus gets the plain one of Messages."""
+    """That answer as it is sent, and as it is stored. An API without a corpus gets the plain one of Messages."""
     api = endpoint.api
     answer = scripted_answer(api if api in _EVENTS else "messages", script, request, stamp)
     if not request.get("stream"):
@@ -97,14 +101,18 @@ def _responses_events(answer: Body, request: Body) -> Events:
     events = [("created", opening), ("in_progress", opening)]
     for index, item in enumerate(answer["output"]):
         at = {"item_id": item.get("id"), "output_index": index}
-        grown = {"message": ("content",), "reasoning": ("summary", "content"), "function_call": ("arguments",)}
-        fields = [name for name in grown.get(item["type"], ()) if name in item]
+        streamed_fields = {
+            "message": ("content",),
+            "reasoning": ("summary", "content"),
+            "function_call": ("arguments",),
+        }
+        fields = [name for name in streamed_fields.get(item["type"], ()) if name in item]
         events.append(
             ("output_item.added", {"output_index": index, "item": item | {name: item[name][:0] for name in fields}})
         )
         for name in fields:
             if name == "arguments":
-                events += _growing("function_call_arguments", at, name, item[name])
+                events += _delta_events("function_call_arguments", at, name, item[name])
             for number, part in enumerate(dicts(item[name])):
                 where, key = at | {f"{name}_index": number}, "refusal" if part["type"] == "refusal" else "text"
                 frame, kind = (
@@ -118,7 +126,9 @@ def _responses_events(answer: Body, request: Body) -> Events:
                         where | {"part": part | {key: ""} | ({"annotations": []} if "annotations" in part else {})},
                     )
                 )
-                events += _growing(kind, where | ({"logprobs": []} if kind == "output_text" else {}), key, part[key])
+                events += _delta_events(
+                    kind, where | ({"logprobs": []} if kind == "output_text" else {}), key, part[key]
+                )
                 for count, note in enumerate(part.get("annotations", ())):
                     events.append(
                         ("output_text.annotation.added", where | {"annotation_index": count, "annotation": note})
@@ -129,7 +139,7 @@ def _responses_events(answer: Body, request: Body) -> Events:
         yield {"type": f"response.{name}", "sequence_number": number} | own
 
 
-def _growing(kind: str, at: Body, key: str, text: str) -> list[tuple[str, Body]]:
+def _delta_events(kind: str, at: Body, key: str, text: str) -> list[tuple[str, Body]]:
     return [*((f"{kind}.delta", at | {"delta": piece}) for piece in _pieces(text)), (f"{kind}.done", at | {key: text})]
 
 
