@@ -209,20 +209,6 @@ def test_a_signature_is_judged_live_although_the_model_calls_no_tool(signature, 
         assert levels(live_on(config, direct)) == {("reasoning_signature", *expected)}
 
 
-@pytest.mark.parametrize(("tokens", "expected"), [(20, ("equivalent", None)), (21, ("accepted", "loss"))])
-def test_an_output_limit_is_ignored_live_from_the_same_count_as_in_a_replay(tokens, expected):
-    def cut_at(output_tokens):
-        def answer(body, _):
-            content = [{"type": "text", "text": "1 2 3"}]
-            status, data = canned(content, input_tokens=len(str(body)), output_tokens=output_tokens)
-            return status, data.replace(b"end_turn", b"max_tokens")
-
-        return own_gateway(answer, "truncation")
-
-    with cut_at(16) as (direct, _), cut_at(tokens) as (config, _):
-        assert levels(live_on(config, direct)) == {("truncation", *expected)}
-
-
 @pytest.mark.parametrize(
     ("capability", "field"), [("tool_choice", "tool_choice"), ("structured_output", "output_config")]
 )
@@ -593,8 +579,9 @@ def answering(output_tokens, stop="end_turn"):
 @pytest.mark.parametrize(
     ("capability", "direct", "routed", "expected"),
     [
-        ("truncation", (16, "max_tokens"), (64, "end_turn"), ("accepted", None)),  # OVERRUN_FACTOR
-        ("truncation", (16, "max_tokens"), (65, "end_turn"), ("accepted", "loss")),
+        ("truncation", (16, "max_tokens"), (20, "end_turn"), ("accepted", None)),  # OVERRUN_SHARE, as in a replay
+        ("truncation", (16, "max_tokens"), (21, "end_turn"), ("accepted", "loss")),
+        ("truncation", (16, "max_tokens"), (21, "max_tokens"), ("accepted", "loss")),
         ("no_output_cap", (2000, "end_turn"), (1800, "max_tokens"), ("accepted", None)),  # CUT_SHARE
         ("no_output_cap", (2000, "end_turn"), (1799, "max_tokens"), ("accepted", "loss")),
         ("no_output_cap", (2000, "end_turn"), (1024, "end_turn"), ("accepted", None)),  # LONG_ANSWER_TOKENS

@@ -53,7 +53,7 @@ def with_streaming(api: str, body: Body, stream: bool) -> Body:
 
 
 def handed_back(api: str, sent: Body, answer: Body, results: dict[str, str], *, reasoning: bool = True) -> Body:
-    """The next turn of a client that returns the whole answer, with `results` by tool-call id, or else a prompt."""
+    """The next request: the whole answer handed back, then `results` by tool-call id, or else a short user turn."""
     said = "Go on." if LIVE_APIS[api].text_type else [{"text": "Go on."}]
     going_on = [] if results else [{"role": "user", APIS[api].content_key: said}]
     key = APIS[api].turns_key
