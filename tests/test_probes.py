@@ -209,6 +209,20 @@ def test_a_signature_is_judged_live_although_the_model_calls_no_tool(signature, 
         assert levels(live_on(config, direct)) == {("reasoning_signature", *expected)}
 
 
+@pytest.mark.parametrize(
+    ("capability", "field"), [("tool_choice", "tool_choice"), ("structured_output", "output_config")]
+)
+def test_a_dropped_setting_is_found_live_from_the_answers_that_break_it(capability, field):
+    def dropping(*names):
+        def forward(body, _):
+            return post(provider.url, {name: value for name, value in body.items() if name not in names})
+
+        return own_gateway(forward, capability)
+
+    with serve_provider() as provider, dropping() as (direct, _), dropping(field) as (config, _):
+        assert levels(live_on(config, direct)) == {(capability, "accepted", "loss")}
+
+
 def test_stripped_markers_and_hidden_counters_each_keep_to_one_code():
     names = ("cache_system", "cache_breakpoint", "cache_conversation")
     stripped = run_probes(sandboxed(*names, faults=("marker-stripped",)))
@@ -566,8 +580,9 @@ def answering(output_tokens, stop="end_turn"):
 @pytest.mark.parametrize(
     ("capability", "direct", "routed", "expected"),
     [
-        ("truncation", (16, "max_tokens"), (64, "end_turn"), ("accepted", None)),  # OVERRUN_FACTOR
-        ("truncation", (16, "max_tokens"), (65, "end_turn"), ("accepted", "loss")),
+        ("truncation", (16, "max_tokens"), (20, "end_turn"), ("accepted", None)),  # OVERRUN_SHARE, as in a replay
+        ("truncation", (16, "max_tokens"), (21, "end_turn"), ("accepted", "loss")),
+        ("truncation", (16, "max_tokens"), (21, "max_tokens"), ("accepted", "loss")),
         ("no_output_cap", (2000, "end_turn"), (1800, "max_tokens"), ("accepted", None)),  # CUT_SHARE
         ("no_output_cap", (2000, "end_turn"), (1799, "max_tokens"), ("accepted", "loss")),
         ("no_output_cap", (2000, "end_turn"), (1024, "end_turn"), ("accepted", None)),  # LONG_ANSWER_TOKENS

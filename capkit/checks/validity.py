@@ -10,28 +10,30 @@ import orjson
 
 from capkit.apis import response_api
 from capkit.apis.answers import Answer
-from capkit.apis.asked import Promised, promised
+from capkit.apis.asked import Constraints, constraints_of
 from capkit.apis.defined import undefined
 from capkit.apis.values import Body, words
 from capkit.calls import Call
 from capkit.chance import severity_of
 from capkit.checks.answers import Compared, Pair, is_glued
 from capkit.findings import Finding, finding_of
-from capkit.runs import Run
 
 LEAST_LIMIT_TOKENS = 16  # a gateway may raise a lower limit to this, the least that Responses takes
 OVERRUN_SHARE = 0.25  # of a limit: a gateway that counts with its own tokenizer may report this much more
 MAX_REFERENCES = 10_000  # followed for one answer; a few nested unions of references can take years to try
 
 # An SDK builds its objects without validating them, so a missing field breaks only the code that reads it.
-_READ_BY_ALL = words("content choices message output text name input arguments call_id function usage")
-_RENAMED = "A tool is called by a name that the request spells in another case, so the client cannot find it."
+_ALWAYS_READ = words("content choices message output text name input arguments call_id function usage")
+_WRONG_CASE = "A tool is called by a name that the request spells in another case, so the client cannot find it."
+
+# Gives None where it cannot apply, "" for an answer that passes, and else what is wrong. The live probes use these too.
+Check = Callable[[Constraints, Answer, Call], str | None]
 
 
 def unreadable(body: Any, breaches_in_transit: tuple[str, ...] = (), types: bool = True) -> list[str]:
     """Why the official SDK would fail to read an answer, in words that are safe to share."""
     breaches = list(breaches_in_transit)
-    for path, problem, value in undefined(response_api(body) or "", "answer", body, _READ_BY_ALL):
+    for path, problem, value in undefined(response_api(body) or "", "answer", body, _ALWAYS_READ):
         # New enumeration values are tolerated, and so are the arguments of a call that a stream left unfinished.
         if problem == "missing":
             breaches.append(f"`{path[1:]}` is missing")
@@ -49,28 +51,30 @@ def unreadable_findings(compared: Compared) -> Iterator[Finding]:
             showing[breach].append(pair)
     bases = (pair.base for pair in compared.pairs if showing)
     shared = {breach for base in bases for breach in unreadable(base.body, base.breaches)}
-    if own := sorted(showing.keys() - shared, key=lambda breach: (-len(showing[breach]), breach)):
-        pairs = {id(pair): pair for breach in own for pair in showing[breach]}
-        message = f"The official SDK cannot read these answers whole: {'; '.join(own[:3])}."
+    if route_only := sorted(showing.keys() - shared, key=lambda breach: (-len(showing[breach]), breach)):
+        pairs = {id(pair): pair for breach in route_only for pair in showing[breach]}
+        message = f"The official SDK cannot read these answers whole: {'; '.join(route_only[:3])}."
         yield compared.from_pairs("answer_unreadable", "loss", message, list(pairs.values()), compared.pairs)
 
 
-def promise_findings(run: Run, pairs: list[Pair]) -> Iterator[Finding]:
+def ignored_request_findings(compared: Compared) -> Iterator[Finding]:
     """Report answers that break what their requests ask, where the baseline's answers do so less often."""
-    asked = [promised(pair.call.request) for pair in pairs]
+    run, pairs = compared.run, compared.pairs
+    asked = [constraints_of(pair.call.request) for pair in pairs]
     for check in _CHECKS:
-        results = [(pair, check(own, pair.after, pair.call)) for pair, own in zip(pairs, asked, strict=True)]
+        results = [(pair, check(one, pair.after, pair.call)) for pair, one in zip(pairs, asked, strict=True)]
         # The body as it was sent is slow to read back, and differs only by capkit's translation or the route's config.
         results = [
-            (pair, broken and check(promised(run.sent(pair.call)), pair.after, pair.call) if run.path else broken)
+            (pair, broken and check(constraints_of(run.sent(pair.call)), pair.after, pair.call) if run.path else broken)
             for pair, broken in results
         ]
         if not any(broken for _, broken in results):
             continue
         sides = [
-            (pair.call, broken, check(promised(pair.base.request), pair.before, pair.base)) for pair, broken in results
+            (pair.call, broken, check(constraints_of(pair.base.request), pair.before, pair.base))
+            for pair, broken in results
         ]
-        proven = any(broken == _RENAMED for _, broken, _ in sides) and not any(directly for *_, directly in sides)
+        proven = any(broken == _WRONG_CASE for _, broken, _ in sides) and not any(directly for *_, directly in sides)
         sides = [side for side in sides if side[1] is not None and (proven or side[2] is not None)]
         worse = [(call, broken) for call, broken, directly in sides if broken and not directly]
         better = sum(bool(directly and not broken) for _, broken, directly in sides)
@@ -80,10 +84,8 @@ def promise_findings(run: Run, pairs: list[Pair]) -> Iterator[Finding]:
             yield finding_of("request_ignored", severity, message, calls, [call for call, *_ in sides])
 
 
-# Each check gives None where it cannot apply, "" for an answer that passes, and else what is wrong.
-
-
-def _output(asked: Promised, answer: Answer, call: Call) -> str | None:
+def output_format_breach(asked: Constraints, answer: Answer, call: Call) -> str | None:
+    """Check a finished answer against the request's output format."""
     if asked.output_schema is None or answer.ending not in ("finished", None) or not answer.text:
         return None
     try:
@@ -93,20 +95,22 @@ def _output(asked: Promised, answer: Answer, call: Call) -> str | None:
     return "" if fits(value, asked.output_schema) else "Answers do not fit the request's output schema."
 
 
-def _tool_names(asked: Promised, answer: Answer, call: Call) -> str | None:
+def tool_name_breach(asked: Constraints, answer: Answer, call: Call) -> str | None:
+    """Check that each tool that is called was declared under that name."""
     if not answer.tool_calls or not asked.tools:
         return None
     for made in answer.tool_calls:
         if not made.name or made.name in asked.tools or is_glued(made, set(asked.tools)):
             continue
         if made.name.lower() in map(str.lower, asked.tools):
-            return _RENAMED
+            return _WRONG_CASE
         if orjson.dumps(made.name) not in orjson.dumps(call.request):  # a turn or a namespace may declare it too
             return "Tools are called that the request does not declare."
     return ""
 
 
-def _arguments(asked: Promised, answer: Answer, call: Call) -> str | None:
+def arguments_breach(asked: Constraints, answer: Answer, call: Call) -> str | None:
+    """Check each tool call's arguments against its tool's schema."""
     calls = [one for one in answer.tool_calls if asked.tools.get(one.name or "") and isinstance(one.arguments, dict)]
     if not calls or answer.ending == "length":
         return None
@@ -115,7 +119,8 @@ def _arguments(asked: Promised, answer: Answer, call: Call) -> str | None:
     return "Tools are called with arguments that do not fit their schemas."
 
 
-def _tool_choice(asked: Promised, answer: Answer, call: Call) -> str | None:
+def tool_choice_breach(asked: Constraints, answer: Answer, call: Call) -> str | None:
+    """Check that a tool is called if one is forced, none if none is allowed, and only one if that is the limit."""
     names = [made.name for made in answer.tool_calls]
     if not (asked.forced_tool or asked.one_call) or answer.ending not in ("finished", "tool_call"):
         return None
@@ -127,9 +132,10 @@ def _tool_choice(asked: Promised, answer: Answer, call: Call) -> str | None:
     return "No tool is called, although the request demands one." if unanswered else ""
 
 
-def _limit(asked: Promised, answer: Answer, call: Call) -> str | None:
-    """Some providers do not count reasoning against the limit, and each pass of a provider's own tool has its own."""
+def output_limit_breach(asked: Constraints, answer: Answer, call: Call) -> str | None:
+    """Check the output count against the limit. Reasoning is left out, since some providers do not count it."""
     usage = call.usage
+    # Where the provider runs a tool of its own, the limit applies anew to each pass of the model.
     if not asked.output_limit or usage.output_tokens is None or usage.server_work:
         return None
     allowed = (1 + OVERRUN_SHARE) * max(asked.output_limit, LEAST_LIMIT_TOKENS)
@@ -138,7 +144,7 @@ def _limit(asked: Promised, answer: Answer, call: Call) -> str | None:
     return "" if answer.ending == "length" or usage.output_tokens > asked.output_limit else None
 
 
-_CHECKS = (_output, _tool_names, _arguments, _tool_choice, _limit)
+_CHECKS = (output_format_breach, tool_name_breach, arguments_breach, tool_choice_breach, output_limit_breach)
 
 
 def fits(value: Any, schema: Any) -> bool:

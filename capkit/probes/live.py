@@ -1,7 +1,10 @@
 """The probes for a hosted gateway, which see only what a real model answers.
 
-A fault that a replay can see too goes to its detector in `checks`. Any other loss needs evidence that chance cannot
-give, and the analysis then also checks that the baseline showed the effect.
+A fault that a replay can see too is recognised by the same code in `checks`. Any other loss needs evidence that chance
+cannot give, and the analysis then also checks that the baseline showed the effect.
+
+A probe's forced tool, strict schema or limit is one that the provider enforces, so a breach of it is a proof. A replay
+cannot assume that of a user's requests, and counts the same breaches in the paired test.
 """
 
 import re
@@ -11,17 +14,31 @@ import orjson
 from msgspec.structs import replace
 
 from capkit.apis import compose
+from capkit.apis.asked import constraints_of
 from capkit.apis.compose import BETA_FEATURE, LONG_LIMIT
 from capkit.apis.edits import handed_back, with_streaming
-from capkit.apis.requests import output_limit
 from capkit.apis.usage import RECOVERABLE
-from capkit.apis.values import Body, parsed
+from capkit.apis.values import Body
 from capkit.cache.follow_ups import echo, handbook, marked_prompt
-from capkit.chance import severity_of
-from capkit.checks.answers import Compared, Pair, ending_findings, signature_findings, tool_call_findings
-from capkit.checks.counts import ADDED_TOKENS, DROPPED_SHARE, SAME_TOKENS, check_counts
-from capkit.checks.delivery import buffered_findings, is_held, long_streams, model_findings, response_cache_findings
-from capkit.checks.validity import fits
+from capkit.checks.answers import (
+    Compared,
+    Pair,
+    ending_findings,
+    field_findings,
+    reasoned,
+    signature_findings,
+    tool_call_findings,
+)
+from capkit.checks.counts import ADDED_TOKENS, SAME_TOKENS, check_counts, is_far_less
+from capkit.checks.delivery import buffered_findings, is_held, long_streams, model_findings, stored_answer_findings
+from capkit.checks.validity import (
+    Check,
+    arguments_breach,
+    output_format_breach,
+    output_limit_breach,
+    tool_choice_breach,
+)
+from capkit.diff import diff_run
 from capkit.findings import Finding, Severity, rank
 from capkit.frames import calls_frame, pairs_frame
 from capkit.probes import prompts
@@ -31,7 +48,6 @@ from capkit.probes.trials import PLAIN, STREAMED, Probe, Step, Verdict, as_repla
 
 TRIES = 3  # the fewest pairs in which the paired test can find a loss
 EFFORT_FACTOR = 1.25  # answers at one effort vary in length, so those at a higher one must be clearly longer
-OVERRUN_FACTOR = 4  # times the limit: a gateway may raise a tiny limit to its provider's least, but not this far
 CUT_SHARE = 0.9  # of a limit: an answer that is cut there is counted a little short by some tokenizers
 LONG_ANSWER_TOKENS = 1024  # the commonest added cap, so a shorter answer rules out nothing
 
@@ -59,7 +75,13 @@ def _detected(findings: Iterable[Finding], level: Level = "accepted", evidence: 
     return Verdict(level, evidence or worst.message, worst.severity) if worst else None
 
 
-def _count_findings(steps: list[Step], base: list[Step], code: str) -> list[Finding]:
+def _breaches(check: Check, steps: list[Step]) -> list[str]:
+    """What is wrong with each answer to which a check applies; "" for one that passes."""
+    results = (check(constraints_of(step.sent.body), step.answer, step.call) for step in steps)
+    return [result for result in results if result is not None]
+
+
+def _usage_findings(steps: list[Step], base: list[Step], code: str) -> list[Finding]:
     run = as_replay([*steps, *base])
     findings = check_counts(run, pairs_frame(calls_frame(run), run.baseline)).findings
     return [finding for finding in findings if finding.code == code]
@@ -117,8 +139,8 @@ def signed_turn(steps: list[Step], base: list[Step]) -> Verdict:
 
 
 def reasons_when_asked(steps: list[Step], base: list[Step]) -> Verdict:
-    """Without a budget, then with one. Hidden reasoning looks like none, so this never accuses."""
-    unasked, asked = (step.answer.has_reasoning or bool(step.call.usage.reasoning_tokens) for step in steps)
+    """Without a budget, then with one. Hidden reasoning looks like none, so this never reports a loss."""
+    unasked, asked = (reasoned(step.answer, step.call) for step in steps)
     if asked and not unasked:
         return Verdict("honoured", "The model reasoned with a budget, and not without one.")
     if asked:
@@ -127,19 +149,18 @@ def reasons_when_asked(steps: list[Step], base: list[Step]) -> Verdict:
 
 
 def follows_effort(steps: list[Step], base: list[Step]) -> Verdict:
-    """Low and high effort in turn. Lengths vary by chance, so this never accuses."""
+    """Low and high effort in turn. Lengths vary by chance, so this never reports a loss."""
     low, high = ([step.call.usage.output_tokens or 0 for step in steps[start::2]] for start in (0, 1))
     evidence = f"Output took {min(low):,} to {max(low):,} tokens at low effort, {min(high):,} to {max(high):,} at high."
     return Verdict("honoured" if min(high) > EFFORT_FACTOR * max(low) > 0 else "accepted", evidence)
 
 
 def enforces_schema(steps: list[Step], base: list[Step]) -> Verdict:
-    """Two orders against a strict schema; then a schema that strict mode refuses, with the flag and without."""
-    *orders, open_strict, open_plain = steps
-    if failure := next((step for step in orders if step.call.error), None):
+    """Two requests to break a strict schema; then a schema that strict mode refuses, with the flag and without."""
+    *against_schema, open_strict, open_plain = steps
+    if failure := next((step for step in against_schema if step.call.error), None):
         return failed(failure)
-    calls = [call for step in orders if step.answer.ending != "length" for call in step.answer.tool_calls]
-    if any(isinstance(call.arguments, dict) and call.arguments.get("unit") not in prompts.UNITS for call in calls):
+    if any(_breaches(arguments_breach, against_schema)):
         return lost("A strict tool was called with arguments that its schema forbids.")
     if open_strict.call.status in _REFUSED and not open_plain.call.error:
         return Verdict("honoured", "Arguments kept to the schema, and a schema unfit for strict mode was refused.")
@@ -152,34 +173,34 @@ def enforces_schema(steps: list[Step], base: list[Step]) -> Verdict:
 
 def answers_in_schema(steps: list[Step], base: list[Step]) -> Verdict:
     """The question invites prose, so JSON can only come from the schema."""
-    whole = [parsed(step.answer.text) for step in steps if step.answer.ending == "finished"]
-    fitting = sum(fits(value, prompts.CITY_SCHEMA) for value in whole)
-    evidence = f"{fitting} of {len(whole)} finished answers were JSON in the schema."
-    if not whole:
+    if not (breaches := _breaches(output_format_breach, steps)):
         return unverified("No answer was finished.")
-    return Verdict("honoured", evidence) if fitting == len(whole) else lost(evidence)
+    evidence = f"{breaches.count('')} of {len(breaches)} finished answers were JSON in the schema."
+    return lost(evidence) if any(breaches) else Verdict("honoured", evidence)
 
 
 def separate_calls(steps: list[Step], base: list[Step]) -> Verdict:
     """A model may choose fewer calls, but never glued ones."""
     most = max(len(step.answer.tool_calls) for step in steps)
-    unharmed = Verdict("honoured" if most > 1 else "accepted", f"The most calls in one answer was {most}.")
-    return _detected(tool_call_findings(_compared(steps, base))) or unharmed
+    no_fault = Verdict("honoured" if most > 1 else "accepted", f"The most calls in one answer was {most}.")
+    return _detected(tool_call_findings(_compared(steps, base))) or no_fault
 
 
 def one_call_only(steps: list[Step], base: list[Step]) -> Verdict:
     """Two questions without the limit, then two with it."""
     counts = [len(step.answer.tool_calls) for step in steps]
-    if max(counts[2:]) > 1:
+    if any(_breaches(tool_choice_breach, steps)):
         return lost(f"{max(counts[2:])} calls came back despite a limit of one.")
-    if min(counts[:2]) > 1 and min(counts[2:]) == 1:
+    if not constraints_of(steps[-1].sent.body).one_call:
+        return unverified("capkit has no way to ask this of that model in that API.")
+    if min(counts[:2]) > 1 and min(counts[2:]) == max(counts[2:]) == 1:
         return Verdict("honoured", "Several calls came back without the limit, and one with it.")
     return Verdict("accepted", "The model did not always make several calls without the limit.")
 
 
 def calls_forced_tool(steps: list[Step], base: list[Step]) -> Verdict:
     """The question has no use for the tool."""
-    if all(step.answer.ending == "finished" for step in steps):
+    if sum(map(bool, _breaches(tool_choice_breach, steps))) == len(steps):
         return lost("The model answered in words although a tool was forced.")
     called = _count(steps, lambda step: step.answer.tool_calls)
     return Verdict("honoured" if called == len(steps) else "accepted", f"{called} of {len(steps)} answers called it.")
@@ -191,7 +212,7 @@ def recalls_word(steps: list[Step], base: list[Step]) -> Verdict:
     evidence = f"{recalled} of {len(steps)} answers gave the word planted in the document."
     if recalled:
         return Verdict("honoured", evidence)
-    if base and 0 < _input_tokens(steps[0]) < (1 - DROPPED_SHARE) * _input_tokens(base[0]):
+    if base and _input_tokens(steps[0]) and is_far_less(_input_tokens(steps[0]), _input_tokens(base[0])):
         return lost(f"{evidence} Input was {_input_tokens(steps[0]):,} tokens, against {_input_tokens(base[0]):,}.")
     return Verdict("accepted", evidence)
 
@@ -199,9 +220,12 @@ def recalls_word(steps: list[Step], base: list[Step]) -> Verdict:
 def cites(steps: list[Step], base: list[Step]) -> Verdict:
     """A model may leave any one answer uncited."""
     cited = _count(steps, lambda step: step.answer.has_citations)
-    changes = [pair.after.has_citations - pair.before.has_citations for pair in _compared(steps, base).pairs]
-    severity = severity_of(changes.count(-1), changes.count(1), len(changes))
-    return Verdict("honoured" if cited else "accepted", f"{cited} of {len(steps)} answers carried citations.", severity)
+    evidence = f"{cited} of {len(steps)} answers carried citations."
+    compared = _compared(steps, base)
+    lines = [line for line in diff_run(compared.run).itertuples() if line.part == "citation"]
+    if dropped := _detected(field_findings(replace(compared, lines=lines))):
+        return dropped._replace(evidence=f"{evidence} {dropped.evidence}")
+    return Verdict("honoured" if cited else "accepted", evidence)
 
 
 def stops(steps: list[Step], base: list[Step]) -> Verdict:
@@ -216,11 +240,11 @@ def stops(steps: list[Step], base: list[Step]) -> Verdict:
 
 def reports_truncation(steps: list[Step], base: list[Step]) -> Verdict:
     """A long count under a short limit."""
-    output = steps[0].call.usage.output_tokens or 0
+    if any(_breaches(output_limit_breach, steps)):
+        output, limit = steps[0].call.usage.output_tokens, constraints_of(steps[0].sent.body).output_limit
+        return lost(f"{output:,} tokens came back under a limit of {limit}.", "field_lost")
     if steps[0].answer.ending == "length":
         return Verdict("honoured", "The answer was cut at the limit, and said so.")
-    if output > OVERRUN_FACTOR * (limit := output_limit(steps[0].sent.body) or prompts.SHORT_LIMIT):
-        return lost(f"{output:,} tokens came back under a limit of {limit}.", "field_lost")
     hidden = _detected(ending_findings(_compared(steps, base)), evidence="The cut answer was reported as finished.")
     return hidden or Verdict("accepted", "The answer did not reach the limit.")
 
@@ -242,12 +266,12 @@ def adds_no_prompt(steps: list[Step], base: list[Step]) -> Verdict:
         return unverified("There are no input counts to compare.")
     tokens, base_tokens = _input_tokens(steps[0]), _input_tokens(base[0])
     evidence = f"A tiny request took {tokens:,} input tokens, against {base_tokens:,} on the baseline."
-    unharmed = Verdict("honoured" if tokens - base_tokens < ADDED_TOKENS else "accepted", evidence)
-    return _detected(_count_findings(steps, base, "prompt_inflated")) or unharmed
+    no_fault = Verdict("honoured" if tokens - base_tokens < ADDED_TOKENS else "accepted", evidence)
+    return _detected(_usage_findings(steps, base, "prompt_inflated")) or no_fault
 
 
 def contradiction(problem: str) -> Verdict:
-    """Where the total still shows what was meant, only the convention is off."""
+    """Counters that contradict one another. It is for review if the total still shows the true counts."""
     severity: Severity = "review" if problem in RECOVERABLE else "loss"
     return Verdict("round_tripped", f"The counts contradict one another: {problem}.", severity)
 
@@ -262,20 +286,20 @@ def takes_beta(steps: list[Step], base: list[Step]) -> Verdict:
 def adds_up(steps: list[Step], base: list[Step]) -> Verdict:
     """Neither caching nor streaming may change what the input adds up to."""
     counted = all(map(_input_tokens, steps))
-    findings = _count_findings(steps, base, "usage_inconsistent")
+    findings = _usage_findings(steps, base, "usage_inconsistent")
     if verdict := _detected(findings, "round_tripped" if counted else "accepted"):
         return verdict
     if problem := next(filter(None, (step.call.usage.problem for step in steps)), None):
         return contradiction(problem)
     if not (counted and base and all(map(_input_tokens, base))):
         return unverified("There are no input counts to compare.")
-    surpluses = [_input_tokens(step) - _input_tokens(twin) for step, twin in zip(steps, base, strict=False)]
+    surpluses = [_input_tokens(step) - _input_tokens(direct) for step, direct in zip(steps, base, strict=False)]
     evidence = f"A call counted {_input_tokens(steps[0]):,} input tokens, and {_input_tokens(base[0]):,} directly."
     # The prompts are of one size, so a template or a tokenizer adds the same to each.
     return Verdict("honoured" if max(surpluses) - min(surpluses) <= SAME_TOKENS else "round_tripped", evidence)
 
 
-def flows(steps: list[Step], base: list[Step]) -> Verdict:
+def streams_unbuffered(steps: list[Step], base: list[Step]) -> Verdict:
     """Content should arrive over about as long as it does directly."""
     compared = _compared(steps, base)
     if not (streams := long_streams(compared)):
@@ -295,14 +319,14 @@ def answers_afresh(steps: list[Step], base: list[Step]) -> Verdict:
         for first, again in zip(side[::2], side[1::2], strict=False)
         for one in (first, replace(again, call=replace(again.call, row=first.call.row, repeat=1)))
     ]
-    findings = [one for one in response_cache_findings(as_replay(repeated)) if one.route == steps[0].call.route]
+    findings = stored_answer_findings(Compared(as_replay(repeated), steps[0].call.route))
     varied = sum(first.answer.text != again.answer.text for first, again in zip(steps[::2], steps[1::2], strict=True))
     evidence = f"{varied} of {len(steps) // 2} repeated requests got another answer."
     return _detected(findings) or Verdict("honoured" if varied else "accepted", evidence)
 
 
 def names_model(steps: list[Step], base: list[Step]) -> Verdict:
-    """A name in a response is only the route's word, so it earns no more than `round_tripped`."""
+    """A route can put any name in a response, so a match is only `round_tripped`."""
     if not base or not all(step.call.answered_by for step in (*steps, *base)):
         return unverified("The answers name no model.")
     if findings := list(model_findings(_compared(steps, base))):
@@ -311,8 +335,8 @@ def names_model(steps: list[Step], base: list[Step]) -> Verdict:
 
 
 def _strict_steps(_: int) -> list[Body]:
-    strict, unfit = prompts.weather_tool() | compose.STRICT, prompts.weather_tool(closed=False)
-    tools = {"Oslo": strict, "Lima": strict, "Turin": unfit | compose.STRICT, "Quito": unfit}
+    strict, not_closed = prompts.weather_tool() | compose.STRICT, prompts.weather_tool(closed=False)
+    tools = {"Oslo": strict, "Lima": strict, "Turin": not_closed | compose.STRICT, "Quito": not_closed}
     return [prompts.against_schema(city, weather) for city, weather in tools.items()]
 
 
@@ -396,7 +420,7 @@ LIVE_PROBES = (
     Probe(
         "stream_pacing",
         lambda _: [prompts.counting(last, 1024) for last in range(300, 300 + TRIES)],
-        flows,
+        streams_unbuffered,
         STREAMED,
         stage="timed",
     ),
