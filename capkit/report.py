@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from nbconvert.filters import markdown2html_mistune
+import mistune
 
 from capkit.errors import CapkitError
 from capkit.files import StrPath, read_json, write_text
@@ -29,7 +29,6 @@ h2 {{ font-size: 19px; margin: 1.5em 0 .3em; padding-top: .7em; border-top: 1px 
 h2, h3 {{ break-after: avoid; }}
 img {{ max-width: min(100%, 860px); break-inside: avoid; }}
 pre {{ white-space: pre-wrap; }}
-.anchor-link {{ display: none; }}
 @page {{ margin: 14mm; }}
 @media print {{ body {{ padding: 0; print-color-adjust: exact; }} }}
 {style}</style>
@@ -100,11 +99,15 @@ def _left_out(cell: dict[str, Any]) -> bool:
     return not {"no-report", "papermill-error-cell-tag"}.isdisjoint(cell["metadata"].get("tags", []))
 
 
+def _as_html(markdown: str) -> str:
+    return str(mistune.create_markdown(escape=False, plugins=["strikethrough", "table", "url"])(markdown))
+
+
 def _cell(cell: dict[str, Any]) -> str:
     if _left_out(cell):
         return ""
     if cell["cell_type"] == "markdown":
-        return markdown2html_mistune("".join(cell["source"]))
+        return _as_html("".join(cell["source"]))
     # Printed lines are progress, and outputs with capkit's metadata are styles or raw payloads.
     outputs = [output for output in cell.get("outputs", []) if "data" in output and "capkit" not in output["metadata"]]
     return "\n".join(_output(output["data"]) for output in outputs)
@@ -117,5 +120,5 @@ def _output(data: dict[str, Any]) -> str:
     if "text/html" in data:
         return "".join(data["text/html"])
     if "text/markdown" in data:
-        return markdown2html_mistune("".join(data["text/markdown"]))
+        return _as_html("".join(data["text/markdown"]))
     return f"<pre>{text}</pre>"

@@ -84,4 +84,4 @@ def test_a_command_imports_only_what_it_needs(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "capkit", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert imported & {"click", "numpy", "nbconvert", "capkit.contracts"} == {"click"}
+    assert imported & {"click", "numpy", "mistune", "capkit.contracts"} == {"click"}

@@ -59,3 +59,13 @@ def test_a_field_is_named_although_the_prompt_has_its_words():
 def test_a_key_from_the_answer_is_masked_without_a_run():
     pair = message("Maria has gout.") | {"flags": {"gout": True}}, message("Maria has gout.")
     assert "root['flags']['*']" in set(diff_paths([pair]).path)
+
+
+def test_a_top_level_key_is_masked_if_it_comes_and_goes_with_a_word_of_the_prompt():
+    lines = []
+    for number, (*_, illness) in enumerate(PEOPLE * 4):
+        answers = {"direct": message(), "gateway": message() | {f"flags_{illness}": 1, "guard_verdict": 1}}
+        lines.append({"id": number, "request": request_body(f"Guard this. I have {illness}."), "responses": answers})
+    found, shared = shared_after(lines)
+    assert not [illness for *_, illness in PEOPLE if illness in shared]
+    assert set(found.diffs.query("verdict == 'added'").path) == {"root['*']", "root['guard_verdict']"}

@@ -36,14 +36,16 @@ def unknown_keys(path: str) -> tuple[str, ...]:
     return tuple(key for key in _KEY.findall(path) if key not in FIELD_NAMES and key != "*")
 
 
-def is_content(key: str, texts: Iterable[str], may_be_in_a_map: bool) -> bool:
+def is_content(key: str, texts: Iterable[str], may_be_in_a_map: bool, other_texts: Iterable[str] = ()) -> bool:
     """Whether a key comes from the `texts` of the calls that have it.
 
-    A long prompt holds most everyday words. So one word of a key counts only in what may be a map, or spelt as a name.
+    A long prompt holds most everyday words. So one word of a key counts only in what may be a map, if it is spelt as a
+    name, or if one of the `other_texts`, of calls without the key, lacks it.
     """
     words = [word.lower() for word in _WORD.findall(key)]
-    counts_words = may_be_in_a_map or _AS_A_NAME.search(key)
-    suspects = {f" {word} " for word in words if counts_words and word not in _FIELD_WORDS}
+    suspects = {f" {word} " for word in words if word not in _FIELD_WORDS}
+    if suspects and not (may_be_in_a_map or _AS_A_NAME.search(key)):
+        suspects = {word for text in other_texts for word in suspects if word not in text}
     spellings = {f" {' '.join(words)} ", f" {''.join(words)} ", f" {re.sub(r'[_$-]+', ' ', key.lower()).strip()} "}
     for text in texts:
         if not (spellings := {one for one in spellings | suspects if one in text}):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from itertools import filterfalse, islice
 from typing import Any
 
 import msgspec
@@ -155,7 +156,7 @@ def _records(
         step = _commonest_step(line)
         apart = line.verdict in ("lost", "changed")
         kind = (line.note in _NOTES_KEPT_APART and line.note, line.values) if apart else line.note == "empty"
-        keys = _private_keys(line, step, text_at)
+        keys = _private_keys(line, step, text_at, places)
         is_own = not keys.isdisjoint(unknown_keys(step.leaf.path))
         where = masked(step.leaf.path, keys) if is_own else step.leaf.pattern
         alike[same := (line.change or step.change, where, line.verdict, kind)].append((line, step))
@@ -168,14 +169,22 @@ def _text_in(shape: Shape, columns: list[Any], at: int, is_request: bool) -> str
     return text_of(shape, lambda position: columns[position][at], is_request)
 
 
-def _private_keys(line: Line, step: Step, text_at: Callable[[int], str]) -> set[str]:
+def _private_keys(line: Line, step: Step, text_at: Callable[[int], str], every: Iterable[int]) -> set[str]:
     """Return the keys on a line's paths that come from the text of the pairs that show it."""
     paths = (unknown_keys(step.leaf.path), unknown_keys(step.to.path if step.to else ""))
     if not any(paths):
         return set()
-    shown = _positions(line.cases)[:MAX_EXAMPLES]
+    showing = _positions(line.cases)
+    # A provider's own fields may come and go with a topic too, so only a route's additions are tested for that.
+    others = filterfalse(set(showing).__contains__, every if line.verdict != "lost" else ())
+    shown, spared = showing[:MAX_EXAMPLES], list(islice(others, MAX_EXAMPLES))
     # An API's own objects are never maps, so the first unknown key on a path is a field.
-    return {key for keys in paths for depth, key in enumerate(keys) if is_content(key, map(text_at, shown), depth > 0)}
+    return {
+        key
+        for keys in paths
+        for depth, key in enumerate(keys)
+        if is_content(key, map(text_at, shown), depth > 0, map(text_at, spared))
+    }
 
 
 def _commonest_step(line: Line) -> Step:
