@@ -1,8 +1,10 @@
 """The gate from recorded calls to verdict: planted changes, harmless ones, logs and run folders."""
 
+import json
 import random
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from json_lines import read_lines
 from support_workflow import APPROVAL, CONTRACT, DOCUMENTS, POLICY, capkit, codes, post, request, write
@@ -368,3 +370,13 @@ def test_real_captures_of_a_hoisted_system_message_point_at_the_route(shared_dat
     result = check(log("portkey"))
     assert (result.exit_code, result.json["cause"], result.json["changed_segments"]) == (1, "route", [])
     assert result.json["cached_input_ratio"] == pytest.approx(57 / (4 * 881), abs=1e-4)
+
+
+def test_a_log_saved_as_csv_is_a_candidate_like_its_json(provider):
+    write("contract.json", CONTRACT)
+    lines = read_lines(record(provider, [request(number) for number in range(CALLS)]))
+    bless()
+    pd.DataFrame(lines).map(lambda cell: cell if isinstance(cell, str) else json.dumps(cell)).to_csv(
+        "calls.csv", index=False
+    )
+    assert check("calls.csv").exit_code == 0

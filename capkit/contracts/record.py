@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from capkit.contracts.contract import Count, convert
 from capkit.errors import CapkitError
-from capkit.files import FORMAT, StrPath, json_rows, read_json
+from capkit.files import FORMAT, StrPath, UnreadableError, json_rows, open_bytes, read_json
 from capkit.prices.rates import Rates
 
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -192,8 +192,16 @@ def add_up(steps: list[Step]) -> Totals:
 
 
 def first_value(path: Path) -> Any:
-    """The first JSON value in a file, which tells what kind of file it is; None for a folder or an empty file."""
-    return None if path.is_dir() else next(json_rows(path, on_text=lambda line: None), (0, None))[1]
+    """The first JSON value in a file, which tells its kind. None for a folder or an empty file, and {} for CSV."""
+    try:
+        return None if path.is_dir() else next(json_rows(path, on_text=lambda line: None), (0, None))[1]
+    except UnreadableError:
+        from capkit.logs.rows import find_header  # A check of two records need not wait for the log readers.
+
+        with open_bytes(path) as file:
+            if find_header(file.peek()):
+                return {}
+        raise
 
 
 def _is_record(stored: Any) -> bool:
