@@ -57,6 +57,16 @@ def test_the_gap_is_the_true_one_and_its_range_holds_it(replayed, name, route):
 
 
 @pytest.mark.parametrize("name", DAYS)
+def test_the_range_holds_the_cost_of_round_robin(name, tmp_path):
+    make, api = DAYS[name]
+    sample = draw_sample(log_of(day := make()), tmp_path, SAMPLE_ROWS)
+    summary = replay_routes(
+        sample, {"direct": gateways.faithful, "gateway": gateways.rotates(4)}, api=api, traffic=None
+    )
+    assert is_within(true_gap_usd(day, gateways.rotates(4)), gap_range(summary, "gateway"), 0.03)
+
+
+@pytest.mark.parametrize("name", DAYS)
 def test_the_baseline_costs_what_the_log_was_billed_and_has_no_finding(replayed, name):
     day, summary = replayed(name)
     assert summary["routes"]["direct"]["monthly_usd"] == pytest.approx(true_monthly_usd(day), rel=0.05)

@@ -31,7 +31,8 @@ class Behaviour(Struct, frozen=True, cache_hash=True):
     moved: bool = False  # a request's markers give way to one at its end
     unstable: Unstable | None = None
     ttl_s: float | None = None  # of a best-effort cache, where it is not the documented one
-    caches: float = 1  # over which calls are spread at random
+    caches: float = 1  # over which calls are spread at random,
+    round_robin: bool = False  # or in turn
     read_share: float = 1.0  # of what the above leaves to read; the rest is missed at random, or unexplained
     stored_share: float = 1.0  # likewise, of what it leaves to cache at all
     added_tokens: float = 0.0

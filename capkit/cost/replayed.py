@@ -162,7 +162,7 @@ def _route_models(fitted: Fitted, name: str, demand: Demand, logged_ttls_s: dict
                 own = fitted.billed_as(one, choose(one) or one.fit.behaviour)
                 ttl_s = traffic.ttl_s or own.ttl_s or logged_ttls_s.get(one.group.model)
                 caches = traffic.caches_on(name) if traffic.caches_on(name) > 1 else own.caches
-                behaviours[at] = replace(own, caches=caches, ttl_s=ttl_s)
+                behaviours[at] = replace(own, caches=caches, round_robin=own.round_robin and caches > 1, ttl_s=ttl_s)
         return RouteModel(behaviours, rules, rates)
 
     def rival(number: int) -> RouteModel:
@@ -197,6 +197,7 @@ def _route_models(fitted: Fitted, name: str, demand: Demand, logged_ttls_s: dict
         Doubt(uneven(min, -UNEVEN_CACHES)),
         Doubt(uneven(max, UNEVEN_CACHES)),
         Doubt(model(gone_elsewhere)),
+        Doubt(model(lambda one: replace(one.fit.behaviour, round_robin=True))),
         *(Doubt(lasting(ttl_s)) for ttl_s in BEST_EFFORT_TTLS_S[:2]),
         Doubt(model(lambda one: one.fit.unverified), "lifetime"),
         Doubt(model(lambda one: UNCACHED if one.at in one.judged.unknown else None), "counters"),

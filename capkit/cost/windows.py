@@ -39,10 +39,11 @@ def _played(play: Play, demand: Demand, ends: Array, tokens: Array) -> Array:
     starts: list[tuple[Array, tuple[Array, ...]]] = [(np.ones(count), ())]
     if demand.rounds is not None and demand.period_s is not None:
         starts = [(1 / demand.rounds, ()), (1 - 1 / demand.rounds, (demand.period_s, _is_shared(play, demand)))]
-    written = np.zeros_like(ends)
+    written, in_turn = np.zeros_like(ends), play.by_behaviour(lambda one: one.round_robin)
     for draw in range(draws):
         # Three and a half caches are three in half of the draws, and four in the others.
-        cache = (random.random(count) * np.floor(caches + draw / draws)).astype(np.int32)
+        whole = np.floor(caches + draw / draws)
+        cache = np.where(in_turn, (np.cumsum(in_turn) + draw) % whole, random.random(count) * whole).astype(np.int32)
         for share, before in starts:
             read = play.tokens(Cache(play, cache, delay_s, *before).hits())
             written += share[play.call] * np.clip(ends - read[play.call], 0, tokens)

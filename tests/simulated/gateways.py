@@ -106,6 +106,12 @@ def scatters(caches, named=False):
     return gateway
 
 
+def rotates(caches):
+    """Send calls to each of several caches in turn."""
+    counter = count()
+    return lambda request, provider: provider(request, cache=next(counter) % caches)
+
+
 def evicted_before(*numbers):
     """A faithful gateway whose provider loses every entry before these calls, counting from 0."""
     counter = count()
