@@ -11,7 +11,7 @@ import secrets
 import sys
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import lru_cache, partial
 from hashlib import file_digest
@@ -101,22 +101,20 @@ def open_bytes(path: StrPath, *, once: bool = False, allow_zip: bool = True) -> 
                 yield converted
 
 
-@contextmanager
-def _open_raw(path: StrPath, once: bool = False) -> Iterator[io.BufferedReader]:
+def _open_raw(path: StrPath, once: bool = False) -> io.BufferedReader:
     is_stdin = str(path) == STANDARD_INPUT
-    pipe = sys.stdin if is_stdin else str(path) if Path(path).is_fifo() else None
-    with ExitStack() as stack:
-        if pipe in _pipe_copies:
-            file = _from_start(_pipe_copies[pipe])
-        else:
-            file = _as_file(_chunks(sys.stdin.buffer)) if is_stdin else stack.enter_context(_open_path(path))
-            if pipe and not once:
-                from tempfile import TemporaryFile
+    pipe = sys.stdin if is_stdin else str(path) if not os.path.isfile(path) and Path(path).is_fifo() else None
+    if pipe not in _pipe_copies:
+        file = _as_file(_chunks(sys.stdin.buffer)) if is_stdin else _open_path(path)
+        if once or not pipe:
+            return file
+        from tempfile import TemporaryFile
 
-                _pipe_copies[pipe] = copy = TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
-                copy.writelines(_chunks(file))
-                file = _from_start(copy)
-        yield file
+        with file:
+            _pipe_copies[pipe] = TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
+            _pipe_copies[pipe].writelines(_chunks(file))
+    _pipe_copies[pipe].seek(0)
+    return _as_file(_chunks(_pipe_copies[pipe]))
 
 
 def _open_path(path: StrPath) -> io.BufferedReader:
@@ -126,11 +124,6 @@ def _open_path(path: StrPath) -> io.BufferedReader:
         raise CapkitError(f"{path}: no such file. Paths are relative to the folder that you run from.") from None
     except OSError as error:
         raise UnreadableError(path, f"cannot be read ({error.strerror}). Name a file that you may read.") from None
-
-
-def _from_start(copy: IO[bytes]) -> io.BufferedReader:
-    copy.seek(0)
-    return _as_file(_chunks(copy))
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:
@@ -232,7 +225,7 @@ def _parts(
     limit_bytes = MAX_DOCUMENT_BYTES  # only the first value may be a whole document on one line
     for first, lines in _batches(file, path):
         _check_size(block, path, start, MAX_DOCUMENT_BYTES)
-        if take and not block and len(lines[-1]) <= MAX_LINE_BYTES and (taken := take(first, lines)) is not None:
+        if take and not block and len(lines[0]) <= MAX_LINE_BYTES and (taken := take(first, lines)) is not None:
             limit_bytes, filled = MAX_LINE_BYTES, first + len(lines) - 1
             yield first, taken
             continue
@@ -280,15 +273,18 @@ def _continues(ending: bytes, line: bytes | bytearray) -> bool:
 
 def _batches(file: IO[bytes], path: StrPath) -> Iterator[tuple[int, list[bytes | bytearray]]]:
     """Whole lines, and the number of the first. They are split as bytes, so U+2028 inside a string ends nothing."""
-    number = 1
+    number, begun = 1, bytearray()
     for chunk in _chunks(file):
         lines: list[bytes | bytearray] = [*io.BytesIO(chunk)]
-        lines[-1] = last = bytearray(lines[-1])
-        while not last.endswith(b"\n") and (more := file.readline(_STEP_BYTES)):
-            last += more
-            _check_size(last, path, number + len(lines) - 1, MAX_DOCUMENT_BYTES)
-        yield number, lines
-        number += len(lines)
+        begun += lines[0]
+        _check_size(begun, path, number, MAX_DOCUMENT_BYTES)
+        if begun.endswith(b"\n"):
+            lines[0] = begun
+            begun = bytearray(b"" if chunk.endswith(b"\n") else lines.pop())
+            yield number, lines
+            number += len(lines)
+    if begun:
+        yield number, [begun]
 
 
 def _read_block(
