@@ -88,7 +88,7 @@ def read_alike(
             on_doubt(entry.doubt, where)
         position += 1
         if alike := entry.alike:
-            alike.ids[:] = shareable_ids(alike.ids, position + 1)
+            alike.ids = shareable_ids(alike.ids, position + 1)
             position += len(alike.ids)
         yield call, alike
     if not position:

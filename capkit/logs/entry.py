@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 from msgspec import Struct
@@ -55,7 +55,7 @@ class Span(Struct, gc=False):
     with_cache_added: Usage | None = None  # and its counts if it has not
 
 
-class Alike(NamedTuple):
+class Alike(Struct, gc=False):
     """More calls that differ from an entry's only in their ids and in `ALIKE_COLUMNS`."""
 
     ids: list[str]

@@ -106,17 +106,15 @@ class Transcript:
             decoded = list(map(_decode, lines))
         except (ValueError, RecursionError):
             return None
-        sessions = {line.session_id for line in decoded if line.type in _CHAT_LINES} - {None}
-        if not (sessions or self._sessions):
-            return None
-        self._sessions |= sessions
         for number, line in enumerate(decoded, first):
             if line.type not in _CHAT_LINES or not line.session_id:
                 taken.left.append((number, lines[number - first]))
-            elif (message := line.message) and message.usage and line.type == "assistant":
+                continue
+            self._sessions.add(line.session_id)
+            if line.type == "assistant" and (message := line.message) and message.usage:
                 line.number = number
                 self._add(line, message)
-        return taken
+        return taken if self._sessions else None
 
     def read(self, number: int, value: Body) -> bool:
         """Read a line, and say whether it is a transcript's."""
@@ -159,12 +157,10 @@ class Transcript:
 
         A fork's copies lack their requests, so they wait in `copies` for the originals.
         """
-        answers = iter(self.answers.items())
-        ready = list(islice(answers, len(self.answers) - held))
-        self.answers = dict(answers)
+        answers, count = iter(self.answers.items()), len(self.answers) - held
         alike: dict[tuple[Any, ...], Alike] = {}
         firsts, recorded = [], self._requests.lines
-        for name, line in ready:
+        for name, line in islice(answers, count):
             has_request = line.request_ref in recorded
             if line.request_session_id or (line.request_ref and recorded and not has_request):
                 copies.append(self._located(name, line))
@@ -185,13 +181,13 @@ class Transcript:
                 kind = (line.session_id, line.agent_id, line.is_sidechain, message.model, tier)
                 if others := alike.get(kind):
                     others.ids.append(name)
-                    others.numbers.extend(
-                        pack_alike(line.timestamp.timestamp(), input_tokens, read, written, long, usage.output_tokens)
-                    )
+                    time_s = line.timestamp.timestamp()
+                    others.numbers += pack_alike(time_s, input_tokens, read, written, long, usage.output_tokens)
                 else:
                     firsts.append(located := self._located(name, line))
                     located[2].key = None
                     located[2].alike = alike[kind] = Alike([], bytearray())
+        self.answers = dict(answers)
         yield from firsts
 
     def _located(self, name: str, line: _Line) -> tuple[str, Body, Entry]:
