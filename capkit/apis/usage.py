@@ -113,8 +113,9 @@ def read_usage(body: Any) -> Usage:
 
     # Tokens that the total holds beyond prompt and output tell the conventions apart where names cannot.
     surplus = None if not total or prompt is None or output is None else total - prompt - output
-    pick = max if surplus and surplus == max(reads, default=0) + max(writes, default=0) else lambda found: found[0]
-    read, write = (pick(found) if found else None for found in (reads, writes))
+    read, write = reads[0] if reads else None, writes[0] if writes else None
+    if surplus and surplus == max(reads, default=0) + max(writes, default=0):
+        read, write = max(reads, default=None), max(writes, default=None)
     short, long = _write_split(usage, details, junk)
     if write is None and long is not None:
         write = short + long
@@ -134,7 +135,7 @@ def read_usage(body: Any) -> Usage:
         output, problem = output + reasoning, problem or REASONING_EXCEEDS_OUTPUT
     elif surplus and surplus < 0:
         problem = problem or TOTAL_TOO_SMALL
-    if len({*reads} - {0}) > 1 or len({*writes} - {0}) > 1 or (any(reads) and not read):
+    if {*reads} - {0, read} or len({*writes} - {0}) > 1:
         problem = problem or COUNTERS_DISAGREE
     if long is not None and long > (write or 0):
         long, problem = write, problem or COUNTERS_DISAGREE
@@ -165,14 +166,14 @@ def premiums(fields: Mapping[str, Any]) -> tuple[str, ...]:
     """The specially priced service levels and regions that a request, a response or its usage names."""
     if fields.keys().isdisjoint(_TIER_KEYS):
         return ()
-    given = (
-        next(iter(value.values()), None) if isinstance(value, dict) else value
-        for value in map(fields.get, _TIER_FIELDS)
-    )
-    named = [name.lower().removeprefix("on_demand_") for name in given if name and type(name) is str]
-    named = [name for name in named if not name.endswith("unspecified")]
-    tiers = [name if _TIER_NAME.fullmatch(name) else "other" for name in named if name not in _USUAL_TIERS]
-    return (*dict.fromkeys(tiers), "us") if fields.get("inference_geo") == "us" else tuple(dict.fromkeys(tiers))
+    tiers: dict[str, None] = {}
+    for value in filter(None, map(fields.get, _TIER_FIELDS)):
+        given = next(iter(value.values())) if isinstance(value, dict) else value
+        if given and type(given) is str:
+            name = given.lower().removeprefix("on_demand_")
+            if name not in _USUAL_TIERS and not name.endswith("unspecified"):
+                tiers[name if _TIER_NAME.fullmatch(name) else "other"] = None
+    return (*tiers, "us") if fields.get("inference_geo") == "us" else tuple(tiers)
 
 
 def at_tier_asked(usage: Usage, request: Mapping[str, Any], response: Any) -> Usage:
@@ -292,14 +293,17 @@ def _server_tools(body: dict[str, Any], usage: dict[str, Any]) -> tuple[int, boo
     used = _member(usage, "server_tool_use") or _member(usage, "server_tool_use_details")
     if used:
         return _first(used, ("web_search_requests",), []) or 0, any(used.values())
-    items = body.get("output")
-    kinds = [item.get("type") for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+    if "output" not in body:
+        return 0, False
+    kinds = [item.get("type") for item in dicts(body["output"])]
     ran = any(kind in ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call") for kind in kinds)
     return kinds.count("web_search_call"), ran
 
 
 def _reported_cost_usd(usage: dict[str, Any]) -> float | None:
     """The charge stated inside usage; with the customer's own key, the provider's charge is stated apart."""
+    if "cost" not in usage and "cost_in_usd_ticks" not in usage:
+        return None
     if (ticks := _money(usage.get("cost_in_usd_ticks"))) is not None:
         return ticks / 1e10
     cost = _money(_member(usage, "cost").get("total_cost", usage.get("cost")))
@@ -316,16 +320,14 @@ def _money(value: Any) -> float | None:
 
 def _member(parent: Mapping[str, Any], name: str) -> dict[str, Any]:
     """A member that is an object, or an empty one."""
-    value = parent.get(name)
-    return value if isinstance(value, dict) else _NOTHING
+    return parent[name] if name in parent and isinstance(parent[name], dict) else _NOTHING
 
 
 def _counts(parent: dict[str, Any], names: tuple[str, ...], junk: list[str]) -> list[int]:
     """The counts under these names, in order; names that hold something else are added to `junk`."""
     found = []
     for name in names if parent else ():
-        value = parent.get(name)
-        if value is None:
+        if name not in parent or (value := parent[name]) is None:
             continue
         if type(value) is int and 0 <= value <= MAX_TOKENS:  # nearly every count
             found.append(value)
