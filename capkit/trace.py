@@ -115,7 +115,7 @@ class Trace(Struct, frozen=True, dict=True):
     def __repr__(self) -> str:
         return f"<Trace of {len(self.calls):,} calls over {len(self.parent) - 1:,} prefixes>"
 
-    @property
+    @cached_property
     def is_timed(self) -> bool:
         """Whether every call has its time."""
         return not np.isnan(self.calls["time_s"]).any()
@@ -133,6 +133,10 @@ class Trace(Struct, frozen=True, dict=True):
         if values.ndim == 1 and len(values) and (values == values[0]).all():
             return np.full(len(self.calls), values[0], values.dtype)
         return values.take(self.calls["group"], axis=0)
+
+    def is_of(self, groups: Collection[int]) -> Array:
+        """Which calls are of these groups."""
+        return self.per_call(np.bincount(list(groups), minlength=len(self.groups)) > 0)
 
     def of_groups(self, chosen: list[int]) -> "Trace":
         """Only these groups, and their calls."""
@@ -158,7 +162,7 @@ class Trace(Struct, frozen=True, dict=True):
             calls[name][own] = becomes[calls[name][own]]
         return replace(self, calls=calls)
 
-    def in_order(self, ids: list[str] | None = None) -> "Trace":
+    def in_order(self, ids: Array | None = None) -> "Trace":
         """The calls by time, and their `ids` likewise. The rest stand for a few without a time; more void all times."""
         calls, timed = self.calls, ~np.isnan(self.calls["time_s"])
         if timed.mean() < MOSTLY:
@@ -168,8 +172,8 @@ class Trace(Struct, frozen=True, dict=True):
             order = np.argsort(calls["time_s"], kind="stable")[: timed.sum()]
             calls = copy_of(calls, order)
             calls["weight"] /= timed.mean()
-            if ids:
-                ids[:] = [ids[at] for at in order.tolist()]
+            if ids is not None:
+                ids[: len(order)] = ids[order]
         return replace(self, calls=calls)
 
 
@@ -384,10 +388,22 @@ def _counts_apart(before: Block, block: Block, caches: str | None) -> bool:
     return block.text is not None or not (block.kind in ("tool_use", "tool_result") and block.kind == before.kind)
 
 
-def copy_of(calls: Array, chosen: Array | slice = slice(None)) -> Array:
+def copy_of(calls: Array, chosen: Array | None = None) -> Array:
     """A copy of these calls, or of some. As bytes, that is several times quicker than field by field."""
-    whole = calls.view(np.dtype((np.void, calls.itemsize)))[chosen]
-    return (whole.copy() if isinstance(chosen, slice) else whole).view(calls.dtype)
+    whole = calls.view(np.dtype((np.void, calls.itemsize)))
+    if chosen is None:
+        return whole.copy().view(calls.dtype)
+    return whole.take(np.flatnonzero(chosen) if chosen.dtype == bool else chosen).view(calls.dtype)
+
+
+def places(chosen: Array) -> Array | slice:
+    """The index for a mask. Where it chooses everything, a slice spares NumPy from going item by item."""
+    return slice(None) if chosen.all() else np.flatnonzero(chosen)
+
+
+def only(calls: Array, chosen: Array) -> Array:
+    """The calls that a mask chooses, to be read and not changed: if that is all of them, they are not copied."""
+    return calls if chosen.all() else copy_of(calls, chosen)
 
 
 def nearest(parent: Array, marked: Array) -> Array:

@@ -197,7 +197,8 @@ def test_the_quick_way_through_transcripts_traces_what_the_plain_way_does(odd, m
     traced, calls = trace_logs(paths), sorted(read_logs(paths), key=lambda call: call.started_s)
     found = traced.trace.calls
     assert [call.started_s - EPOCH_S for call in calls] == [1, 2, 3, 4, 5, 6, 8, 9, 30]
-    assert (found["time_s"].tolist(), traced.ids[:-1]) == ([c.started_s for c in calls], [c.row.id for c in calls[:-1]])
+    assert found["time_s"].tolist() == [call.started_s for call in calls]
+    assert traced.ids[:-1].tolist() == [call.row.id for call in calls[:-1]]
     for name in (*COUNTS, "long_write_tokens"):
         np.testing.assert_array_equal(found[name], np.array([getattr(call.usage, name) for call in calls], float))
     assert [traced.trace.groups[at].premiums for at in found["group"]] == [call.usage.premiums for call in calls]

@@ -7,9 +7,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from capkit.cache.evidence import Checked
+from capkit.groups import grouped
 from capkit.prices import Bill, Rates, price
 from capkit.prices.rates import MEDIA_TOKENS, by_kind
-from capkit.trace import Array, Trace
+from capkit.trace import Array, Trace, places
 
 TOLERANCE = 0.01  # of a charge; gateways round rates and counts
 _FEWEST_CHARGES = 3  # one or two fit some wrong rate, or some factor, by chance
@@ -57,13 +58,12 @@ def bill_of(calls: Array, read: Array, written: Array, long: Array, input_tokens
 def priced(trace: Trace, tokens: Bill, rates: Sequence[Rates | None]) -> Bill:
     """USD for each call and kind of token, at the rates of its group. NaN where there are none."""
     usd = Bill(*np.full((len(tokens), len(trace.calls)), np.nan))
-    order = np.argsort(trace.calls["group"], kind="stable")
-    bounds = np.cumsum(np.bincount(trace.calls["group"], minlength=len(rates)))[:-1]
-    for group, own, at in zip(trace.groups, rates, np.split(order, bounds), strict=True):
-        if own:
-            for column, amount in zip(
-                usd, price(Bill(*(each[at] for each in tokens)), own, group.premiums), strict=True
-            ):
+    # Groups mostly differ in workload and not in price, and those that cost the same are priced together.
+    alike = grouped(range(len(rates)), lambda at: (id(rates[at]), trace.groups[at].premiums))
+    for (_, premiums), groups in alike.items():
+        if own := rates[groups[0]]:
+            at = places(trace.is_of(groups))
+            for column, amount in zip(usd, price(Bill(*(each[at] for each in tokens)), own, premiums), strict=True):
                 column[at] = amount
     return usd
 

@@ -299,15 +299,17 @@ class Cache:
 
     def uses(self, prefix: Array, call: Array, ever: Array | None = None) -> Array:
         """How many earlier uses keep these prefixes alive for these calls; or, of the uses in `ever`, came at all."""
+        at = self._packed(prefix, call)
+        if ever is None:
+            return np.searchsorted(self._starts, at, "right") - np.searchsorted(self._ends, at, "right")
+        starts = np.sort(self._opens[ever[self._order]])
+        return np.searchsorted(starts, at, "right") - np.searchsorted(starts, at - call)
+
+    def _packed(self, prefix: Array, call: Array) -> Array:
+        """Where these lookups fall among the uses: before them all, if no call used that key."""
         key = self.play.key(prefix, call, self._cache)
         number = np.searchsorted(self._keys, key).clip(max=len(self._keys) - 1)
-        at = number * self._stride + call
-        if ever is None:
-            count = np.searchsorted(self._starts, at, "right") - np.searchsorted(self._ends, at, "right")
-        else:
-            starts = np.sort(self._opens[ever[self._order]])
-            count = np.searchsorted(starts, at, "right") - np.searchsorted(starts, at - call)
-        return count * (self._keys[number] == key)
+        return np.where(self._keys[number] == key, number, -1) * self._stride + call
 
     def hits(self) -> Array:
         """The prefix that each call reads: the longest live one within the look-back of a breakpoint. 0 for none."""
@@ -327,7 +329,9 @@ class Cache:
         trace = self.play.trace
         furthest = trace.position[prefix] - self.play.look_back[call]
         while len(call):
-            live = self.uses(prefix, call) > 0
+            # More windows have opened than closed unless the last of that many has closed, which saves a search.
+            opened = np.searchsorted(self._starts, at := self._packed(prefix, call), "right")
+            live = (opened > 0) & (self._ends[opened - 1] > at)
             np.maximum.at(hit, call[live], prefix[live])
             prefix = trace.parent[prefix]
             going_on = ~live & (prefix > np.maximum(shortest, hit[call])) & (trace.position[prefix] > furthest)

@@ -48,7 +48,12 @@ class Demand(Struct, frozen=True, dict=True):
     @cached_property
     def line(self) -> Array:
         """Each call's place among the lines."""
-        return self.line_of[self.trace.calls["group"]]
+        return self.trace.per_call(self.line_of)
+
+    @cached_property
+    def _weight(self) -> Array:
+        """Apart from the calls' other fields, it is several times quicker to read."""
+        return self.trace.calls["weight"].copy()
 
     @property
     def logged_s(self) -> float:
@@ -59,14 +64,14 @@ class Demand(Struct, frozen=True, dict=True):
         """Only these groups, and their calls. The lines stay the same."""
         if len(chosen) == len(self.trace.groups):
             return self
-        own = np.isin(self.trace.calls["group"], chosen)
+        own = self.trace.is_of(chosen)
         period_s, rounds = (None if each is None else each[own] for each in (self.period_s, self.rounds))
         trace, order = self.trace.of_groups(chosen), np.arange(len(own))[self.order][own]
         return replace(self, trace=trace, line_of=self.line_of[chosen], order=order, period_s=period_s, rounds=rounds)
 
     def by_line(self, values: Array | float) -> Array:
         """The period's sum of something that each call has, for each workload and model."""
-        weight = self.trace.calls["weight"].astype(float)
+        weight = self._weight.astype(float)
         weighed = values * weight if weight.all() else np.where(weight, values * weight, 0)
         return weighed.sum(keepdims=True) if len(self.names) == 1 else np.bincount(self.line, weighed, len(self.names))
 
@@ -119,7 +124,7 @@ def demand_of(production: Production, trace: Trace, *, is_logged: bool) -> Deman
     uncounted = ~(calls["input_tokens"] > 0) & (calls["end"] > 0)
     calls["input_tokens"][uncounted] = trace.tokens[calls["end"][uncounted]]
     # A call that has neither a prompt nor counts is taken to cost what its like do.
-    line, known = demand.line_of[calls["group"]], calls["input_tokens"] > 0
+    line, known = demand.line, calls["input_tokens"] > 0
     whole, kept = demand.by_line(1.0), demand.by_line(known)
     weight = np.where(kept[line], known * (whole / np.where(kept, kept, 1))[line], 1) * calls["weight"]
 

@@ -12,7 +12,7 @@ from capkit.apis.prompt import PLACES
 from capkit.changes import ID, KEY_ORDER, NUMBER, OTHER, SETTING, TAIL, TIMESTAMP, TOOL_ORDER
 from capkit.cost.inferred import REBUILT
 from capkit.text import duration
-from capkit.trace import LONG_TTL_S, MOSTLY, Array, Group, Trace, copy_of, nearest
+from capkit.trace import LONG_TTL_S, MOSTLY, Array, Group, Trace, copy_of, nearest, only
 
 NEVER_REUSED = 0.98  # of a workload's prompts: ids that are this new are not tenants, and the rest are retries
 _SHORT_LIVED = 0.1  # of a log's span
@@ -102,7 +102,7 @@ def is_seldom_warm(trace: Trace, group: Group, edit: Edit, ttl_s: float) -> bool
 def _openings(trace: Trace, group: Group, edit: Edit) -> tuple[Array, Array]:
     """A workload's calls with only this change left, and each one's prefix up to the end of the part that changes."""
     others = [one for one in repairs(trace, group) if one != edit]
-    calls = copy_of((corrected(trace, group, others) or trace).calls, calls_of(trace, group))
+    calls = only((corrected(trace, group, others) or trace).calls, calls_of(trace, group))
     if trace.changes[edit.change or 0].segment != "messages":
         return calls, calls["head"]
     later = np.where(calls["markers"] > calls["head"][:, None], calls["markers"], calls["end"][:, None])
@@ -120,7 +120,7 @@ def takes_markers(calls: Array, rule: Model) -> bool:
 def markers(trace: Trace, group: Group, rule: Model, *, has_prompts: bool) -> Iterator[Edit]:
     """Markers to add or move, given the trace in which the prompts are steady."""
     own = calls_of(trace, group)
-    calls, spelt = copy_of(trace.calls, own), _spelling(group, rule)
+    calls, spelt = only(trace.calls, own), _spelling(group, rule)
     is_implied = rule.automatic and not (group.explicit and has_prompts)
     places = [None, *_shared_positions(trace, calls, rule)] if has_prompts and not rule.automatic else [None]
     for position in places:
@@ -178,7 +178,7 @@ def _spelling(group: Group, rule: Model) -> str:
 def _shared_positions(trace: Trace, calls: Array, rule: Model) -> list[int]:
     """Where conversations part company most, other than at the end of the system prompt."""
     follows = np.isin(calls["earlier"], calls["end"])  # examples look like a history too, but no call sent them alone
-    opening = copy_of(calls, ~follows)
+    opening = only(calls, ~follows)
     shared = trace.fork[trace.parent[opening["end"]]]
     shared = shared[(shared != opening["head"]) & (trace.tokens[shared] >= rule.min_tokens)]
     at_stake = np.bincount(trace.position[shared], trace.tokens[shared])

@@ -13,7 +13,7 @@ from capkit.cost.edits import Edit
 from capkit.cost.inferred import Inferred
 from capkit.cost.logged import MATERIAL
 from capkit.cost.model import RouteModel, call_usd
-from capkit.trace import Array, Group, copy_of, nearest
+from capkit.trace import Array, Group, nearest, only
 
 FEWEST_CALLS = 5  # with fewer, a log may simply have ended before the first read
 
@@ -131,7 +131,7 @@ def _neighbours(demand: Demand, route: RouteModel) -> list[Array]:
 def _options(demand: Demand, at: int, inferred: Inferred | None) -> _Options:
     trace, has_prompts = demand.trace, inferred is None
     group, rule = trace.groups[at], trace.rules[at]
-    calls = copy_of(trace.calls, edits.calls_of(trace, group))
+    calls = only(trace.calls, edits.calls_of(trace, group))
     if len(calls) < FEWEST_CALLS:
         return _Options(group)
     # An id that comes back names a tenant, whose prompt is its own, unless most calls find that uncached.

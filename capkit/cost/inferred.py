@@ -13,7 +13,7 @@ from capkit.cache.evidence import ROUNDING_TOKENS, USUAL_MISS_RATE
 from capkit.cache.fit import BEST_EFFORT_MISS_RATE, BEST_EFFORT_TTLS_S
 from capkit.cache.model import stable_order, starts_a_run
 from capkit.changes import Change
-from capkit.trace import MOSTLY, Array, Repair, Trace, copy_of, nearest
+from capkit.trace import MOSTLY, Array, Repair, Trace, nearest, only, places
 
 REBUILT = Change("messages", "", "a rebuilt prefix")
 CAUSES = ("first use", "expired", "rebuilt")
@@ -54,8 +54,8 @@ class _Links(NamedTuple):
 
 def with_inferred_prefixes(trace: Trace, groups: list[int]) -> tuple[Trace, Inferred]:
     """Give one workload's calls, in place, the simplest prefixes and markers that would produce their counters."""
-    own, rule = np.flatnonzero(np.isin(trace.calls["group"], groups)), trace.rules[groups[0]]
-    calls = trace.calls if len(own) == len(trace.calls) else copy_of(trace.calls, own)
+    is_own, rule = trace.is_of(groups), trace.rules[groups[0]]
+    own, calls = places(is_own), only(trace.calls, is_own)
     counts = _counts(calls, rule)
     links = _links(counts, rule)
     source, before, read, stored = links.source, links.before, counts.read, counts.stored

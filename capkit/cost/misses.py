@@ -34,7 +34,7 @@ def misses(served: Served) -> Iterator[Miss]:
     trace, demand, production = served.judged.evidence.trace, served.demand, served.demand.production
     if not served.inferred:
         return
-    line_of = demand.line_of[trace.calls["group"]]
+    line_of = trace.per_call(demand.line_of)
     cached = np.zeros(len(line_of))
     for line, inferred in served.inferred.items():
         cached[line_of == line] = inferred.tokens.sum(axis=0)

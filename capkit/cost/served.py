@@ -136,7 +136,7 @@ def logged_routes(traced: Traced, production: Production, config: Config) -> Ite
     # Snapshots of one model share a route, and so a verdict.
     named = {group.route: group.model for group in trace.groups}
     trace = replace(trace, groups=[group._replace(model=named[group.route]) for group in trace.groups])
-    for judged in sorted(judge_log(trace, rates, np.array(traced.ids, object)), key=lambda one: one.route):
+    for judged in sorted(judge_log(trace, rates, traced.ids), key=lambda one: one.route):
         own = trace.per_call(group.route == judged.route for group in trace.groups)
         yield Logged(judged, billed_usd(judged), has_output[own])
 

@@ -16,7 +16,7 @@ from capkit.errors import CapkitError
 from capkit.files import StrPath
 from capkit.logs import read_alike, read_logs
 from capkit.logs.entry import ALIKE_COLUMNS, RESULT_ONLY
-from capkit.trace import Trace, Tracer
+from capkit.trace import Array, Trace, Tracer
 
 FAILED = "the call failed, so it is no part of the bill"
 STORED_ANSWER = "a response cache answered, so no model was called"
@@ -26,7 +26,7 @@ class Traced(NamedTuple):
     """A log's billed calls, and what else it holds."""
 
     trace: Trace
-    ids: list[str]  # by call
+    ids: Array  # by call
     hosts: dict[str, str | None]  # by route
     errors: Counter[str]  # by route
     left_out: Counter[str]  # by reason
@@ -72,9 +72,10 @@ def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
         raise CapkitError(
             f"{paths}: every call in it failed, or came from a response cache. Name a log of billed calls."
         )
-    count, trace = len(ids), _with_alike(tracer.finish(), more, numbers).in_order(ids)
-    left_out["without a time"] = count - len(ids)
-    return Traced(trace, ids, hosts, errors, +left_out, simulated)
+    by_call = np.fromiter(ids, object, len(ids))
+    trace = _with_alike(tracer.finish(), more, numbers).in_order(by_call)
+    left_out["without a time"] = len(ids) - len(trace.calls)
+    return Traced(trace, by_call[: len(trace.calls)], hosts, errors, +left_out, simulated)
 
 
 def _with_alike(trace: Trace, more: "array[int]", numbers: bytearray) -> Trace:
