@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import orjson
 from msgspec.structs import replace
@@ -31,6 +32,9 @@ from capkit.trace import MOSTLY, Tracer, trace_beside, write_trace
 
 NOT_CHOSEN = "another workload or model than those asked for"
 _NAMES_SHOWN = 20
+_CALLS_AHEAD = 32  # more gain little, and each may take megabytes
+
+Item = TypeVar("Item")
 
 
 class _Held(NamedTuple):
@@ -134,6 +138,21 @@ def _check_fit(option: str, asked: Sequence[str], fitted: set[str], logged: set[
             raise CapkitError(f"{option} {name} fits no call. The log has: {', '.join(sorted(logged)[:_NAMES_SHOWN])}.")
 
 
+def _billed(calls: Iterable[Call], coverage: Coverage) -> Iterator[tuple[int, Call]]:
+    """The calls that are part of the traffic, each with its position among them all."""
+    for position, call in enumerate(calls):
+        if reason := unbilled(call) or (call.problem == RESULT_ONLY and RESULT_ONLY):
+            coverage.skip(reason, call.where)
+        else:
+            yield position, call
+
+
+def _read_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The same items, made several at a time. A step that repeats finds its code still in the processor's caches."""
+    while batch := list(islice(items, _CALLS_AHEAD)):
+        yield from batch
+
+
 def _scan(
     calls: Iterable[Call],
     patterns: Sequence[re.Pattern[str]],
@@ -147,10 +166,8 @@ def _scan(
     arrivals.write(b"timestamp,workload,prefix,conversation\n")
     timed, seed = 0, coverage.seed
     ids: set[int] = set()
-    for position, call in enumerate(calls):
-        if reason := unbilled(call) or (call.problem == RESULT_ONLY and RESULT_ONLY):
-            coverage.skip(reason, call.where)
-            continue
+    billed = _read_ahead(_billed(calls, coverage))
+    for position, call, request in _read_ahead((at, call, call.whole_request()) for at, call in billed):
         if call.id_hash in ids:
             coverage.repeated_ids = coverage.repeated_ids or Tally(call.where)
             coverage.repeated_ids.count += 1
@@ -161,7 +178,6 @@ def _scan(
         row, problem = call.row, call.problem
         if patterns and any(pattern.search(row.workload) for pattern in patterns):
             row = replace(row, workload=digest("workload", row.workload))
-        request = call.whole_request()
         conversation = tracer.add(row, request, call)
         if request:
             stratum, rank = (
