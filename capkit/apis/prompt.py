@@ -14,6 +14,7 @@ from capkit.apis import APIS
 from capkit.apis.api import BLOCK_MARKERS, DOCUMENT_TYPES, MODEL_ROLES, SYSTEM_ROLES, TTLS_S
 from capkit.apis.models import model_facts
 from capkit.apis.values import Body, as_dict
+from capkit.groups import grouped
 
 SEGMENTS = ("tools", "system", "messages")  # in the order that providers cache them
 PLACES = ("tools", "system", "messages", "tool results", "top level")  # where a marker can sit
@@ -47,6 +48,7 @@ KEY_SETTINGS = {
     "reasoning_effort": "messages",
     "output_config": "messages",
 }
+_SETTINGS_BY_SEGMENT = grouped(KEY_SETTINGS, KEY_SETTINGS.__getitem__)
 
 
 class Block(Struct, gc=False):
@@ -245,16 +247,22 @@ class Request:
 
     def settings_digest(self, segment: str | None = None) -> int:
         """A digest of the settings that the cache depends on, from one segment of the prompt onward or at all."""
-        settings = [(name, self.body[name]) for name in KEY_SETTINGS if name in self.body]
-        settings = [(name, value) for name, value in settings if segment in (None, KEY_SETTINGS[name])]
-        # Two levels are envelope; anything deeper is a schema, whose key order counts.
-        ordered = [(name, sorted(value.items()) if isinstance(value, dict) else value) for name, value in settings]
+        ordered = []
+        for name in _SETTINGS_BY_SEGMENT[segment] if segment else KEY_SETTINGS:
+            if name in self.body:
+                value = self.body[name]
+                # Two levels are envelope; anything deeper is a schema, whose key order counts.
+                ordered.append((name, sorted(value.items()) if isinstance(value, dict) else value))
         return xxh3_64_intdigest(orjson.dumps(ordered))
 
     def _settings_up_to(self, segment: str) -> list[int]:
         """Digests of the settings that count in a segment. None if it has none, so that they leave no trace."""
         reached = SEGMENTS[: SEGMENTS.index(segment) + 1]
-        return [self.settings_digest(name) for name in reached if name in map(KEY_SETTINGS.get, self.body)]
+        return [
+            self.settings_digest(name)
+            for name in reached
+            if not self.body.keys().isdisjoint(_SETTINGS_BY_SEGMENT[name])
+        ]
 
 
 def is_attribution(text: Any) -> bool:
@@ -347,11 +355,10 @@ def _bare(value: Any, markers: list[int]) -> Any:
         return [_bare(item, markers) for item in value]
     if not isinstance(value, dict):
         return value
-    bare = {
-        key: _bare(value[key], markers) if key in _ENVELOPES else value[key]
-        for key in sorted(value)
-        if key not in BLOCK_MARKERS
-    }
+    bare = {}
+    for key in sorted(value):
+        if key not in BLOCK_MARKERS:
+            bare[key] = _bare(value[key], markers) if key in _ENVELOPES else value[key]
     if len(bare) < len(value) and (ttl_s := _marker_ttl_s(value)):
         markers.append(ttl_s)
     return bare

@@ -114,8 +114,11 @@ def stream_reports_usage(api: str, body: Body) -> bool:
 
 def _settings(body: Body) -> Body:
     """A request's settings at one level, whichever table its API keeps them in."""
-    tables = [body[key] for key in _SETTING_TABLES if key in body]
-    return body | {k: v for table in tables for k, v in (camel(table) | as_dict(table)).items()} if tables else body
+    settings = body
+    for key in _SETTING_TABLES:
+        if key in body:
+            settings = settings | camel(body[key]) | as_dict(body[key])
+    return settings
 
 
 def output_limit(body: Body) -> int | None:
@@ -188,13 +191,13 @@ def has_signed_reasoning(body: Body) -> bool:
 def features(body: Body) -> frozenset[str]:
     """Which of tools, thinking, markers, images, documents and streaming a request uses."""
     tools, system, settings = body.get("tools"), body.get("system"), _settings(body)
-    used = {"markers"} if "cache_control" in body else set()
-    for part in _parts(body) + dicts(tools) + dicts(system) if tools or system else _parts(body):
+    signs = {"cache_control"} if "cache_control" in body else set()
+    for part in _parts(body) + dicts(tools) + dicts(system):
         if len(part) == 2 and "role" in part:  # most parts of a log: a plain message
             continue
-        for sign in (str(part.get("type")), *part):
-            if sign in _FEATURES:
-                used.add(_FEATURES[sign])
+        signs.update(part)
+        signs.add(str(part.get("type")))
+    used = {_FEATURES[sign] for sign in signs if sign in _FEATURES}
     if tools or body.get("toolConfig") or body.get("functions"):
         used.add("tools")
     thinks = as_dict(settings.get("thinking")).get("type") not in (None, "disabled")

@@ -396,7 +396,7 @@ def _any_label() -> re.Pattern[str]:
 
 def _labels(text: str, start: int, end: int) -> Iterator[tuple[_Labelled, int, int]]:
     for match in _any_label().finditer(text[start:end].replace("İ", "I").lower()):
-        row, at = _BY_LABEL[_regex("[ _-]").sub("", match[0])], start + match.start()
+        row, at = _BY_LABEL[match[0].replace(" ", "").replace("_", "").replace("-", "")], start + match.start()
         before = text[at - 1 : at]
         starts_word = not (before.isascii() and before.isalnum()) or (before.islower() and text[at].isupper())
         if starts_word or row in (_PASSWORD, _KEY) or match[0] == "token":
