@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from json_lines import as_lines, read_lines
 
+from capkit import read_log
 from capkit.errors import CapkitError
 from capkit.logs import BROKEN, NOT_A_CALL, REPEATED, entry, read_logs
 from capkit.logs.sampling import sample_logs
@@ -191,6 +192,47 @@ def test_overlapping_exports_count_each_call_once():
     row = {"request_id": "a", "request_created_at": ISO, "request_body": CHAT}
     calls, reasons = skips([write(row), write(row, name="later.jsonl"), "./log.jsonl"])
     assert (len(calls), reasons) == (1, [(REPEATED, "later.jsonl, line 1")])
+
+
+GEMINI_ANSWER = {"responseId": "mAitaLmkHPPlz7IP", "candidates": [], "usageMetadata": {"promptTokenCount": 9}}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        {"timestamp": ISO, "request": MESSAGES, "response": ANSWER},
+        {"timestamp": ISO, "request": MESSAGES, "response": STREAM},
+        {"timestamp": ISO, "model": "gemini-2.5-pro", "response": GEMINI_ANSWER},
+        {"request": MESSAGES, "response": ANSWER},
+        ANSWER | {"timestamp": ISO},
+    ],
+)
+def test_a_line_that_repeats_with_its_providers_id_is_one_call(line):
+    frame = read_log([write(line, line), write({"note": "exported again"}, line, name="later.jsonl")])
+    assert (len(frame), frame.attrs["left_out"][REPEATED]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("first", "changed"),
+    [
+        ({"response": ANSWER}, {"timestamp": "2027-01-15T08:00:01Z"}),
+        ({"response": ANSWER}, {"request": MESSAGES | {"system": "Be kind."}}),
+        ({"response": ANSWER}, {"conversation": "another"}),
+        ({"id": "order-17", "response": ANSWER}, {"response": ANSWER | {"id": "msg_01ZyXwVuTsRq"}}),
+        ({"id": "order-17", "response": {"type": "message", "usage": USAGE}}, {}),
+        ({"id": "order-17", "usage": USAGE}, {}),
+        ({"id": "order-17", "usage": USAGE, "request": None, "model": "claude-sonnet-4-6"}, {}),
+        ({"usage": USAGE}, {}),
+    ],
+)
+def test_calls_that_only_share_an_id_or_have_none_are_separate(first, changed):
+    line = {"timestamp": ISO, "request": MESSAGES} | first
+    assert len(read_log(write(line, line | changed))) == 2
+
+
+def test_one_line_that_a_collector_stamped_at_two_times_is_two_calls():
+    message = json.dumps({"request": MESSAGES, "response": ANSWER})
+    assert len(read(*({"timestamp": EPOCH_S + late_s, "message": message} for late_s in (0, 0, 5)))) == 2
 
 
 def test_bedrock_folder():

@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import orjson
 from msgspec.structs import replace
+from xxhash import xxh3_64_digest
 
 from capkit.apis.usage import Usage
 from capkit.apis.values import Body
@@ -78,6 +80,8 @@ def read_alike(
         if not (call := interpret(entry, where, position + 1, namer)):
             skip(NOT_A_CALL, where)
             continue
+        if not key and (key := _key_by_answer(call, value)) and not reader.is_new(key, where):
+            continue
         if (added := entry.cache_added) is not None:
             writer = (call.model, *counters_of(entry.counters))
             if cache_added.setdefault(writer, added) != added:
@@ -101,6 +105,19 @@ def read_alike(
         lines = [f"Lines of plain text skipped in the log: {skipped[TEXT]:,}."] * (TEXT in skipped)
         lines += [f"Skipped {skipped[reason]:,} entries: {reason}." for reason in refusals(skipped)]
         sys.stderr.writelines(f"{line}\n" for line in skipped_lines(files.skipped) + lines)
+
+
+def _key_by_answer(call: Call, value: Body) -> bytes | None:
+    """What tells a call from others if its provider gave the answer an id.
+
+    The id alone does not: a mock or a response cache gives one to many calls, which differ in their time or content.
+    """
+    if not (answer_id := call.body and (call.body.get("id") or call.body.get("responseId"))):
+        return None
+    try:
+        return xxh3_64_digest(orjson.dumps((answer_id, call.started_s, value)))
+    except orjson.JSONEncodeError:  # nested too deeply
+        return None
 
 
 def _joined_entries(files: LogFiles, reader: Reader) -> Iterator[Located]:
