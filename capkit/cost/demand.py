@@ -50,11 +50,6 @@ class Demand(Struct, frozen=True, dict=True):
         """Each call's place among the lines."""
         return self.trace.per_call(self.line_of)
 
-    @cached_property
-    def _weight(self) -> Array:
-        """Apart from the calls' other fields, it is several times quicker to read."""
-        return self.trace.calls["weight"].copy()
-
     @property
     def logged_s(self) -> float:
         """How long the log ran."""
@@ -71,7 +66,7 @@ class Demand(Struct, frozen=True, dict=True):
 
     def by_line(self, values: Array | float) -> Array:
         """The period's sum of something that each call has, for each workload and model."""
-        weight = self._weight.astype(float)
+        weight = self.trace.calls["weight"].astype(float)
         weighed = values * weight if weight.all() else np.where(weight, values * weight, 0)
         return weighed.sum(keepdims=True) if len(self.names) == 1 else np.bincount(self.line, weighed, len(self.names))
 

@@ -52,7 +52,8 @@ def collecting_seldom() -> Iterator[None]:
 @collecting_seldom()
 def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
     """Read logs once, keeping times, counts and prefixes but no prompt."""
-    tracer, ids, hosts, simulated = Tracer(), [], {}, False
+    tracer, hosts, simulated = Tracer(), {}, False
+    ids = bytearray()  # as strings they would lie scattered among what reading frees, and keep that memory in use
     errors: Counter[str] = Counter()
     left_out: Counter[str] = Counter()
     more, numbers = array("q"), bytearray()  # how many calls are like each traced one, and how they differ
@@ -63,18 +64,18 @@ def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
             left_out[reason] += 1
         else:
             tracer.add(call.row, call.whole_request(), call)
-            ids.append(call.row.id)
+            ids += " ".join([call.row.id, *(alike.ids if alike else ()), ""]).encode()
             more.append(len(alike.ids) if alike else 0)
             if alike:
-                ids += alike.ids
                 numbers += alike.numbers
     if not ids:
         raise CapkitError(
             f"{paths}: every call in it failed, or came from a response cache. Name a log of billed calls."
         )
-    by_call = np.fromiter(ids, object, len(ids))
-    trace = _with_alike(tracer.finish(), more, numbers).in_order(by_call)
-    left_out["without a time"] = len(ids) - len(trace.calls)
+    trace = _with_alike(tracer.finish(), more, numbers)
+    by_call = np.fromiter(ids.decode().split(), object, len(trace.calls))
+    trace = trace.in_order(by_call)
+    left_out["without a time"] = len(by_call) - len(trace.calls)
     return Traced(trace, by_call[: len(trace.calls)], hosts, errors, +left_out, simulated)
 
 
