@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from itertools import combinations
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import orjson
@@ -16,7 +17,7 @@ from capkit.apis.prompt import KEY_SETTINGS, Block, Request, common_start
 TIMESTAMP, TOOL_ORDER, KEY_ORDER = "a timestamp", "reordered tools", "reordered keys"
 ID, NUMBER, SETTING, TAIL, OTHER = "an id", "a number", "a changed setting", "a varying tail", "other text"
 
-_REMEMBERED = 256  # requests held for comparison, which bounds the prompt text in memory
+_REMEMBERED, _REMEMBERED_BYTES = 256, 2**27  # requests held for comparison, and their size: some carry images
 _REMEMBERED_BLOCKS = 100_000
 _MOST_EDITS = 8  # of a workload
 _MOST_CHANGES = 3  # in one request: it is traced again without every combination of them
@@ -40,6 +41,8 @@ _KINDS = (
     (ID, re.compile(rf"(?={_IN_ID}*\d)(?={_IN_ID}*[A-Za-z]){_IN_ID}{{6,}}|\d{{5,}}"), f"{_IN_ID}+"),
     (NUMBER, re.compile(r"\d+"), r"\d+"),
 )
+
+_size_of = attrgetter("size_bytes")
 
 Edit = Callable[[Request], Request]  # returns the request itself if there is nothing to edit
 
@@ -69,6 +72,7 @@ class ChangeFinder:
 
     def __init__(self) -> None:
         self._last: dict[Hashable, Request] = {}
+        self._added_bytes = 0  # since older requests were last forgotten
         self._learned: dict[Hashable, list[_Found]] = {}
         self._fruitless: Counter[Hashable] = Counter()
 
@@ -91,8 +95,9 @@ class ChangeFinder:
         last = self._last
         turn, neighbour = last.pop(conversation, None), last.pop(workload, None)
         last[conversation] = last[workload] = request
-        if len(last) > _REMEMBERED:
-            self._last = dict(list(last.items())[_REMEMBERED // 2 :])
+        self._added_bytes += _size_bytes(request) - (_size_bytes(turn) if turn else 0)
+        if len(last) > _REMEMBERED or self._added_bytes > _REMEMBERED_BYTES // 2:
+            self._last, self._added_bytes = dict(list(last.items())[len(last) // 2 :]), 0
         # The last block is the next question, unless it has room for instructions too. So is all after the last turn.
         blocks = request.blocks
         reusable = request.prefixes.earlier or len(blocks) - (blocks[-1].size_bytes < _WORTH_A_BLOCK_CHARS)
@@ -110,6 +115,10 @@ class ChangeFinder:
             before, request = found.edit(before), found.edit(request)
             self._last[conversation] = self._last[workload] = request
         return len(learned) > known
+
+
+def _size_bytes(request: Request) -> int:
+    return sum(map(_size_of, request.blocks))
 
 
 def _subsets(changes: tuple[Change, ...]) -> Iterator[tuple[Change, ...]]:

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
+from time import perf_counter
 from typing import IO, Any, NamedTuple, TypeVar
 
 import orjson
@@ -32,7 +32,7 @@ from capkit.trace import MOSTLY, Tracer, trace_beside, write_trace
 
 NOT_CHOSEN = "another workload or model than those asked for"
 _NAMES_SHOWN = 20
-_CALLS_AHEAD = 32  # more gain little, and each may take megabytes
+_AHEAD_S = 0.002  # a few dozen ordinary calls; a limit in time is also one in memory, however large they are
 
 Item = TypeVar("Item")
 
@@ -149,8 +149,13 @@ def _billed(calls: Iterable[Call], coverage: Coverage) -> Iterator[tuple[int, Ca
 
 def _read_ahead(items: Iterator[Item]) -> Iterator[Item]:
     """The same items, made several at a time. A step that repeats finds its code still in the processor's caches."""
-    while batch := list(islice(items, _CALLS_AHEAD)):
-        yield from batch
+    batch, until_s = [], perf_counter() + _AHEAD_S
+    for item in items:
+        batch.append(item)
+        if perf_counter() > until_s:
+            yield from batch
+            batch, until_s = [], perf_counter() + _AHEAD_S
+    yield from batch
 
 
 def _scan(
