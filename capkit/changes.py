@@ -55,7 +55,7 @@ class Change(NamedTuple):
     kind: str
 
 
-class _Found(NamedTuple):
+class _Learned(NamedTuple):
     """A change, and the edit that undoes it. Edits are made in the order of their places."""
 
     change: Change
@@ -73,7 +73,7 @@ class ChangeFinder:
     def __init__(self) -> None:
         self._last: dict[Hashable, Request] = {}
         self._added_bytes = 0  # since older requests were last forgotten
-        self._learned: dict[Hashable, list[_Found]] = {}
+        self._learned: dict[Hashable, list[_Learned]] = {}
         self._fruitless: Counter[Hashable] = Counter()
 
     def repairs(self, workload: Hashable, request: Request) -> list[tuple[tuple[Change, ...], Request]]:
@@ -107,12 +107,12 @@ class ChangeFinder:
         if not turn and tries > _PATIENCE and tries % _THEN_EVERY:
             return False
         known = len(learned := self._learned.setdefault(workload, []))
-        while found := _first_change(before, request, same_conversation=turn is not None):
-            if len(learned) == _MOST_EDITS or any(one.name == found.name for one in learned):
+        while fix := _first_change(before, request, same_conversation=turn is not None):
+            if len(learned) == _MOST_EDITS or any(one.name == fix.name for one in learned):
                 break
-            learned[:] = sorted([*learned, found], key=lambda one: one.place)
+            learned[:] = sorted([*learned, fix], key=lambda one: one.place)
             self._fruitless[workload] = 0
-            before, request = found.edit(before), found.edit(request)
+            before, request = fix.edit(before), fix.edit(request)
             self._last[conversation] = self._last[workload] = request
         return len(learned) > known
 
@@ -125,7 +125,7 @@ def _subsets(changes: tuple[Change, ...]) -> Iterator[tuple[Change, ...]]:
     return (some for count in range(1, len(changes)) for some in combinations(changes, count))
 
 
-def _edited(request: Request, learned: list[_Found]) -> tuple[Request, tuple[Change, ...]]:
+def _edited(request: Request, learned: list[_Learned]) -> tuple[Request, tuple[Change, ...]]:
     shown: dict[Change, None] = {}
     for change, _, edit, _ in learned:
         if (edited := edit(request)) is not request:
@@ -133,7 +133,7 @@ def _edited(request: Request, learned: list[_Found]) -> tuple[Request, tuple[Cha
     return request, tuple(shown)
 
 
-def _first_change(before: Request, after: Request, *, same_conversation: bool) -> _Found | None:
+def _first_change(before: Request, after: Request, *, same_conversation: bool) -> _Learned | None:
     """The first change that a cache would notice, unless it is merely another conversation or cannot be undone."""
     old, new = before.prefixes.digests, after.prefixes.digests
     at = next((count - 1 for count in range(1, min(len(old), len(new))) if old[count] != new[count]), None)
@@ -143,7 +143,7 @@ def _first_change(before: Request, after: Request, *, same_conversation: bool) -
     if was.digest == block.digest:
         name = next((name for name in KEY_SETTINGS if before.body.get(name) != after.body.get(name)), None)
         change = Change(block.segment, f"root['{name}']", SETTING)
-        return _Found(change, (at, 0), _keep_setting(name, before.body.get(name)), name) if name else None
+        return _Learned(change, (at, 0), _keep_setting(name, before.body.get(name)), name) if name else None
     # Two conversations differ in their histories as a matter of course.
     is_message = was.segment == block.segment == "messages" and not same_conversation
     if (is_message and after.prefixes.earlier) or was.path != block.path or not block.path:
@@ -151,7 +151,7 @@ def _first_change(before: Request, after: Request, *, same_conversation: bool) -
     if block.text is None and (kind := _reordering(before.blocks, after.blocks, at)):
         # Where the order of a list is random, so is the first item that is out of place.
         change = Change(block.segment, re.sub(r"\[\d+\].*", "", block.path), kind)
-        return _Found(change, (-1, 0), _keep_order(before, block.segment, kind), change)
+        return _Learned(change, (-1, 0), _keep_order(before, block.segment, kind), change)
     return _changed_text(before, after, at, must_go_on=is_message or at + 1 == len(after.blocks))
 
 
@@ -164,7 +164,7 @@ def _reordering(old: list[Block], new: list[Block], at: int) -> str | None:
     return TOOL_ORDER if elsewhere and _in_any_order(old[at]) in map(_in_any_order, new[at:]) else None
 
 
-def _changed_text(earlier: Request, request: Request, at: int, *, must_go_on: bool) -> _Found | None:
+def _changed_text(earlier: Request, request: Request, at: int, *, must_go_on: bool) -> _Learned | None:
     """A value that varies in a text which goes on alike, or else the point from which a long text varies."""
     old, new = earlier.blocks, request.blocks
     block, before, after = new[at], old[at].content, new[at].content
@@ -192,7 +192,7 @@ def _changed_text(earlier: Request, request: Request, at: int, *, must_go_on: bo
             return _value(block, (at, word + 1), OTHER, *free_text)
     if not can_split:
         return None
-    return _Found(Change(block.segment, block.path, TAIL), (at, word), _split(block.path, word), word)
+    return _Learned(Change(block.segment, block.path, TAIL), (at, word), _split(block.path, word), word)
 
 
 def _free_text(before: str, after: str, start: int, *, may_end: bool) -> tuple[str, str] | None:
@@ -208,10 +208,10 @@ def _free_text(before: str, after: str, start: int, *, may_end: bool) -> tuple[s
     return (was.re.pattern, was[0]) if was and now and was[0] != now[0] else None
 
 
-def _value(block: Block, place: tuple[int, int], kind: str, any_value: str, first: str) -> _Found:
+def _value(block: Block, place: tuple[int, int], kind: str, any_value: str, first: str) -> _Learned:
     label = block.content[max(0, place[1] - _LABEL_CHARS) : place[1]]
     edit = _keep_value(block.path, place[1] - len(label), label, any_value, first)
-    return _Found(Change(block.segment, block.path, kind), place, edit, (block.path, label, kind))
+    return _Learned(Change(block.segment, block.path, kind), place, edit, (block.path, label, kind))
 
 
 def _around(pattern: re.Pattern[str], text: str, place: int) -> re.Match[str] | None:
@@ -271,11 +271,11 @@ def _keep_order(first: Request, segment: str, kind: str) -> Edit:
     known: dict[int, tuple[int, int]] = {}  # by digest, in one order or any: a rank, and the digest that came first
 
     def first_seen(block: Block) -> tuple[int, int]:
-        if (found := known.get(block.digest)) is None:
-            found = known.get(content := _in_any_order(block), (len(known), block.digest))
+        if (seen := known.get(block.digest)) is None:
+            seen = known.get(content := _in_any_order(block), (len(known), block.digest))
             if len(known) < _REMEMBERED_BLOCKS:
-                known[block.digest] = known[content] = found
-        return found
+                known[block.digest] = known[content] = seen
+        return seen
 
     def edit(request: Request) -> Request:
         places = [at for at, block in enumerate(request.blocks) if block.segment == segment and block.text is None]

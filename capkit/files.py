@@ -446,10 +446,10 @@ def check_format(stored: Any, path: StrPath) -> None:
     """Refuse a stored file that a newer capkit wrote. A file with no `format` is format 1."""
     if not isinstance(stored, dict):
         raise CapkitError(f"{path}: expected a JSON object. Name a file that capkit wrote.")
-    found = stored.get("format", FORMAT)
-    if isinstance(found, int) and found > FORMAT:
+    version = stored.get("format", FORMAT)
+    if isinstance(version, int) and version > FORMAT:
         raise CapkitError(f"{path}: not in format {FORMAT}, the newest that this capkit reads. Upgrade capkit.")
-    if found != FORMAT:
+    if version != FORMAT:
         raise CapkitError(f'{path}: `format` must be a whole number without quotes. Write "format": {FORMAT}.')
 
 

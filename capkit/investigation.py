@@ -204,20 +204,20 @@ def conclude(
     costs: pd.DataFrame,
 ) -> Investigation:
     """Gather the frames of a replay, rank its findings, and write the shareable files unless a frame was edited."""
-    found = _gathered(replayed.config, calls, diffs, model, windows, costs)
+    investigation = _gathered(replayed.config, calls, diffs, model, windows, costs)
     frames = {"calls": calls, "diffs": diffs, "windows": windows, "costs": costs}
     if edited := tuple(name for name, frame in frames.items() if is_edited(frame)):
-        return replace(found, edited=edited)
-    run, folder = found.run, found.run.path or Path()
+        return replace(investigation, edited=edited)
+    run, folder = investigation.run, investigation.run.path or Path()
     stats = route_stats(calls, run.routes, stopped=bool(run.stopped))
     write_summary(
         folder,
         run.simulated,
-        {name: stats[name] | figures for name, figures in found.study.routes.items()},
-        found.findings,
+        {name: stats[name] | figures for name, figures in investigation.study.routes.items()},
+        investigation.findings,
         baseline=run.baseline,
-        workloads=found.study.workloads,
-        calls_per_day=found.calls_per_day,
+        workloads=investigation.study.workloads,
+        calls_per_day=investigation.calls_per_day,
         cost_terms=cost_terms(replayed.config, run.routes),
         planned_calls=run.plan.calls,
         follow_up_calls=sum(len(stage.calls) for stage in run.follow_ups),
@@ -231,13 +231,13 @@ def conclude(
     )
     tables = {
         "paths": diffs.drop(columns="rows"),
-        "usage": found.usage,
-        "costs": pd.DataFrame(found.study.workloads),
+        "usage": investigation.usage,
+        "costs": pd.DataFrame(investigation.study.workloads),
         "working": costs,
     }
     for name, frame in tables.items():
         write_csv(frame.assign(simulated=run.simulated), folder / f"{name}.csv")
-    return found
+    return investigation
 
 
 def _gathered(

@@ -54,16 +54,16 @@ def read_table(
 
 def match_columns(headings: Iterable[str], wanted: Columns, path: Path) -> dict[str, int]:
     """Where each wanted column is among the headings, whatever their case, spaces and punctuation."""
-    found = [plain_name(heading) for heading in headings]
+    plain_headings = [plain_name(heading) for heading in headings]
     places = {}
     for name in wanted:
         spellings = [name, *(wanted[name] if isinstance(wanted, Mapping) else ())]
-        heading = next((plain for plain in map(plain_name, spellings) if plain in found), None)
+        heading = next((plain for plain in map(plain_name, spellings) if plain in plain_headings), None)
         if heading is None:
             continue
-        if found.count(heading) > 1:
+        if plain_headings.count(heading) > 1:
             raise CapkitError(f"{path} has more than one column for `{name}`. Remove or rename all but one.")
-        places[name] = found.index(heading)
+        places[name] = plain_headings.index(heading)
     return places
 
 

@@ -396,6 +396,11 @@ def copy_of(calls: Array, chosen: Array | None = None) -> Array:
     return whole.take(np.flatnonzero(chosen) if chosen.dtype == bool else chosen).view(calls.dtype)
 
 
+def most(holds: Array) -> bool:
+    """Whether something holds for more than half of them."""
+    return bool(2 * np.count_nonzero(holds) > len(holds))
+
+
 def places(chosen: Array) -> Array | slice:
     """The index for a mask. Where it chooses everything, a slice spares NumPy from going item by item."""
     return slice(None) if chosen.all() else np.flatnonzero(chosen)
@@ -408,10 +413,10 @@ def only(calls: Array, chosen: Array) -> Array:
 
 def nearest(parent: Array, marked: Array) -> Array:
     """For each prefix, itself if it is marked, or else the longest marked one that it starts with. Or else 0."""
-    found = np.where(marked, np.arange(len(parent), dtype=np.int32), parent)
-    while not np.array_equal(found, further := found[found]):
-        found = further
-    return found
+    ancestor = np.where(marked, np.arange(len(parent), dtype=np.int32), parent)
+    while not np.array_equal(ancestor, further := ancestor[ancestor]):
+        ancestor = further
+    return ancestor
 
 
 def trace_rows(rows: list[Row], route: str = "") -> Trace:

@@ -1,5 +1,6 @@
 """Each named threshold of the cache and cost engine, on both of its sides."""
 
+from contextlib import nullcontext
 from itertools import cycle
 
 import pytest
@@ -8,18 +9,21 @@ from msgspec.structs import replace
 from simulated.answers import answer, messages_usage
 from simulated.days import START_S, call, every, log_of
 from simulated.gateways import charges, in_chat, misses, on_calls, reports, strips_markers, without
-from simulated.provider import CLAUDE
+from simulated.provider import CLAUDE, OLDER_GPT
 from simulated.requests import chat_request, marked, question, request, rows, text, turns
+from simulated.wastes import usage_alone
 from summaries import audit, codes, draw_sample, gap_range, investigate, replay, with_responses
 
-from capkit import CapkitError, trace
+from capkit import CapkitError, changes, trace
 from capkit.apis.models import model_facts
 from capkit.apis.prompt import Request
 from capkit.cache import arrivals, follow_ups
 from capkit.cache.expected import expected_writes
 from capkit.cache.tokens import count_tokens
 from capkit.changes import ChangeFinder
+from capkit.config import Config
 from capkit.cost import logged
+from capkit.cost.audit import audit_logs
 from capkit.logs.tracing import trace_logs
 
 NOT_DELIVERED = {("cache_not_delivered", "loss")}
@@ -263,3 +267,82 @@ def test_a_write_of_all_but_the_framing_is_the_whole_prompt_and_sizes_no_shorter
     found = traced(with_usages(small(1), [messages_usage(framing, 0, 2010 - framing)]), tmp_path)
     found = replace(found, rules=[model_facts(CLAUDE)])
     assert count_tokens([found], found)[found.calls["head"]] == (2000 if is_whole else 2010 - framing)
+
+
+@pytest.mark.parametrize(("limit_bytes", "is_compared"), [(8000, True), (7998, False)])
+def test_large_requests_are_forgotten_sooner(monkeypatch, limit_bytes, is_compared):
+    monkeypatch.setattr(changes, "_REMEMBERED_BYTES", limit_bytes)
+
+    def turn(clock):
+        said = [{"role": "user", "content": f"At {clock}. ".ljust(992, "x")}]
+        said += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"}]
+        return Request("messages", {"model": CLAUDE, "messages": said})
+
+    finder = ChangeFinder()
+    for conversation in range(4):
+        finder.learn("app", conversation, turn("09:30"), 0)
+    assert finder.learn("app", 0, turn("09:31"), 0) == is_compared
+
+
+def counted(time_s, read, stored, plain=3, conversation="a"):
+    usage = messages_usage(plain, read, stored - read)
+    return {"timestamp": START_S + time_s, "conversation": conversation, "model": CLAUDE, "usage": usage}
+
+
+def inferred(log, folder):
+    [served] = audit_logs(write_lines(folder / "log.jsonl", log), Config()).served.values()
+    return served
+
+
+@pytest.mark.parametrize(("read", "is_source"), [(10_000, True), (10_001, False)])
+def test_an_entry_that_is_a_little_shorter_than_a_read_is_its_source(tmp_path, read, is_source):
+    served = inferred([counted(0, 0, 9000), counted(10, read, 12_000)], tmp_path)
+    # A read that nothing wrote leaves the model far above the bill.
+    assert served.fits_its_bill().tolist() == [is_source]
+
+
+@pytest.mark.parametrize(("growing", "is_history"), [(9, True), (8, False)])
+def test_uncached_prompts_are_a_history_only_if_they_nearly_always_grow(tmp_path, growing, is_history):
+    log = [
+        counted(10 * number + turn, 0, 0, 5000 + turn * (500 if number < growing else -500), f"c{number}")
+        for number in range(10)
+        for turn in range(2)
+    ]
+    assert inferred(log, tmp_path).demand.trace.calls["earlier"].any() == is_history
+
+
+@pytest.mark.parametrize(
+    ("factor", "prompts", "fits"),
+    [(0.91, True, True), (0.9, True, False), (2, True, True), (1.11, False, True), (1.12, False, False)],
+)
+def test_the_model_prices_a_fix_only_if_it_comes_close_to_the_bill(tmp_path, factor, prompts, fits):
+    log = log_of(every(30, small(9)))
+    served = inferred(log if prompts else usage_alone(log), tmp_path)
+    billed = replace(served.logged, call_usd=served.logged.call_usd * factor)
+    assert replace(served, logged=billed).fits_its_bill().tolist() == [fits]
+
+
+@pytest.mark.parametrize(("sessions", "is_moved"), [(10, True), (9, False)])
+def test_an_id_that_is_in_use_for_a_small_part_of_the_log_is_a_sessions(sessions, is_moved):
+    bodies = (request(number, 2000, start=f"Account a{number // 11:06}f. ") for number in range(11 * sessions))
+    assert [fix["fix"] for fix in audit(log_of(every(20, bodies)))["fixes"]] == ["move_id"] * is_moved
+
+
+@pytest.mark.parametrize(("whole", "tail"), [(2, 100), (1, 600)])
+def test_the_tail_that_a_model_never_reads_is_that_of_its_best_reads(tmp_path, whole, tail):
+    bodies = [chat_request(0, 4000, model=OLDER_GPT)] * 12
+    reads = [0] + [3900] * whole + [3400] * (11 - whole)
+    usages = [{"prompt_tokens": 4000, "prompt_tokens_details": {"cached_tokens": read}} for read in reads]
+    log = traced(with_usages(bodies, usages), tmp_path)
+    log = replace(log, rules=[replace(model_facts(OLDER_GPT), step_tokens=1)])
+    assert count_tokens([log], log)[log.calls["end"][0]] == 4000 - tail
+
+
+@pytest.mark.parametrize(
+    ("first", "span", "is_days"),
+    [(43_000.5, 99, True), (42_999.5, 99, False), (49_999.5, 99, True), (50_000.5, 99, False), (46_000.5, 100, False)],
+)
+def test_numbers_that_could_be_a_spreadsheets_dates_are_not_taken_for_seconds(tmp_path, first, span, is_days):
+    (path := tmp_path / "a.csv").write_text(f"timestamp\n{first}\n{first + span}\n", encoding="utf-8")
+    with pytest.raises(CapkitError, match="count of days") if is_days else nullcontext():
+        assert arrivals.read_arrivals(path).span_s == span

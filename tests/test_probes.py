@@ -9,6 +9,7 @@ import urllib.request
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import zstandard
@@ -17,11 +18,12 @@ from msgspec.structs import replace
 from ports import reserved_port
 
 from capkit import CapkitError, investigate, run_probes
+from capkit.apis.prompt import Request
 from capkit.cli import main
 from capkit.config import Config, Replay, Route
 from capkit.config.sections import Probe, Sandbox, Traffic
 from capkit.findings import CODES
-from capkit.probes import caching, sending
+from capkit.probes import analysis, caching, sending
 from capkit.probes.live import LIVE_PROBES
 from capkit.probes.matrix import CAPABILITIES
 from capkit.probes.trials import first_rows
@@ -190,6 +192,17 @@ def test_a_server_that_says_the_same_to_everything_earns_no_more_than_accepted()
     answer = canned([{"type": "text", "text": "OK"}], cache_read_input_tokens=5000)
     with own_gateway(lambda *_: answer, "cache_system", "usage_totals", "no_added_prompt") as (config, _):
         assert {cell.level for cell in live_on(config).cells} == {"accepted"}
+
+
+@pytest.mark.parametrize(("larger_bytes", "is_blind"), [(199, False), (200, True)])
+def test_one_count_for_every_prompt_is_doubted_once_a_prompt_is_twice_another(larger_bytes, is_blind):
+    def step(size_bytes):
+        sent = Request("messages", {"messages": [{"role": "user", "content": "x" * size_bytes}]})
+        call = SimpleNamespace(error=None, usage=SimpleNamespace(input_tokens=50))
+        return SimpleNamespace(sent=sent, call=call, answer=SimpleNamespace(text="OK", tool_calls=()))
+
+    steps = {("trial", "gateway"): [step(100), step(larger_bytes)]}
+    assert bool(analysis._blind_groups(steps, "gateway")) == is_blind
 
 
 @pytest.mark.parametrize(

@@ -92,11 +92,11 @@ def read_answer(body: Any) -> Answer:
     if api is None:
         return Answer()
     region, texts, calls, reason = APIS[api].read_answer(body)
-    found: dict[str, Any] = {"signatures": {}}
-    _search([region, {key: body[key] for key in body if key not in _NOT_EXTRA}], found, 0)
+    pieces: dict[str, Any] = {"signatures": {}}
+    _search([region, {key: body[key] for key in body if key not in _NOT_EXTRA}], pieces, 0)
     for call in calls:
         if call.id and (signature := call.id.partition(SIGNED_ID)[2]):
-            found["signatures"][signature] = None
+            pieces["signatures"][signature] = None
     reason = as_text(reason)
     ending = ENDINGS.get(reason.lower(), "other") if reason else None
     return Answer(
@@ -107,10 +107,10 @@ def read_answer(body: Any) -> Answer:
         tool_calls=tuple(calls),
         stop_reason=reason,
         ending="tool_call" if ending == "finished" and calls else ending,  # Gemini and Responses have no such reason
-        signatures=tuple(found["signatures"]),
-        has_reasoning="reasoning" in found or bool(found["signatures"]),
-        shows_reasoning="reasoning text" in found,
-        has_citations="citations" in found,
+        signatures=tuple(pieces["signatures"]),
+        has_reasoning="reasoning" in pieces or bool(pieces["signatures"]),
+        shows_reasoning="reasoning text" in pieces,
+        has_citations="citations" in pieces,
     )
 
 
@@ -124,30 +124,30 @@ def _meaning(key: str) -> str | None:
     return "reasoning" if key in _REASONING_KEYS else "citations" if key in _CITATION_KEYS else None
 
 
-def _search(node: Any, found: dict[str, Any], depth: int) -> None:
+def _search(node: Any, pieces: dict[str, Any], depth: int) -> None:
     """Note signatures, reasoning and citations at any depth, since each gateway has its own place for them."""
     if depth > _MAX_DEPTH:
         return
     if type(node) is list:
         for item in node:
-            _search(item, found, depth + 1)
+            _search(item, pieces, depth + 1)
     elif type(node) is dict:
         kind = node.get("type")
         if kind in _REASONING_TYPES:
-            found["reasoning"] = True
+            pieces["reasoning"] = True
         for key, value in node.items():
             if not value or (meaning := _meaning(key)) == "skipped":
                 continue
             if type(value) is str and value.startswith(JSON_STARTS) and key not in _PROSE and meaning != "reasoning":
                 value = parsed(value)  # LiteLLM keeps Claude's blocks in encrypted_content, as JSON
             if meaning == "signatures" or (key in ("data", "encrypted_content") and kind in _REASONING_TYPES):
-                found["signatures"].update(dict.fromkeys(filter(as_text, value if type(value) is list else [value])))
+                pieces["signatures"].update(dict.fromkeys(filter(as_text, value if type(value) is list else [value])))
             elif meaning:
-                found[meaning] = True
+                pieces[meaning] = True
             if type(value) is str and (meaning == "reasoning" or (key in _PROSE and _is_thought(node))):
-                found["reasoning text"] = True
+                pieces["reasoning text"] = True
             if type(value) is not str:
-                _search(value, found, depth + 1)
+                _search(value, pieces, depth + 1)
 
 
 def _is_thought(block: dict[str, Any]) -> bool:

@@ -230,8 +230,8 @@ def side_effect(body: Body) -> str | None:
 
 def stored_state(body: Body) -> str | None:
     """The field by which a request leans on something that one account has stored with the provider, if it does."""
-    if found := next((key for key in _STORED_FIELDS if body.get(key)), None):
-        return found
+    if field := next((key for key in _STORED_FIELDS if body.get(key)), None):
+        return field
     if as_dict(body.get("thread")).get("previous_message_id"):
         return "previous_message_id"
     for part in _parts(body) + dicts(body.get("tools")):
@@ -241,8 +241,8 @@ def stored_state(body: Body) -> str | None:
             return "an item's id"
         inner = [value for key, value in part.items() if type(value) is dict and key not in ("input", "input_schema")]
         for fields in (part, *inner, *(as_dict(value.get("source")) for value in inner)):
-            if found := next((key for key in _STORED_IN_PARTS.intersection(fields) if fields[key]), None):
-                return found
+            if field := next((key for key in _STORED_IN_PARTS.intersection(fields) if fields[key]), None):
+                return field
             if _STORED_FILE.match(str(fields.get("fileUri") or fields.get("file_uri") or "")):
                 return "fileUri"
     return None

@@ -143,7 +143,7 @@ def read_usage(body: Any) -> Usage:
         long = None  # a split that covers only part of the writes says nothing about the rest
 
     searches, server_work = _server_tools(body, usage)
-    found = Usage(
+    counted = Usage(
         input_tokens=prompt,
         cache_read_tokens=read,
         cache_write_tokens=write,
@@ -159,7 +159,7 @@ def read_usage(body: Any) -> Usage:
         reported_cost_usd=_reported_cost_usd(usage),
         problem=NOT_A_COUNT if junk else problem,
     )
-    return _with_extra_passes(found, usage["iterations"]) if isinstance(usage.get("iterations"), list) else found
+    return _with_extra_passes(counted, usage["iterations"]) if isinstance(usage.get("iterations"), list) else counted
 
 
 def premiums(fields: Mapping[str, Any]) -> tuple[str, ...]:
@@ -233,21 +233,21 @@ def _write_split(usage: dict[str, Any], details: dict[str, Any], junk: list[str]
     return sum(short), sum(long) if short or long else None
 
 
-def _with_extra_passes(found: Usage, iterations: list[Any]) -> Usage:
+def _with_extra_passes(counted: Usage, iterations: list[Any]) -> Usage:
     """Add compaction and advisor passes, which are billed but absent from the top-level counts."""
     extra = [
         read_usage({key: value for key, value in entry.items() if key not in ("iterations", "usage", "x_groq")})
         for entry in iterations
         if isinstance(entry, dict) and entry.get("type") in ("compaction", "advisor_message")
     ]
-    if not extra or found.input_tokens is None:
-        return found
+    if not extra or counted.input_tokens is None:
+        return counted
     sums = {
-        name: sum(getattr(one, name) or 0 for one in (found, *extra) if one.input_tokens is not None)
+        name: sum(getattr(one, name) or 0 for one in (counted, *extra) if one.input_tokens is not None)
         for name in ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "long_write_tokens")
-        if getattr(found, name) is not None
+        if getattr(counted, name) is not None
     }
-    return msgspec.structs.replace(found, server_work=True, **sums)
+    return msgspec.structs.replace(counted, server_work=True, **sums)
 
 
 def _read_gemini(usage: dict[str, Any], searches: int) -> Usage:
@@ -279,7 +279,7 @@ def _read_gemini(usage: dict[str, Any], searches: int) -> Usage:
 def _searches(body: dict[str, Any]) -> int:
     """The web searches that Gemini charges for, having grounded its answer in them."""
     queries = (_member(one, "groundingMetadata").get("webSearchQueries") for one in dicts(body.get("candidates")))
-    count = sum(bool(query) for found in queries if isinstance(found, list) for query in found)
+    count = sum(bool(query) for listed in queries if isinstance(listed, list) for query in listed)
     return min(count, 1) if count and model_facts(str(body.get("modelVersion"))).one_search_fee else count
 
 
@@ -325,23 +325,23 @@ def _member(parent: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 def _counts(parent: dict[str, Any], names: tuple[str, ...], junk: list[str]) -> list[int]:
     """The counts under these names, in order; names that hold something else are added to `junk`."""
-    found = []
+    counts = []
     for name in names if parent else ():
         if name not in parent or (value := parent[name]) is None:
             continue
         if type(value) is int and 0 <= value <= MAX_TOKENS:  # nearly every count
-            found.append(value)
+            counts.append(value)
             continue
         if isinstance(value, str) and len(value) < 13 and value.isdecimal():
             value = int(value)
         if type(value) in (int, float) and 0 <= value <= MAX_TOKENS and value == int(value):
-            found.append(int(value))
+            counts.append(int(value))
         else:
             junk.append(name)
-    return found
+    return counts
 
 
 def _first(parent: dict[str, Any], names: tuple[str, ...], junk: list[str]) -> int | None:
     """The first count under these names."""
-    found = _counts(parent, names, junk) if parent else None
-    return found[0] if found else None
+    counts = _counts(parent, names, junk) if parent else None
+    return counts[0] if counts else None

@@ -32,6 +32,8 @@ _TIME_HEADINGS = (
 _LABELS = ("workload", "prefix", "conversation")
 _LONGEST_SPAN_S = 5 * 365 * DAY_S
 _LONGEST_S = 1e12
+_SERIAL_DAYS = (43_000, 50_000)  # how a spreadsheet stores the dates from 2017 to 2036
+_LONGEST_EXPORT_DAYS = 100  # such numbers that span more are taken for seconds, around noon
 _ENOUGH_CALLS = 200_000  # for the miss rate of a prefix that gets a random share of the calls
 _LONGEST_TTL_S = 2 * DAY_S
 
@@ -247,7 +249,7 @@ def _seconds(column: "pd.Series", path: Path) -> NDArray[np.float64]:
         place, problem = np.abs(seconds - np.median(seconds)).argmax(), "is years away from the others"
     elif span_s and not (seconds[:1000] % DAY_S).any() and not (seconds % DAY_S).any():
         place, problem = np.intp(0), "is a date with no time of day"
-    elif 43_000 < seconds[0] < 50_000 and span_s < 100 and (seconds % 1).any():
+    elif _SERIAL_DAYS[0] < seconds[0] < _SERIAL_DAYS[1] and span_s < _LONGEST_EXPORT_DAYS and (seconds % 1).any():
         place, problem = np.intp(0), "looks like a spreadsheet's count of days"
     else:
         return seconds

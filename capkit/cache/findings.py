@@ -56,13 +56,13 @@ class Verdict(NamedTuple):
 def describe(behaviour: Behaviour, usual: Behaviour) -> list[str]:
     """How a behaviour departs from the usual one, in clauses."""
     clauses = []
-    for fate, what in (
+    for treatment, what in (
         ("dropped", "are dropped"),
         ("short", "get the shorter lifetime"),
         ("long", "get the longer one"),
     ):
-        fates = zip(PLACES, behaviour.markers, usual.markers, strict=True)
-        if places := [place for place, own, other in fates if own == fate != other]:
+        treatments = zip(PLACES, behaviour.markers, usual.markers, strict=True)
+        if places := [place for place, own, other in treatments if own == treatment != other]:
             clauses.append(f"markers {'' if len(places) == len(PLACES) else f'on {listed(places)} '}{what}")
     clauses += [f"the route marks the {place} itself" for place in behaviour.added if place not in usual.added]
     clauses += [f"it does not mark the {place} as the baseline does" for place in {*usual.added} - {*behaviour.added}]
@@ -229,11 +229,11 @@ def _mispricing(judged: Judged) -> Iterator[Verdict]:
         yield Verdict("cost_mispriced", "review", message, groups, wrong, remedy)
 
 
-def to_findings(judged: Judged, found: Iterable[Verdict], *, name_model: bool) -> list[Finding]:
+def to_findings(judged: Judged, verdicts: Iterable[Verdict], *, name_model: bool) -> list[Finding]:
     """One finding for the verdicts that read alike."""
     findings = []
     trace, asks = judged.evidence.trace, judged.evidence.asked.stored > 0
-    for (code, severity, message), alike in grouped(found, lambda verdict: verdict[:3]).items():
+    for (code, severity, message), alike in grouped(verdicts, lambda verdict: verdict[:3]).items():
         harmed = [trace.groups[at] for verdict in alike for at in verdict.groups]
         if not (harmed := [group for group in harmed if group.workload != FOLLOW_UP]):
             continue

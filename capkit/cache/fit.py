@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from capkit.apis.prompt import PLACES
 from capkit.cache.evidence import EDIT_PENALTY, RIVAL_MARGIN, USUAL_MISS_RATE, Chance, Checked, Evidence, explanations
-from capkit.cache.model import Behaviour, Fate, Unstable
+from capkit.cache.model import Behaviour, Treatment, Unstable
 from capkit.chance import severity_of
 from capkit.findings import Severity
 from capkit.groups import grouped
@@ -109,7 +109,7 @@ def _with_both_lifetimes(fit: Fit, usual: Behaviour, checked: Checked, calls: Ar
     if fit.severity == "loss" and (calls & checked.lengthened).any():
         return replace(fit, rivals=(replace(fit.behaviour, markers=usual.markers), *fit.rivals))
     if (calls & checked.shortened & ~checked.stores_less).any():
-        shorter = with_fate(fit.behaviour, "short", range(len(PLACES)))
+        shorter = with_treatment(fit.behaviour, "short", range(len(PLACES)))
         return replace(fit, rivals=(shorter, *fit.rivals), severity=fit.severity or "review")
     return fit
 
@@ -193,10 +193,10 @@ def _edits(start: Behaviour, evidence: Evidence, chosen: Array) -> Iterator[Beha
     calls, rule = evidence.trace.calls[chosen], evidence.trace.rules[0]
     places = np.unique(calls["places"][calls["markers"] > 0]).tolist()
     if not rule.automatic or rule.long_ttl_s:
-        fates: tuple[Fate, ...] = ("dropped", "short", "long")
+        treatments: tuple[Treatment, ...] = ("dropped", "short", "long")
         for affected in (range(len(PLACES)), *([place] for place in places)):
-            for fate in fates:
-                yield with_fate(start, fate, affected)
+            for treatment in treatments:
+                yield with_treatment(start, treatment, affected)
         yield replace(start, added=(*start.added, "system"))
         yield replace(start, added=(*start.added, "last block"))
         yield replace(start, moved=True)
@@ -208,10 +208,10 @@ def _edits(start: Behaviour, evidence: Evidence, chosen: Array) -> Iterator[Beha
         yield from (replace(start, ttl_s=ttl_s) for ttl_s in BEST_EFFORT_TTLS_S)
 
 
-def with_fate(behaviour: Behaviour, fate: Fate, places: Sequence[int]) -> Behaviour:
-    """A behaviour under which the markers in these places, if they arrive at all, meet this fate."""
-    fates = [fate if at in places and old != "dropped" else old for at, old in enumerate(behaviour.markers)]
-    return replace(behaviour, markers=tuple(fates))
+def with_treatment(behaviour: Behaviour, treatment: Treatment, places: Sequence[int]) -> Behaviour:
+    """A behaviour under which the markers in these places, if they arrive at all, get this treatment."""
+    treatments = [treatment if at in places and old != "dropped" else old for at, old in enumerate(behaviour.markers)]
+    return replace(behaviour, markers=tuple(treatments))
 
 
 def _with_shares(fit: Fit, checked: Checked, calls: Array, severity: Severity | None) -> Fit:
@@ -249,7 +249,7 @@ def _with_unverified(evidence: Evidence, fits: list[Fit]) -> list[Fit]:
 
     long, own_misfit = checked.play.longest(checked.play.long), misfit(checked)
     for place in sorted({0, *calls["places"][calls["long"]].tolist()}, reverse=True):
-        shorter = [with_fate(one, "short", range(place, len(PLACES))) for one in behaviours]
+        shorter = [with_treatment(one, "short", range(place, len(PLACES))) for one in behaviours]
         rival = evidence.check(shorter)
         if not (rival.lengthened & ~checked.lengthened).any() and misfit(rival) < own_misfit + RIVAL_MARGIN:
             for group in np.unique(calls["group"][rival.play.longest(rival.play.long) != long]).tolist():

@@ -15,7 +15,7 @@ from capkit.cache.fit import Fit, fit_alone, fit_beside
 from capkit.cache.model import Behaviour
 from capkit.chance import severity_of
 from capkit.prices import Rates
-from capkit.trace import Array, Group
+from capkit.trace import Array, Group, most
 
 SLOWER_WHEN_COLD = 1.5  # times to first token vary by less than this between two warm calls in a row
 
@@ -143,4 +143,4 @@ def _slower_when_cold(asked: Checked, chosen: Array) -> bool:
     ratio = calls["ttft_s"][cold] / calls["ttft_s"][cold - 1]
     longer = np.fmax(calls["input_tokens"][cold] / calls["input_tokens"][cold - 1], 1)
     slower, quicker = ratio > SLOWER_WHEN_COLD * longer, ratio < 1 / SLOWER_WHEN_COLD
-    return severity_of(int(slower.sum()), int(quicker.sum()), len(cold)) == "loss" and 2 * slower.sum() > len(cold)
+    return severity_of(int(slower.sum()), int(quicker.sum()), len(cold)) == "loss" and most(slower)

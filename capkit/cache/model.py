@@ -12,12 +12,12 @@ from capkit.apis.prompt import PLACES
 from capkit.cache.arrivals import TICKS_PER_S
 from capkit.trace import LONG_TTL_S, Array, Trace
 
-Fate = Literal["kept", "dropped", "short", "long"]  # of a marker: as it was sent, gone, or with that lifetime
+Treatment = Literal["kept", "dropped", "short", "long"]  # of a marker: as it was sent, gone, or with that lifetime
 # What a route changes from call to call, so that no longer prefix is matched.
 Unstable = Literal["start", "tools", "system", "messages", "later system", "attribution", "last block"]
 
 _KEPT, _DROPPED, _SHORT, _LONG = range(4)
-_AS_SENT: tuple[Fate, ...] = get_args(Fate)[:1] * len(PLACES)
+_AS_SENT: tuple[Treatment, ...] = get_args(Treatment)[:1] * len(PLACES)
 _STORES_LONG, _STORES, _LOOKS_UP = _USES = range(3)  # of a prefix by a call; the first that applies
 _PACKED_BITS = 62
 _BATCH = 200_000  # breakpoints that are searched at once, which bounds memory
@@ -26,7 +26,7 @@ _BATCH = 200_000  # breakpoints that are searched at once, which bounds memory
 class Behaviour(Struct, frozen=True, cache_hash=True):
     """What a route does to one group of calls. The defaults deliver what was asked."""
 
-    markers: tuple[Fate, ...] = _AS_SENT  # by place
+    markers: tuple[Treatment, ...] = _AS_SENT  # by place
     added: tuple[Literal["system", "last block"], ...] = ()  # the route's own markers
     moved: bool = False  # a request's markers give way to one at its end
     unstable: Unstable | None = None
@@ -42,8 +42,8 @@ class Behaviour(Struct, frozen=True, cache_hash=True):
 
     def steps_to(self, other: "Behaviour") -> dict[str, "Behaviour"]:
         """From this behaviour to another, one part of the gap at a time. Only the factor on prices is left."""
-        fates = zip(self.markers, other.markers, strict=True)
-        markers = tuple(new if "dropped" in (old, new) else old for old, new in fates)
+        treatments = zip(self.markers, other.markers, strict=True)
+        markers = tuple(new if "dropped" in (old, new) else old for old, new in treatments)
         same_input = {name: getattr(self, name) for name in ("added_tokens", "adds_in_front", "token_factor")}
         extra_input = replace(other, price_factor=self.price_factor)
         lifetime = replace(extra_input, **same_input)
@@ -85,11 +85,11 @@ class Play:
         self.stable, self.variant = self._instability()
 
     def by_behaviour(self, value: Callable[[Behaviour], Any]) -> Array:
-        """Something of each call's behaviour."""
+        """For each call, a value that is taken from its group's behaviour."""
         return self.trace.per_call(map(value, self.behaviours))
 
     def by_rule(self, value: Callable[[Model], Any]) -> Array:
-        """Something of each call's rule."""
+        """For each call, a value that is taken from its model's caching rule."""
         return self.trace.per_call(map(value, self.trace.rules))
 
     def longest(self, chosen: Array | slice = slice(None)) -> Array:
@@ -147,10 +147,12 @@ class Play:
     def _breakpoints(self) -> Iterator[tuple[Array, Array]]:
         """Each kind of breakpoint: the prefix that each call has marked (0 for none), and if it asks to live long."""
         trace, calls = self.trace, self.trace.calls
-        fates = np.array([[get_args(Fate).index(fate) for fate in one.markers] for one in self.behaviours], np.int8)
-        # A lifetime that the request asks for as a whole shares the fate of a top-level marker.
+        treatments = np.array(
+            [[get_args(Treatment).index(treatment) for treatment in one.markers] for one in self.behaviours], np.int8
+        )
+        # A lifetime that the request asks for as a whole is treated like a top-level marker.
         asked_long = np.array([(group.ttl_s or 0) >= LONG_TTL_S for group in trace.groups])
-        all_long = trace.per_call(np.where(fates[:, -1] == _KEPT, asked_long, fates[:, -1] == _LONG))
+        all_long = trace.per_call(np.where(treatments[:, -1] == _KEPT, asked_long, treatments[:, -1] == _LONG))
         all_long &= self.by_rule(lambda rule: rule.automatic)
         can_be_long, moves = (
             self.by_rule(lambda rule: rule.long_ttl_s is not None),
@@ -160,9 +162,9 @@ class Play:
         for slot, (marked, long) in enumerate(zip(calls["markers"].T.copy(), calls["long"].T, strict=True)):
             if not marked.any():
                 continue
-            if (fates != _KEPT).any():
-                fate = fates[calls["group"], calls["places"][:, slot]]
-                marked, long = marked * (fate != _DROPPED), np.where(fate == _KEPT, long, fate == _LONG)
+            if (treatments != _KEPT).any():
+                treatment = treatments[calls["group"], calls["places"][:, slot]]
+                marked, long = marked * (treatment != _DROPPED), np.where(treatment == _KEPT, long, treatment == _LONG)
             long = long & (marked > 0)
             any_marked |= marked > 0
             any_long |= long
@@ -179,14 +181,14 @@ class Play:
         """The calls and prefixes, short of each last breakpoint, that another call may need kept alive."""
         trace, earlier = self.trace, self.trace.calls["earlier"]
         call = np.flatnonzero((earlier > 0) & (earlier < last))
-        found = [(call, earlier[call])]
+        lookups = [(call, earlier[call])]
         call, prefix = np.arange(len(last)), last
         while len(call):
             prefix = trace.fork[trace.parent[prefix]]
             reached = (prefix > 0) & (trace.position[last[call]] - trace.position[prefix] < self.look_back[call])
             call, prefix = call[reached], prefix[reached]
-            found.append((call, prefix))
-        return found
+            lookups.append((call, prefix))
+        return lookups
 
     def _instability(self) -> tuple[Array, Array]:
         """Each call's longest stable prefix, and a number that is equal for the calls that match beyond it."""
@@ -298,12 +300,15 @@ class Cache:
             kept[fixed] = np.frombuffer(writes, bool)
         return kept
 
-    def uses(self, prefix: Array, call: Array, ever: Array | None = None) -> Array:
-        """How many earlier uses keep these prefixes alive for these calls; or, of the uses in `ever`, came at all."""
+    def uses(self, prefix: Array, call: Array, among: Array | None = None) -> Array:
+        """How many earlier uses keep these prefixes alive for these calls.
+
+        With `among`, only those uses count, and they count even if they have expired.
+        """
         at = self._packed(prefix, call)
-        if ever is None:
+        if among is None:
             return np.searchsorted(self._starts, at, "right") - np.searchsorted(self._ends, at, "right")
-        starts = np.sort(self._opens[ever[self._order]])
+        starts = np.sort(self._opens[among[self._order]])
         return np.searchsorted(starts, at, "right") - np.searchsorted(starts, at - call)
 
     def _packed(self, prefix: Array, call: Array) -> Array:

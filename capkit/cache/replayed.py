@@ -95,8 +95,8 @@ def fit_behaviours(run: Run, pairs: pd.DataFrame, traffic: Traffic) -> Fitted:
         # A route that caches as asked shows that another's failure is not the provider's.
         others = (fit for (_, its_model), other in judged.items() if its_model == model for fit in other.fits)
         has_control = any(fit.severity and fit.behaviour == Behaviour() for fit in others)
-        found = _without_own_faults(run, one, calls_of[route, model], verdicts(one, has_control))
-        findings += [(finding, model) for finding in to_findings(one, found, name_model=len(set(models)) > 1)]
+        of_route = _without_own_faults(run, one, calls_of[route, model], verdicts(one, has_control))
+        findings += [(finding, model) for finding in to_findings(one, of_route, name_model=len(set(models)) > 1)]
     sent_as = {key: own_calls[0].model or "" for key, own_calls in calls_of.items()}
     return Fitted(run, judged, rules, sent_as, counts, tokens, findings)
 
@@ -192,10 +192,10 @@ def _unmarked(run: Run, judged: Judged, calls: list[Call], *, translated: bool) 
             yield one.at
 
 
-def _without_own_faults(run: Run, judged: Judged, calls: list[Call], found: list[Verdict]) -> Iterator[Verdict]:
+def _without_own_faults(run: Run, judged: Judged, calls: list[Call], of_route: list[Verdict]) -> Iterator[Verdict]:
     """A route's verdicts, downgraded where capkit's translation or the sample itself caused them."""
     own_bodies = set(_unmarked(run, judged, calls, translated=False))
-    for verdict in found:
+    for verdict in of_route:
         if verdict.code == "cache_unreported" and judged.unknown[verdict.groups[0]] == UNTESTED:
             remedy = "Give the route its own body under `requests` in the sample, or use an API that takes the markers."
             yield verdict._replace(code="cache_not_asked", remedy=remedy)

@@ -13,7 +13,7 @@ from capkit.config.sections import Traffic
 from capkit.trace import LONG_TTL_S, Array, Group, Trace
 
 FRAMING_TOKENS = 8  # what a provider counts after the last block, to open the answer
-SURELY_ENOUGH = 1.15  # times the minimum: sizes are estimates, and a prefix just too short must raise no alarm
+MINIMUM_MARGIN = 1.15  # times the minimum: sizes are estimates, and a prefix just too short must raise no alarm
 BEST_READS = 0.1  # even over ten caches, this share of a conversation's turns read all that they can
 LEAST_OF_ESTIMATE = 0.5  # text is never this much denser than the rest of its prompt, so a lower count is a loss
 
@@ -72,7 +72,7 @@ def count_tokens(traces: Sequence[Trace], tree: Trace, tokens_per_byte: Array | 
     cached[repaired[cached[prefix]]] = True
     tokens = np.where(np.isnan(counted), tokens, counted - np.nan_to_num(tails))
     tokens[0] = 0  # calls without a prompt end there
-    return np.where(~cached & (tokens < SURELY_ENOUGH * doubted), np.minimum(tokens, doubted - 1), tokens)
+    return np.where(~cached & (tokens < MINIMUM_MARGIN * doubted), np.minimum(tokens, doubted - 1), tokens)
 
 
 def _fill(tokens: Array, prefix: Array, counts: Array) -> None:
@@ -114,7 +114,7 @@ def _counts_by_prefix(play: Play, hit: Array, is_end: Array) -> tuple[Array, Arr
     read = np.where(is_end[hit] | (hit == 0), np.nan, calls["cache_read_tokens"])
     stored = np.where(calls["cache_write_tokens"] > 0, calls["cache_read_tokens"] + calls["cache_write_tokens"], np.nan)
     stored[stored >= calls["input_tokens"] - FRAMING_TOKENS] = np.nan
-    found = []
+    counted = []
     for counts, longest in ((stored, calls["end"]), (read, hit)):
         open_ = play.stores & ~is_end[play.prefix] & (play.prefix <= longest[play.call])
         call, prefix = play.call[open_], play.prefix[open_]
@@ -124,5 +124,5 @@ def _counts_by_prefix(play: Play, hit: Array, is_end: Array) -> tuple[Array, Arr
         best = nearest_first[np.unique(call[nearest_first], return_index=True)[1]]
         # A count is rounded down to the provider's step, and within that step the estimate knows better.
         step, count = play.by_rule(lambda rule: rule.step_tokens)[call[best]], counts[call[best]]
-        found.append((prefix[best], np.clip(play.trace.tokens[prefix[best]], count, count + step - 1)))
-    return np.concatenate([prefix for prefix, _ in found]), np.concatenate([count for _, count in found])
+        counted.append((prefix[best], np.clip(play.trace.tokens[prefix[best]], count, count + step - 1)))
+    return np.concatenate([prefix for prefix, _ in counted]), np.concatenate([count for _, count in counted])

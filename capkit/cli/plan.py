@@ -18,15 +18,15 @@ def describe_plan(sample: Sample, config: Config) -> Iterator[str]:
     if all(row.responses for row in sample.rows):
         yield f"All {counted(len(sample.rows), 'row')} hold their responses, so a replay sends nothing."
         return
-    found, routes, calls, unpriced, spend_usd = forecast(sample.rows, config)
-    yield f"{len(found.rows):,} of {counted(len(sample.rows), 'row')} would be sent, in {counted(calls, 'call')}:"
+    surveyed, routes, calls, unpriced, spend_usd = forecast(sample.rows, config)
+    yield f"{len(surveyed.rows):,} of {counted(len(sample.rows), 'row')} would be sent, in {counted(calls, 'call')}:"
     for name, route in routes.items():
         for table, own in route.tables.items():
-            rows = found.tables[name, table]
+            rows = surveyed.tables[name, table]
             yield f"  {rows:>7,}  {own.host}  ({own.api} API, {table_name(name, table)})"
-    changes = Counter({f"skipped because it {reason}": rows for reason, rows in found.skipped.items()})
-    changes.update({f"given {change}": rows for change, rows in found.added.items()})
-    for name, fields in found.not_carried.items():
+    changes = Counter({f"skipped because it {reason}": rows for reason, rows in surveyed.skipped.items()})
+    changes.update({f"given {change}": rows for change, rows in surveyed.added.items()})
+    for name, fields in surveyed.not_carried.items():
         changes.update({f"without {field} on {name}, whose API lacks it": rows for field, rows in fields.items()})
     if changes:
         yield "What capkit would do to each of so many rows:"

@@ -138,14 +138,14 @@ def _tool_digest(block: Block) -> int:
 def find_segments(body: Body, request: Request, selectors: dict[str, Selector]) -> dict[str, list[Block]]:
     """Each segment's blocks. A built-in segment leaves out what a path has claimed for another."""
     paths = {path for selector in selectors.values() for path in selector.paths}
-    found = {path: _select(body, request.blocks, path) for path in paths if path not in BUILT_IN}
+    selected = {path: _select(body, request.blocks, path) for path in paths if path not in BUILT_IN}
     whole = [selector for selector in selectors.values() if not (selector.after or selector.before)]
-    claimed = {block.path for selector in whole for path in selector.paths for block in found.get(path, ())}
+    claimed = {block.path for selector in whole for path in selector.paths for block in selected.get(path, ())}
     for name, own in built_in_segments(request.blocks, with_pack="knowledge_pack" in paths).items():
-        found[name] = [block for block in own if block.path not in claimed] or own
+        selected[name] = [block for block in own if block.path not in claimed] or own
     segments = {}
     for name, selector in selectors.items():
-        chosen = [block for path in selector.paths for block in found.get(path, ())]
+        chosen = [block for path in selector.paths for block in selected.get(path, ())]
         if selector.after or selector.before:
             chosen = _text_between(chosen, selector.after, selector.before)
         if "cache_settings" in selector.paths:
@@ -198,12 +198,12 @@ def parse_path(path: str) -> tuple[str | int | slice, ...]:
 
 def _select(body: Body, blocks: list[Block], path: str) -> list[Block]:
     """The blocks at or under a path. A value outside the prompt, such as a pack's id, is made into a block."""
-    found = []
+    selected = []
     for place, value in _walk(body, "root", parse_path(path)):
         inside = [block for block in blocks if block.path.startswith(place) or place == f"{block.path}['text']"]
         text = as_text(value) or as_text(as_dict(value).get("text"))
-        found += inside or [Block("other", place, "", xxh3_64_intdigest(orjson.dumps(value)), 0, None, value, text)]
-    return found
+        selected += inside or [Block("other", place, "", xxh3_64_intdigest(orjson.dumps(value)), 0, None, value, text)]
+    return selected
 
 
 def _text_between(blocks: list[Block], after: str, before: str) -> list[Block]:

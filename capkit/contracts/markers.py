@@ -51,8 +51,10 @@ def call_markers(request: Request, stable: dict[str, list[Block]], rule: Model) 
     """The breakpoints of one request, each with the blocks of the stable segments that lie before it."""
     blocks = request.blocks
     index = {block.path: at for at, block in enumerate(blocks)}
-    places = {name: sorted(index[one.path] for one in found if one.path in index) for name, found in stable.items()}
-    segment_at = {at: name for name, found in places.items() for at in found}
+    places = {
+        name: sorted(index[one.path] for one in of_segment if one.path in index) for name, of_segment in stable.items()
+    }
+    segment_at = {at: name for name, of_segment in places.items() for at in of_segment}
     stable_bytes = [0, *accumulate(block.text_bytes if at in segment_at else 0 for at, block in enumerate(blocks))]
     reads_any_prefix = rule.caches == "any prefix" and not request.is_explicit
     others = [at for at, block in enumerate(blocks) if at not in segment_at and not is_attribution(block.text)]
@@ -64,13 +66,15 @@ def call_markers(request: Request, stable: dict[str, list[Block]], rule: Model) 
         elif place is None:
             # A conversation's marker moves with every turn, and is the same marker.
             place = plain_path(blocks[count - 1]) if segment or count <= request.prefixes.head else _IN_MESSAGES
-        covers = tuple((name, before) for name, found in places.items() if (before := bisect_left(found, count)))
+        covers = tuple(
+            (name, before) for name, of_segment in places.items() if (before := bisect_left(of_segment, count))
+        )
         share = round(stable_bytes[count] / (stable_bytes[-1] or 1), 2)
         depends_on = 0 if segment or reads_any_prefix else bisect_left(others, count)
         markers.append((Marker(place, ttl_s, segment, covers, share), depends_on))
     question = next((index[block.path] for block in question_of(blocks)), len(blocks))
     context = tuple(blocks[at].digest for at in others if at < question)
-    return CallMarkers(tuple((name, len(found)) for name, found in places.items()), markers, context)
+    return CallMarkers(tuple((name, len(of_segment)) for name, of_segment in places.items()), markers, context)
 
 
 def _breakpoints(request: Request, rule: Model) -> Iterator[tuple[int, str | None, int]]:

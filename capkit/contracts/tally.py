@@ -207,7 +207,7 @@ def _summarise(call: Call, selectors: dict[str, Selector], stable: list[str], re
     return _CallSummary(
         bare,
         call.answered_by,
-        {name: tuple(block.digest for block in found) for name, found in segments.items()},
+        {name: tuple(block.digest for block in of_segment) for name, of_segment in segments.items()},
         request.blocks[-1].digest if request.blocks else None,
         *((0.0, 0.0) if call.error else repeats.add(request)),
         sum(block.text_bytes for block in request.blocks),

@@ -126,10 +126,10 @@ def read_log(log: Logs, config: Config | None = None) -> "pd.DataFrame":
 @hides_errors
 def audit(log: Logs | None, config: Config | None = None, run_dir: StrPath | None = None) -> Audit:
     """Judge and price a production log, or the example, for each host, API and model, and write summary.json."""
-    found = audit_logs(log or example("log.jsonl"), config or Config())
-    folder = private_folder(run_dir) if run_dir else default_folder("cache", found.files)
-    write_json(folder / SUMMARY, found.summary)
-    return found
+    audited = audit_logs(log or example("log.jsonl"), config or Config())
+    folder = private_folder(run_dir) if run_dir else default_folder("cache", audited.files)
+    write_json(folder / SUMMARY, audited.summary)
+    return audited
 
 
 def audit_logs(log: Logs, config: Config) -> Audit:

@@ -100,8 +100,10 @@ def _typical(trace: Trace, measured: Trace, value: Callable[[Trace], Array]) -> 
         for group, total in zip(of.groups, np.transpose(totals), strict=True):
             for key in keys if total[1] else ():
                 sums[key(group)] = sums.get(key(group), 0) + total
-    found = (next((sums[key(group)] for key in keys if key(group) in sums), (np.nan, 1)) for group in trace.groups)
-    return trace.per_call(total / count for total, count in found)
+    nearest_sums = (
+        next((sums[key(group)] for key in keys if key(group) in sums), (np.nan, 1)) for group in trace.groups
+    )
+    return trace.per_call(total / count for total, count in nearest_sums)
 
 
 def unweighed(production: Production, trace: Trace) -> Demand:
@@ -118,7 +120,7 @@ def demand_of(production: Production, trace: Trace, *, is_logged: bool) -> Deman
     demand = unweighed(production, replace(trace, calls=calls))
     uncounted = ~(calls["input_tokens"] > 0) & (calls["end"] > 0)
     calls["input_tokens"][uncounted] = trace.tokens[calls["end"][uncounted]]
-    # A call that has neither a prompt nor counts is taken to cost what its like do.
+    # A call that has neither a prompt nor counts is taken to cost what the others of its workload do.
     line, known = demand.line, calls["input_tokens"] > 0
     whole, kept = demand.by_line(1.0), demand.by_line(known)
     weight = np.where(kept[line], known * (whole / np.where(kept, kept, 1))[line], 1) * calls["weight"]

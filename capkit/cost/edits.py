@@ -12,11 +12,11 @@ from capkit.apis.prompt import PLACES
 from capkit.changes import ID, KEY_ORDER, NUMBER, OTHER, SETTING, TAIL, TIMESTAMP, TOOL_ORDER
 from capkit.cost.inferred import REBUILT
 from capkit.text import duration
-from capkit.trace import LONG_TTL_S, MOSTLY, Array, Group, Trace, copy_of, nearest, only
+from capkit.trace import LONG_TTL_S, MOSTLY, Array, Group, Trace, copy_of, most, nearest, only
 
 NEVER_REUSED = 0.98  # of a workload's prompts: ids that are this new are not tenants, and the rest are retries
-_SHORT_LIVED = 0.1  # of a log's span
-_REPEATED = -1  # in place of a position: wherever the next turn parts from this one
+_SHORT_LIVED = 0.1  # of a log's span: a session's id is gone sooner, and a tenant's comes back all through it
+_REPEATED = -1  # in place of a position: wherever the next turn begins to differ from this one
 _MOST_PLACES = 2  # for a marker, beside the end of the system prompt
 
 _MAYBE_MORE = " Another marker, lifetime or prompt may save far more, but only whole requests can show that."
@@ -96,7 +96,7 @@ def is_seldom_warm(trace: Trace, group: Group, edit: Edit, ttl_s: float) -> bool
     calls, opening = _openings(trace, group, edit)
     order = np.argsort(opening, kind="stable")
     is_warm = (np.diff(opening[order]) == 0) & (np.diff(calls["time_s"][order]) < ttl_s)
-    return bool(is_warm.sum() < len(calls) / 2)
+    return most(np.append(True, ~is_warm))
 
 
 def _openings(trace: Trace, group: Group, edit: Edit) -> tuple[Array, Array]:
@@ -176,7 +176,7 @@ def _spelling(group: Group, rule: Model) -> str:
 
 
 def _shared_positions(trace: Trace, calls: Array, rule: Model) -> list[int]:
-    """Where conversations part company most, other than at the end of the system prompt."""
+    """Where conversations most often begin to differ, other than at the end of the system prompt."""
     follows = np.isin(calls["earlier"], calls["end"])  # examples look like a history too, but no call sent them alone
     opening = only(calls, ~follows)
     shared = trace.fork[trace.parent[opening["end"]]]
@@ -184,7 +184,7 @@ def _shared_positions(trace: Trace, calls: Array, rule: Model) -> list[int]:
     at_stake = np.bincount(trace.position[shared], trace.tokens[shared])
     positions = [at for at in np.argsort(-at_stake)[:_MOST_PLACES].tolist() if at_stake[at]]
     # Some applications add something to the newest message that they leave out of the history.
-    return positions + [_REPEATED] * bool(2 * follows.sum() < np.count_nonzero(calls["earlier"]))
+    return positions + [_REPEATED] * most(~follows[calls["earlier"] > 0])
 
 
 def _prefix_at(trace: Trace, calls: Array, position: int | None) -> Array:

@@ -13,7 +13,7 @@ from capkit.cost.edits import Edit
 from capkit.cost.inferred import Inferred
 from capkit.cost.logged import MATERIAL
 from capkit.cost.model import RouteModel, call_usd
-from capkit.trace import Array, Group, nearest, only
+from capkit.trace import Array, Group, most, nearest, only
 
 FEWEST_CALLS = 5  # with fewer, a log may simply have ended before the first read
 
@@ -135,7 +135,7 @@ def _options(demand: Demand, at: int, inferred: Inferred | None) -> _Options:
     if len(calls) < FEWEST_CALLS:
         return _Options(group)
     # An id that comes back names a tenant, whose prompt is its own, unless most calls find that uncached.
-    is_cold = (calls["cache_read_tokens"] > trace.tokens[calls["head"]] / 2).mean() < 1 / 2
+    is_cold = most(~(calls["cache_read_tokens"] > trace.tokens[calls["head"]] / 2))
     repairs = [
         edit
         for edit in edits.repairs(trace, group)

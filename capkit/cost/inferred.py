@@ -13,12 +13,12 @@ from capkit.cache.evidence import ROUNDING_TOKENS, USUAL_MISS_RATE
 from capkit.cache.fit import BEST_EFFORT_MISS_RATE, BEST_EFFORT_TTLS_S
 from capkit.cache.model import stable_order, starts_a_run
 from capkit.changes import Change
-from capkit.trace import MOSTLY, Array, Repair, Trace, nearest, only, places
+from capkit.trace import MOSTLY, Array, Repair, Trace, most, nearest, only, places
 
 REBUILT = Change("messages", "", "a rebuilt prefix")
 CAUSES = ("first use", "expired", "rebuilt")
-GROWING = 0.8  # of turns: prompts of unrelated sizes grow half of the time, and a history until it is compacted
-NEARLY = 0.9  # of a read: an entry that explains this much of it is taken for its source
+GROWING_TURNS = 0.8  # of turns: prompts of unrelated sizes grow half of the time, and a history until it is compacted
+EXPLAINED_READ = 0.9  # of a read: an entry this close in size is its source, since a cache may round what it stores
 
 _MOST_TOKENS = 2**26  # in a prompt; far above any context window
 
@@ -130,12 +130,13 @@ def _links(counts: _Counts, rule: Model) -> _Links:
     last = _last_alike(conversation)
     source = np.where((last >= 0) & (read > 0) & (np.abs(read - stored[last]) <= slack), last, -1)
     at = np.flatnonzero((last >= 0) & (read > 0) & (source < 0))
-    found = _latest(conversation * _MOST_TOKENS + stored, conversation[at] * _MOST_TOKENS + read[at], at)
-    fits = (found >= 0) & (conversation[found] == conversation[at]) & (stored[found] >= NEARLY * read[at])
-    source[at[fits]] = found[fits]
+    latest = _latest(conversation * _MOST_TOKENS + stored, conversation[at] * _MOST_TOKENS + read[at], at)
+    fits = (latest >= 0) & (conversation[latest] == conversation[at]) & (stored[latest] >= EXPLAINED_READ * read[at])
+    source[at[fits]] = latest[fits]
     before = np.where(_last_alike(source) < 0, source, -1)  # any later reader has gone back to an earlier turn
 
-    is_growing = (inputs > inputs[np.where(before >= 0, before, last)])[last >= 0].sum() > GROWING * (last >= 0).sum()
+    grew = (inputs > inputs[np.where(before >= 0, before, last)])[last >= 0]
+    is_growing = grew.sum() > GROWING_TURNS * len(grew)
     uncached = (last >= 0) & (stored == 0) & (stored[last] == 0)
     before[uncached] = last[uncached]
     missed, turn = _missed_turns(counts, before, (last >= 0) & (before < 0) & (stored > 0))
@@ -147,9 +148,9 @@ def _links(counts: _Counts, rule: Model) -> _Links:
     # Where no id joins them, a turn still reads just what the last one stored. A shared prefix has more readers.
     at = np.flatnonzero((before < 0) & (source < 0) & (read > 0) & (stored > read))
     written = np.where(stored > read, stored, 0)
-    found = _latest(written, read[at], at)
-    fits = (found >= 0) & (written[found] == read[at]) & (_times(read[at], read[at]) <= _times(written, read[at]))
-    source[at[fits]] = before[at[fits]] = found[fits]
+    latest = _latest(written, read[at], at)
+    fits = (latest >= 0) & (written[latest] == read[at]) & (_times(read[at], read[at]) <= _times(written, read[at]))
+    source[at[fits]] = before[at[fits]] = latest[fits]
     return _Links(source, before, np.isin(np.arange(len(read)), at[fits]), bool(is_growing))
 
 
@@ -204,8 +205,7 @@ def _roots(follows: Array) -> Array:
 
 def _carried(values: Array, is_known: Array, before: Array) -> Array:
     """Each call's value, or that of the last turn which has one. Failing that, the workload's usual one."""
-    usual = 2 * values[is_known].sum() > is_known.sum()
-    return np.where(is_known, values, usual)[nearest(before, is_known | (before < 0))]
+    return np.where(is_known, values, most(values[is_known]))[nearest(before, is_known | (before < 0))]
 
 
 def _lifetime_s(pauses_s: Array, missed: Array, rule: Model) -> float:
@@ -215,7 +215,7 @@ def _lifetime_s(pauses_s: Array, missed: Array, rule: Model) -> float:
 
 
 def _head_sizes(counts: _Counts, root: Array, *, is_unsourced: Array, may_share: Array) -> Array:
-    """The tokens that each call shares with other conversations: what it read of theirs, or else what its like did."""
+    """The tokens that each call shares with other conversations: what it read of theirs, or else a nearby call did."""
     shows, size = np.flatnonzero(is_unsourced & (counts.read > 0)), np.zeros(len(root), np.int64)
     if len(shows):
         size[root[shows[::-1]]] = counts.read[shows[::-1]]

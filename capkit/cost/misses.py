@@ -57,7 +57,7 @@ def misses(served: Served) -> Iterator[Miss]:
             )
 
 
-def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
+def usage_findings(served: Served, causes: list[Miss]) -> Iterator[Finding]:
     """What the counters of workloads without prompts show to be wrong, and what they cannot show."""
     judged, demand, fits = served.judged, served.demand, served.fits_its_bill()
     calls, rule = judged.evidence.trace.calls, judged.evidence.trace.rules[0]
@@ -78,7 +78,7 @@ def usage_findings(served: Served, found: list[Miss]) -> Iterator[Finding]:
             )
             code = "cache_never_read" if rule.automatic else "cache_not_asked"
             yield _finding(served, line, code, message, large)
-        for miss in found:
+        for miss in causes:
             usd = (miss.usd_per_1000_calls or 0) * demand.production.period_calls / 1000
             if (
                 inferred

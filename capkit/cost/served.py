@@ -20,13 +20,13 @@ from capkit.cost.production import Production
 from capkit.groups import grouped
 from capkit.logs.tracing import Traced
 from capkit.prices import freeze_prices
-from capkit.trace import PREFIX_FIELDS, Array, copy_of
+from capkit.trace import PREFIX_FIELDS, Array, copy_of, most
 
 if TYPE_CHECKING:  # `capkit audit` makes no frame, and need not wait for pandas
     import pandas as pd
 
 UNTIMED = "The log lacks times, so an expiry looks like any other miss"
-CLOSE_ENOUGH = 0.1  # of a bill: a model that is further from it cannot price a change
+BILL_TOLERANCE = 0.1  # of a bill: a model that is further from it cannot price a change
 
 
 class Logged(Struct, frozen=True):
@@ -110,7 +110,7 @@ class Served(Struct, frozen=True, dict=True):
     def fits_its_bill(self) -> Array:
         """Which workloads the model can speak for. Where prompts are known, a higher bill is the route's misses."""
         modelled, billed = self._modelled_as_logged, self.at_logged_counts(self.logged.call_usd)
-        too_high, too_low = modelled > (1 + CLOSE_ENOUGH) * billed, modelled < (1 - CLOSE_ENOUGH) * billed
+        too_high, too_low = modelled > (1 + BILL_TOLERANCE) * billed, modelled < (1 - BILL_TOLERANCE) * billed
         has_prefixes = self.demand.by_line(self.demand.trace.calls["end"] > 0) > 0
         return has_prefixes & ~too_high & ~(too_low & self.unprompted)
 
@@ -149,7 +149,7 @@ def serve(logged: Logged, production: Production) -> Served:
     for line, (_, groups) in enumerate(by_workload):
         own, calls = logged.judged.calls_of(groups), logged.judged.evidence.trace.calls
         shows_a_fault = any(logged.judged.fits[at].severity for at in groups)  # which its few prompts then price
-        unprompted[line] = (calls["end"][own] == 0).mean() > 1 / 2 and not shows_a_fault
+        unprompted[line] = most(calls["end"][own] == 0) and not shows_a_fault
         if unprompted[line] and not why_unclear(logged.judged, groups):
             trace = trace if inferred else replace(trace, calls=copy_of(calls))
             trace, inferred[line] = with_inferred_prefixes(trace, groups)

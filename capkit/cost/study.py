@@ -201,16 +201,16 @@ def _priced(
     model: ReplayModel, at: int, parts: dict[str, dict[str, Array]], estimates: dict[str, _Estimates], usd: Pricer
 ) -> Finding:
     """A finding with its part of the gap. Findings that share a part of one workload divide it by their calls."""
-    lines, found = model.demand.lines, model.fitted.findings
+    lines, of_cache = model.demand.lines, model.fitted.findings
 
     def calls_in(finding: Finding, named: str | None) -> Array:
         of_model = named is None or lines.get_level_values("model") == shown_model(named)
         return (lines.get_level_values("workload").isin(finding.workloads) & of_model) * (finding.count or 1)
 
-    finding, named = found[at]
+    finding, named = of_cache[at]
     route, own, code = model.routes[finding.route], calls_in(finding, named), CODES[finding.code]
     if code.parts and finding.route in parts:
-        rivals = [one for one in found if (one[0].route, CODES[one[0].code].parts) == (finding.route, code.parts)]
+        rivals = [one for one in of_cache if (one[0].route, CODES[one[0].code].parts) == (finding.route, code.parts)]
         shares = own[own > 0] / np.sum([calls_in(*one) for one in rivals], axis=0)[own > 0]
         estimate = estimates[finding.route]
         monthly_usd = sum(float(parts[finding.route][part][own > 0] @ shares) for part in code.parts)

@@ -11,7 +11,8 @@ from capkit.trace import Array
 Chance = Callable[[int, float, float], float]  # of a group, a lifetime and a share
 
 _DRAWN_CALLS = 64_000  # calls are dealt out over several caches this often in all, which settles a cost to about 1%
-_MOST_DRAWS = 32
+_MOST_DRAWS = 32  # bounds the time that a small trace takes; it decides no verdict
+_SHARE_STEP = 1.1  # with real times each share of the traffic is simulated, so those this close are taken as one
 
 
 def route_windows(play: Play, demand: Demand) -> dict[str, Array]:
@@ -116,8 +117,7 @@ def _assumed(play: Play, demand: Demand, tokens: Array) -> Array:
         return (demand.turns and demand.turns.miss_rate(trace.groups[at].workload, "conversation", ttl_s, True)) or 0.0
 
     arrivals = production.arrivals
-    # With real times each share is simulated, so those within a tenth of one another are taken as one.
-    rounded = 1.1 ** np.rint(np.log(of_key.clip(min=1e-12)) / np.log(1.1)) if arrivals else of_key
+    rounded = _SHARE_STEP ** np.rint(np.log(of_key.clip(min=1e-12)) / np.log(_SHARE_STEP)) if arrivals else of_key
     chance = by_kind(_is_shared(play, demand) & (of_key > 0), np.where(of_key > 0.999, 1, rounded), of_shared)
     if arrivals and arrivals.has("prefix") and production.traffic.writes_per_day is None:
         named = _is_opening(play) & (play.prefix == _named_prefix(play)[call])
@@ -126,15 +126,15 @@ def _assumed(play: Play, demand: Demand, tokens: Array) -> Array:
 
     kept_in_turn = play.by_behaviour(lambda one: one.unstable == "attribution") | (play.variant == 0)
     history = (play.prefix <= calls["earlier"][call]) & (kept_in_turn[call] | (play.prefix <= play.stable[call]))
-    found = (1 - by_kind(history, 0 * of_key, of_pause)) * _history_kept(play, tokens)
+    history_read = (1 - by_kind(history, 0 * of_key, of_pause)) * _history_kept(play, tokens)
     # Reading a longer prefix reads the shorter ones with it.
-    in_turn = np.minimum.accumulate((np.minimum(chance, 1 - found) + 2 * call)[::-1])[::-1] - 2 * call
+    in_turn = np.minimum.accumulate((np.minimum(chance, 1 - history_read) + 2 * call)[::-1])[::-1] - 2 * call
     if not arrivals or production.traffic.writes_per_day is not None:
         return in_turn
-    # Real times give a head's misses over all calls. Those that later turns are spared fall on the opening ones.
+    # Real times give a head's misses over all calls. Those that later turns avoid are put on the opening turns.
     weight, is_later = share[call] * (play.prefix <= calls["head"][call]) * (chance < 1), calls["earlier"][call] > 0
-    spared, opening = (np.bincount(group, weight * each) for each in ((chance - in_turn) * is_later, ~is_later))
-    return np.minimum(1, in_turn + (spared / np.where(opening, opening, 1))[group] * (weight > 0) * ~is_later)
+    avoided, opening = (np.bincount(group, weight * each) for each in ((chance - in_turn) * is_later, ~is_later))
+    return np.minimum(1, in_turn + (avoided / np.where(opening, opening, 1))[group] * (weight > 0) * ~is_later)
 
 
 def _named_prefix(play: Play) -> Array:

@@ -177,13 +177,13 @@ def _private_keys(line: Line, step: Step, text_at: Callable[[int], str], every: 
     showing = _positions(line.cases)
     # A provider's own fields may come and go with a topic too, so only a route's additions are tested for that.
     others = filterfalse(set(showing).__contains__, every if line.verdict != "lost" else ())
-    shown, spared = showing[:MAX_EXAMPLES], list(islice(others, MAX_EXAMPLES))
+    shown, unaffected = showing[:MAX_EXAMPLES], list(islice(others, MAX_EXAMPLES))
     # An API's own objects are never maps, so the first unknown key on a path is a field.
     return {
         key
         for keys in paths
         for depth, key in enumerate(keys)
-        if is_content(key, map(text_at, shown), depth > 0, map(text_at, spared))
+        if is_content(key, map(text_at, shown), depth > 0, map(text_at, unaffected))
     }
 
 

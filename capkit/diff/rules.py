@@ -29,7 +29,7 @@ FRAMING_TOKENS = 8  # what a gateway may count for its own framing
 CATCH_ALL = {"request": "request_fields", "answer": "answer_fields"}
 
 _TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
-_FATES = {
+_OUTCOMES = {
     "request": {
         "lost": "never reached the provider",
         "changed": "arrived changed",
@@ -178,7 +178,7 @@ def _ruled(
     """Each change, and the rule that fits it in the call's circumstances and its own."""
     meanings, spellings = vocabulary(to_api, side)
     blocks = grouped(before if changes else (), lambda leaf: leaf.unit)
-    fates = grouped(changes, lambda change: (change.leaf.unit, change.verdict))
+    by_verdict = grouped(changes, lambda change: (change.leaf.unit, change.verdict))
     foreign = {
         leaf.unit
         for leaves in blocks.values()
@@ -196,7 +196,7 @@ def _ruled(
         }
         own = {name for name, holds in flags.items() if holds}
         own.update(f"beside {leaf.name}" for leaf in blocks.get(unit, ()))
-        own.update(f"with {other.leaf.name}" for other in fates[unit, change.verdict])
+        own.update(f"with {other.leaf.name}" for other in by_verdict[unit, change.verdict])
         if old and new and old.name == new.name == "model" and is_other_model(str(old.value), str(new.value)):
             change = change._replace(note="another model")
         elif old and new and old.name == new.name == "input_tokens" and abs(old.value - new.value) <= FRAMING_TOKENS:
@@ -252,11 +252,11 @@ def _difference(side: Side, change: Change, rule: Rule, wording: Wording) -> Dif
     if note in ("copy", "joined", "wrapping", "") and verdict in ("added", "lost"):
         note = counted(change.words, "word") if verdict == "added" and leaf.name == "text" else ""
 
-    fate = _FATES[side].get(verdict) or _MOVES.get(note) or f"was moved to `{to_field}`"
-    fate = f"was moved {note}" if note.startswith("to the role") and note not in _MOVES else fate
+    outcome = _OUTCOMES[side].get(verdict) or _MOVES.get(note) or f"was moved to `{to_field}`"
+    outcome = f"was moved {note}" if note.startswith("to the role") and note not in _MOVES else outcome
     details = ", ".join(filter(None, ("" if to_path else note, values)))
     words = [f"{_TABLE['nouns'][leaf.name]} at"] if leaf.name in _TABLE["nouns"] else []
-    words += [f"`{field}`", fate, *[f"({details})"] * bool(details)]
+    words += [f"`{field}`", outcome, *[f"({details})"] * bool(details)]
     message = rule.message.format(values=values) or ", ".join(filter(None, (" ".join(words), rule.says))) + "."
     capability = rule.capability or CATCH_ALL[side] if rule.severity else None
     return Difference(

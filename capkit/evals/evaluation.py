@@ -195,9 +195,9 @@ def conclude_eval(
     if scores.run:
         findings = [compare.allow_for_translation(finding, scores.run.not_carried) for finding in findings]
     workloads = _workloads(trials, comparisons)
-    found = Evaluation(scores, trials, rates, pairs, gaps, workloads, comparisons, rank(findings))
-    _write_shareable(found)
-    return found
+    evaluation = Evaluation(scores, trials, rates, pairs, gaps, workloads, comparisons, rank(findings))
+    _write_shareable(evaluation)
+    return evaluation
 
 
 def _check_frames(trials: pd.DataFrame, rates: pd.DataFrame, pairs: pd.DataFrame, gaps: pd.DataFrame) -> None:
@@ -330,32 +330,36 @@ def _workloads(trials: pd.DataFrame, comparisons: dict[str, Comparison]) -> pd.D
     return rate_intervals(means.groupby(keys, sort=False), compare.workload_level(trials)).join(gaps)
 
 
-def _write_shareable(found: Evaluation) -> None:
+def _write_shareable(evaluation: Evaluation) -> None:
     """Write summary.json, and each task's scores with the greatest loss first."""
-    scores, status, trials = found.scores, found.scores.rule_status, found.trials
+    scores, status, trials = evaluation.scores, evaluation.scores.rule_status, evaluation.trials
     columns = ["route", "task", "workload", "where", "baseline", "routed", "gap"]
-    task_scores = found.pairs[columns].sort_values("gap", kind="stable").assign(simulated=scores.simulated)
+    task_scores = evaluation.pairs[columns].sort_values("gap", kind="stable").assign(simulated=scores.simulated)
     write_csv(task_scores, scores.folder / TASK_SCORES)
 
     counts = compare.status_counts(trials, ["route", "workload", "run"]).rename(columns={"error": "errors"})
     single_runs = rate_intervals(trials.groupby(["route", "run"])["score"])
     routes: dict[str, dict[str, Any]] = {
-        route: own | {"runs": []} for route, own in _rate_records(found.rates, counts).items()
+        route: own | {"runs": []} for route, own in _rate_records(evaluation.rates, counts).items()
     }
     for (route, run), own in _rate_records(single_runs, counts).items():
         routes[route]["runs"].append({"run": run} | own)
-    for route, comparison in found.comparisons.items():
+    for route, comparison in evaluation.comparisons.items():
         routes[route] |= _comparison_record(comparison)
     workloads = []
-    for (route, name), own in _rate_records(found.workloads, counts).items():
-        gap = _gap_record(found.comparisons[route].workloads.get(name, Gap())) if route in found.comparisons else {}
+    for (route, name), own in _rate_records(evaluation.workloads, counts).items():
+        gap = (
+            _gap_record(evaluation.comparisons[route].workloads.get(name, Gap()))
+            if route in evaluation.comparisons
+            else {}
+        )
         workloads.append({"route": route, "workload": name} | own | gap)
     rule = {"timing": status.timing, "sha256": status.sha256, "settings": scores.rule, "in_force": status.in_force}
     write_summary(
         scores.folder,
         scores.simulated,
         routes,
-        found.findings,
+        evaluation.findings,
         baseline=scores.baseline,
         workloads=workloads,
         sent_to=scores.run.sent_to if scores.run else [],

@@ -28,18 +28,18 @@ from capkit.files import MAX_DOCUMENT_BYTES, open_bytes
 Record = TypeVar("Record")
 
 
-def _choose(found: Collection[str], wanted: str | tuple[str, ...], key: str, path: Path) -> str:
+def _choose(offered: Collection[str], wanted: str | tuple[str, ...], key: str, path: Path) -> str:
     """The one score or filter to read. capkit never picks among several, since they can disagree."""
     names = [wanted] if isinstance(wanted, str) else wanted
-    if chosen := next((name for name in names if name in found), None):
+    if chosen := next((name for name in names if name in offered), None):
         return chosen
-    if not found:
+    if not offered:
         raise CapkitError(f"{path} holds no scores. Run or score the eval again with a scorer.")
-    if len(found) == 1 and not names:
-        return next(iter(found))
+    if len(offered) == 1 and not names:
+        return next(iter(offered))
     raise CapkitError(
-        f"{path}: say which {key} to read, one of {', '.join(sorted(found))}. "
-        f'In the config, under [eval], write {key} = "{min(found)}".'
+        f"{path}: say which {key} to read, one of {', '.join(sorted(offered))}. "
+        f'In the config, under [eval], write {key} = "{min(offered)}".'
     )
 
 

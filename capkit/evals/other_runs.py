@@ -56,25 +56,25 @@ class OtherRuns(Struct, frozen=True):
         """What they showed of a route. One that the replay lacks has none of the replay's conditions measured."""
         plan, manifest = self.plan, self.manifest
         in_replay, in_probes = (_spelt(route, list(run.routes)[1:] if run else []) for run in (plan, manifest))
-        found = self.replayed.evidence(in_replay) if in_replay else NOT_MEASURED if plan else None
+        measured = self.replayed.evidence(in_replay) if in_replay else NOT_MEASURED if plan else None
         caveats = []
         if manifest and in_probes:
             same_sample = not plan or plan.sample_sha256 == manifest.sample_sha256
-            found = with_probes(found, self.probed, in_probes, same_sample=same_sample)
+            measured = with_probes(measured, self.probed, in_probes, same_sample=same_sample)
             if plan and in_replay and (host := manifest.routes[in_probes].host) != plan.routes[in_replay].host:
                 caveats.append(
                     f"The probes of {route} went to {host}, and the replay to {plan.routes[in_replay].host}. Check "
                     "that both are the same gateway, in version and settings."
                 )
         if manifest and not (in_probes and manifest.complete):
-            found = unprobed(found or NOT_MEASURED)
+            measured = unprobed(measured or NOT_MEASURED)
         for notebook, terms in self.outdated.items():
             folder = self.replay_run if notebook == "replay" else self.probe_run
             caveats.append(
                 f"The costs in `{folder}` are not used, since they were worked out with other {listed(terms)}. Run "
                 f"{notebook}.ipynb again with this config and that `run_dir`, which sends nothing."
             )
-        return found and replace(found, caveats=caveats)
+        return measured and replace(measured, caveats=caveats)
 
     def check(self, names: list[str], known: dict[str, RouteInfo], simulated: bool) -> None:
         """Refuse runs that are not of the eval's routes: `names`, baseline first, and all that is `known` of them."""

@@ -110,16 +110,16 @@ def _matches(item: str) -> list[Path]:
     if os.path.isfile(item):
         return [Path(item)]
     is_folder = os.path.isdir(item)
-    found = sorted(map(Path, glob.glob(os.path.join(glob.escape(item), "**") if is_folder else item, recursive=True)))
-    found = [path for path in found if path.is_file() and not _NOT_RESULTS.fullmatch(path.name)]
+    matched = sorted(map(Path, glob.glob(os.path.join(glob.escape(item), "**") if is_folder else item, recursive=True)))
+    matched = [path for path in matched if path.is_file() and not _NOT_RESULTS.fullmatch(path.name)]
     if others := {
-        str(path): "not named as results are" for path in found if is_folder and not _IN_A_FOLDER.search(path.name)
+        str(path): "not named as results are" for path in matched if is_folder and not _IN_A_FOLDER.search(path.name)
     }:
         tell("\n".join(skipped_lines(others)))
-        found = [path for path in found if str(path) not in others]
-    if not item or not found:
+        matched = [path for path in matched if str(path) not in others]
+    if not item or not matched:
         raise CapkitError(f"{item}: no such file of results. Paths are relative to the folder that you run from.")
-    return found
+    return matched
 
 
 def _read_file(path: Path, settings: Eval) -> tuple[pd.DataFrame, str, Any]:

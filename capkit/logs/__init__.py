@@ -124,8 +124,8 @@ def _joined_entries(files: LogFiles, reader: Reader) -> Iterator[Located]:
     """Every entry, with batch results joined to their requests."""
     results: dict[str, list[Located]] = {}
     for file in files:
-        for found in reader.entries(file) if file in files.batch_results else ():
-            results.setdefault(str(found[2].id), []).append(found)
+        for located in reader.entries(file) if file in files.batch_results else ():
+            results.setdefault(str(located[2].id), []).append(located)
     for file in files:
         for where, value, entry in () if file in files.batch_results else reader.entries(file):
             # An id that several batches share cannot be matched, so those results stand alone.

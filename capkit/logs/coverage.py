@@ -169,8 +169,8 @@ def _redaction(coverage: Coverage) -> Iterator[str]:
     if coverage.replaced is None:
         yield "Not redacted: the sample holds the prompts exactly as logged."
         return
-    found = _by_kind(coverage.replaced)
-    yield f"Redacted {coverage.redacted_rows:,} rows. Distinct values replaced: {found or 'none found'}."
+    replaced = _by_kind(coverage.replaced)
+    yield f"Redacted {coverage.redacted_rows:,} rows. Distinct values replaced: {replaced or 'none found'}."
     yield "Names and street addresses in free text are not found, nor anything inside images and files."
     yield "Read the sample before you share it; add your own patterns with --redact."
     if ids := coverage.signed_rows_edited:

@@ -88,27 +88,27 @@ class Reader:
                         if entry := self._codex.read(value):
                             yield f"{name}, line {line}", value, entry
                         continue
-                found = self._within(value, f"{name}, line {line}", file, _MAX_WRAPPINGS)
-                yield from self._of_a_table(found) if header else found
+                located = self._within(value, f"{name}, line {line}", file, _MAX_WRAPPINGS)
+                yield from self._of_a_table(located) if header else located
         yield from transcript.entries(self.is_new, self.copies)
 
     def _within(self, value: Any, where: str, file: Path, levels: int) -> Iterator[Located]:
         """The call that a value is, or those inside it."""
         if isinstance(value, list) and value and "field" in as_dict(value[0]):  # a row from Logs Insights
             value = {str(cell.get("field")): cell.get("value") for cell in dicts(value)}
-        value, found = _read(value, file) if isinstance(value, dict) else (value, None)
-        if isinstance(found, Entry):
-            yield where, value, found
+        value, entry = _read(value, file) if isinstance(value, dict) else (value, None)
+        if isinstance(entry, Entry):
+            yield where, value, entry
         elif levels and (page := _page(value)):
             for number, item in enumerate(page, 1):
                 yield from self._within(item, f"{where}, entry {number}", file, levels - 1)
-        elif levels and not found and (wrapped := _wrapped(as_dict(value))):
+        elif levels and not entry and (wrapped := _wrapped(as_dict(value))):
             for located in self._within(wrapped, where, file, levels - 1):
                 if located[2].time is None:
                     located[2].time = value.get("timestamp") or value.get("@timestamp")
                 yield located
         else:
-            self._on_skip(found or NOT_A_CALL, where)
+            self._on_skip(entry or NOT_A_CALL, where)
 
     def _of_a_table(self, entries: Iterator[Located]) -> Iterator[Located]:
         for where, value, entry in entries:

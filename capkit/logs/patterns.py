@@ -519,9 +519,9 @@ def _label_of(name: str) -> tuple[_Labelled, int, int] | None:
 
 def kind_of_field(name: str, value: str) -> str | None:
     """What a JSON field holds, if its name and its value agree that it is sensitive."""
-    if not (found := _label_of(name[-60:])):
+    if not (label := _label_of(name[-60:])):
         return None
-    row, start, end = found
+    row, start, end = label
     if row.pattern:
         return row.kind if _regex(row.pattern).fullmatch(value) and row.check(value) else None
     return row.kind if _holds(row, name[-60:][:start], name[-60:][start:end], value, _LITERAL) else None

@@ -54,11 +54,11 @@ _SIGNS_OF_A_LOG = frozenset({"time", "response", "responses", "workload", "step"
 def _layout(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], frozenset[str]]:
     """Which key holds each field, and which keys are no part of a request."""
     plain = {plain_name(key): key for key in keys}
-    found = {name: [plain[word] for word in text.split() if word in plain] for name, text in _SPELLINGS.items()}
-    fields = [(name, spelt[0]) for name, spelt in found.items() if spelt]
-    notes = {key for name, spelt in found.items() if name != "model" for key in spelt}
+    present = {name: [plain[word] for word in text.split() if word in plain] for name, text in _SPELLINGS.items()}
+    fields = [(name, spelt[0]) for name, spelt in present.items() if spelt]
+    notes = {key for name, spelt in present.items() if name != "model" for key in spelt}
     notes |= {key for word, key in plain.items() if _NOTES.fullmatch(word)}
-    if not any(found[name] for name in _SIGNS_OF_A_LOG):
+    if not any(present[name] for name in _SIGNS_OF_A_LOG):
         notes -= _ALSO_IN_REQUESTS
     return fields, frozenset(notes)
 

@@ -235,10 +235,10 @@ def _by_paragraph(text: str, find: Callable[[str], Iterable[Span]], memo: dict[i
     """Prompts that differ in one line share the rest, which is then searched once."""
     spans, offset = [], 0
     for paragraph in text.split("\n\n"):
-        if (found := memo.get(digest := _digest(paragraph))) is None:
-            found = memo[digest] = unescaped_spans(paragraph, find)
-        if found:
-            spans += [(offset + start, offset + end, kind) for start, end, kind in found]
+        if (remembered := memo.get(digest := _digest(paragraph))) is None:
+            remembered = memo[digest] = unescaped_spans(paragraph, find)
+        if remembered:
+            spans += [(offset + start, offset + end, kind) for start, end, kind in remembered]
         offset += len(paragraph) + 2
     return spans
 

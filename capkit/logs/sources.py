@@ -267,8 +267,8 @@ def _layout(keys: tuple[str, ...]) -> tuple[dict[str, str], list[Source]]:
 
 def _find(value: Body, names: dict[str, str], paths: str) -> Any:
     for key, rest in _steps(paths):
-        if key in names and (found := inside(value[names[key]], rest)) not in (None, "", {}):
-            return found
+        if key in names and (held := inside(value[names[key]], rest)) not in (None, "", {}):
+            return held
     return None
 
 
@@ -290,7 +290,7 @@ def read_source(value: Body) -> Entry | str | None:
 
 
 def _entry(source: Source, value: Body, find: Find) -> Entry:
-    fields = source.fixed | {name: found for name, paths in source.fields.items() if (found := find(paths)) is not None}
+    fields = source.fixed | {name: held for name, paths in source.fields.items() if (held := find(paths)) is not None}
     end, duration_ms = fields.pop("end", None), parsed(fields.pop("duration_ms", 0))
     if "time" not in fields:
         fields["time"] = end

@@ -41,6 +41,7 @@ from capkit.probes.trials import Probe, Step, StepsBy, Trial, Verdict, as_billed
 from capkit.runs import RouteInfo
 from capkit.summary import cost_terms, route_stats, write_csv, write_summary
 
+_CLEARLY_LARGER = 2  # times a prompt's size: no tokenizer gives both the same count
 _SEEN_ON_ARRIVAL = ("cache_ttl_unverified", "cache_unreported")  # unknown to a replay; the wire test checks both
 # The simulated provider takes these for any model and API, so in the wire test it is no control for a refusal.
 _NOT_ON_EVERY_MODEL = (
@@ -204,7 +205,7 @@ def _blind_groups(every: StepsBy, route: str) -> set[str]:
     """The groups of capabilities that a route cannot show, since its counts, or whole answers, ignore the request."""
     steps = [step for (_, on), own in every.items() if on == route for step in own if not step.call.error]
     sizes = [sum(block.size_bytes for block in step.sent.blocks) for step in steps]
-    if len({step.call.usage.input_tokens for step in steps}) != 1 or max(sizes) < 2 * min(sizes):
+    if len({step.call.usage.input_tokens for step in steps}) != 1 or max(sizes) < _CLEARLY_LARGER * min(sizes):
         return set()
     if len({(step.answer.text, len(step.answer.tool_calls)) for step in steps}) > 1:
         return {CACHING, ACCOUNTING}

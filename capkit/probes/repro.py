@@ -194,8 +194,8 @@ def _differing(sent: ProbeRun, lead: Difference, seen: list[tuple[Step, list[Dif
         "Source": f"capkit's probe {step.call.row.id}, as it was run.",
     }
     case = _case(sent, [step], notes, one.side == "response")
-    spared = [other for other, differences in seen if all(each.cause != lead.cause for each in differences)]
-    if one.side == "request" and (body := _reduced(step, one, spared)):
+    unaffected = [other for other, differences in seen if all(each.cause != lead.cause for each in differences)]
+    if one.side == "request" and (body := _reduced(step, one, unaffected)):
         notes["Source"] = (
             f"One entry of capkit's probe {step.call.row.id}. It was not run alone, but every call that held it "
             "had this difference. The record at the end is of the whole probe."
@@ -204,7 +204,7 @@ def _differing(sent: ProbeRun, lead: Difference, seen: list[tuple[Step, list[Dif
     return case
 
 
-def _reduced(step: Step, difference: Difference, spared: list[Step]) -> Body | None:
+def _reduced(step: Step, difference: Difference, unaffected: list[Step]) -> Body | None:
     """A call of the corpus with only the entry that differs, unless the same value arrived intact elsewhere."""
     if step.call.row.workload != CATCH_ALL["request"] or not step.upstream or difference.verdict == "added":
         return None
@@ -218,7 +218,7 @@ def _reduced(step: Step, difference: Difference, spared: list[Step]) -> Body | N
         return _OF_THE_RUN.sub("", orjson.dumps(with_model(body, None)).decode())
 
     wanted = next((kind(leaf) for leaf in step.sent.leaves if wording.where(leaf)[1] == difference.path), None)
-    if not wanted or any(wanted == kind(leaf) for other in spared for leaf in other.sent.leaves):
+    if not wanted or any(wanted == kind(leaf) for other in unaffected for leaf in other.sent.leaves):
         return None
     address = re.search(r"http://[\w.:\[\]-]+", orjson.dumps(step.call.request).decode())
     make = partial(request_of, api=api, model=step.call.model or "", tag="", url=address[0] if address else "")

@@ -132,7 +132,7 @@ def _unsafe(row: Row, bodies: list[Body], routes: dict[str, Route], settings: Re
 
 def survey(rows: list[Row], config: Config) -> Survey:
     """Prepare every row once, to learn what will be skipped, changed and priced."""
-    found = Survey([], {name: {} for name in config.routes})
+    surveyed = Survey([], {name: {} for name in config.routes})
     _check_names(rows, config)
     baseline_name, baseline = next(iter(config.routes.items()))
     for row in rows:
@@ -144,36 +144,36 @@ def survey(rows: list[Row], config: Config) -> Survey:
         except Untranslatable as error:
             reason = f"cannot be translated: {error}"
         if reason:
-            found.skipped[reason] += 1
+            surveyed.skipped[reason] += 1
             continue
-        found.rows.append(row)
+        surveyed.rows.append(row)
         original = (routes.get(baseline_name) or baseline).model_for(model_of(row.request_for(baseline_name)) or named)
         for name, (body, not_carried, _) in prepared.items():
             model, table = model_of(body) or "", (name, config.routes[name].table_for(named) or OWN_KEYS)
-            found.models[name].setdefault(model, original or model)
-            found.named.setdefault((name, model), named or "")
-            found.tables[table] += 1
+            surveyed.models[name].setdefault(model, original or model)
+            surveyed.named.setdefault((name, model), named or "")
+            surveyed.tables[table] += 1
             if is_streamed(body):
-                found.streamed.add(table)
+                surveyed.streamed.add(table)
             if not_carried:
-                found.not_carried.setdefault(name, Counter()).update(not_carried)
-        found.without_usage += any(
+                surveyed.not_carried.setdefault(name, Counter()).update(not_carried)
+        surveyed.without_usage += any(
             is_streamed(body) and not stream_reports_usage(routes[name].api, body)
             for name, (body, _, _) in prepared.items()
         )
         if _needs_output_limit(row, routes):
-            found.added[f"an output limit of {config.replay.output_limit:,} tokens, on every route"] += 1
+            surveyed.added[f"an output limit of {config.replay.output_limit:,} tokens, on every route"] += 1
         if config.replay.stream not in (None, is_streamed(row.request)):
-            found.added[f"streaming switched {'on' if config.replay.stream else 'off'}, on every route"] += 1
+            surveyed.added[f"streaming switched {'on' if config.replay.stream else 'off'}, on every route"] += 1
         if in_foreground(row.request) is not row.request and not config.replay.stream:
-            found.added["background mode switched off, on every route"] += 1
-    return found
+            surveyed.added["background mode switched off, on every route"] += 1
+    return surveyed
 
 
-def require_rows(found: Survey) -> None:
+def require_rows(surveyed: Survey) -> None:
     """Refuse a run in which every row would be skipped."""
-    if not found.rows:
-        reasons = "; ".join(f"{count} because it {reason}" for reason, count in found.skipped.items())
+    if not surveyed.rows:
+        reasons = "; ".join(f"{count} because it {reason}" for reason, count in surveyed.skipped.items())
         raise CapkitError(f"No row can be sent. Skipped: {reasons or 'none, as there are no rows'}.")
 
 

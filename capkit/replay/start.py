@@ -111,10 +111,10 @@ def send(
         return finished
 
     with _with_routes(config, rows) as config:
-        found = survey(rows, config)
+        surveyed = survey(rows, config)
         if not holds_run(run_dir):
-            require_rows(found)
-        jobs = plan_jobs(found.rows, config, runs, repeat)
+            require_rows(surveyed)
+        jobs = plan_jobs(surveyed.rows, config, runs, repeat)
         settings = {name: getattr(config.replay, name) for name in _SHAPING_SETTINGS}
         plan = Plan(
             nonce=nonce or secrets.token_hex(8),
@@ -122,19 +122,21 @@ def send(
             routes={name: route_info(route, config) for name, route in config.routes.items()},
             settings=settings | {"runs": runs, "repeat": repeat, "tag": tag},
             calls=len(jobs),
-            skipped=dict(found.skipped),
-            not_carried={route: dict(fields) for route, fields in found.not_carried.items()},
-            added=dict(found.added),
+            skipped=dict(surveyed.skipped),
+            not_carried={route: dict(fields) for route, fields in surveyed.not_carried.items()},
+            added=dict(surveyed.added),
             **source,
         )
-        with _opened(plan, rows, config, run_dir, found) as (run, writer):
+        with _opened(plan, rows, config, run_dir, surveyed) as (run, writer):
             run, jobs = _replanned(run, jobs, plan, writer) if run.plan.skipped != plan.skipped else (run, jobs)
             resends = config.replay.retries or not expect_errors
             done = {call.key for call in run.calls if not (resends and is_not_the_rows(call))}
             if jobs := [job for job in jobs if job.key not in done]:
-                if found.without_usage:
-                    tell(f"In {counted(found.without_usage, 'row')}, {_NO_USAGE}")
-                run = _send_jobs(run, jobs, found, config, writer, spent_usd, watch, expect_errors, quiet, follow_ups)
+                if surveyed.without_usage:
+                    tell(f"In {counted(surveyed.without_usage, 'row')}, {_NO_USAGE}")
+                run = _send_jobs(
+                    run, jobs, surveyed, config, writer, spent_usd, watch, expect_errors, quiet, follow_ups
+                )
             elif not quiet:
                 tell(run.origin)
             if not (run.stopped or (writer.folder / FOLLOW_UPS_DUE).exists()):
@@ -154,7 +156,7 @@ def _replanned(run: Run, jobs: list[Job], plan: Plan, writer: Writer) -> tuple[R
 class Forecast(NamedTuple):
     """What a replay would send."""
 
-    found: Survey
+    surveyed: Survey
     routes: dict[str, Route]
     calls: int
     unpriced: list[str]  # the models whose calls would be held back
@@ -164,17 +166,17 @@ class Forecast(NamedTuple):
 def forecast(rows: list[Row], config: Config) -> Forecast:
     """Check all that `send` checks, and work out its spend. Nothing is sent to a route, or written."""
     with _with_routes(config, rows) as config:
-        require_rows(found := survey(rows, config))
-        jobs = plan_jobs(found.rows, config, runs=1, repeat=True)
-        prices = freeze_prices(config, found.models, named=found.named)
+        require_rows(surveyed := survey(rows, config))
+        jobs = plan_jobs(surveyed.rows, config, runs=1, repeat=True)
+        prices = freeze_prices(config, surveyed.models, named=surveyed.named)
         paid = {name: route for name, route in config.routes.items() if not route.simulated}
-        endpoints_of(paid, found)
+        endpoints_of(paid, surveyed)
         require_prices(prices, list(paid))
         routes = {name: route_info(route, config) for name, route in config.routes.items()}
         run = Run(None, Plan(kind="replay", rows_sha256="", routes=routes, calls=len(jobs)), rows, [])
         unpriced = sorted({model for name in paid for model, rates in prices[name].items() if rates is None})
         spend_usd = expected_usd(jobs, link_jobs(jobs, run, config), prices, config)
-        return Forecast(found, config.routes, len(jobs), unpriced, spend_usd)
+        return Forecast(surveyed, config.routes, len(jobs), unpriced, spend_usd)
 
 
 @contextmanager
@@ -228,20 +230,20 @@ def _opened(
     rows: list[Row],
     config: Config,
     run_dir: StrPath | None,
-    found: Survey,
+    surveyed: Survey,
     recorded: list[Call] | None = None,
 ) -> Iterator[tuple[Run, Writer]]:
     """Lock the folder, and write the plan there or check it against the one that is."""
     paid_routes = [name for name, route in plan.routes.items() if not (route.simulated or plan.recorded)]
 
     def priced() -> Plan:
-        prices = freeze_prices(config, found.models, named=found.named)
+        prices = freeze_prices(config, surveyed.models, named=surveyed.named)
         require_prices(prices, paid_routes)
         return replace(plan, prices=prices)
 
     if not holds_run(run_dir):
         # A missing key or price should leave no folder behind.
-        endpoints_of({name: config.routes[name] for name in paid_routes}, found)
+        endpoints_of({name: config.routes[name] for name in paid_routes}, surveyed)
         plan = priced()
     identity = (plan.rows_sha256, plan.routes, plan.settings)
     folder = run_folder(run_dir, plan.kind, identity)
@@ -274,7 +276,7 @@ def _refuse_changes(folder: Path, stored: Plan, plan: Plan) -> None:
 def _send_jobs(
     run: Run,
     jobs: list[Job],
-    found: Survey,
+    surveyed: Survey,
     config: Config,
     writer: Writer,
     spent_usd: float,
@@ -284,7 +286,7 @@ def _send_jobs(
     follow_ups: bool,
 ) -> Run:
     """Announce the spend, send the jobs, and return the run with their calls."""
-    endpoints = endpoints_of(config.routes, found)
+    endpoints = endpoints_of(config.routes, surveyed)
     free = all(route.simulated for route in config.routes.values())
     cap_usd = config.replay.cap_usd(free)
     kept_usd = FOLLOW_UP_SHARE * cap_usd if follow_ups and cap_usd < math.inf else 0.0

@@ -65,13 +65,17 @@ class Endpoint(Struct, frozen=True):
 Endpoints = dict[tuple[str, str], Endpoint]  # by route and `for` table
 
 
-def endpoints_of(routes: dict[str, Route], found: Survey) -> Endpoints:
+def endpoints_of(routes: dict[str, Route], surveyed: Survey) -> Endpoints:
     """Resolve the variables, proxy, function and sign-in of each address in use, so that a missing one fails early."""
     endpoints = {
-        (name, table): _endpoint_of(name, routes[name].tables[table]) for name, table in found.tables if name in routes
+        (name, table): _endpoint_of(name, routes[name].tables[table])
+        for name, table in surveyed.tables
+        if name in routes
     }
     if any(
-        one.route.sending.streams_frames and not one.function for key, one in endpoints.items() if key in found.streamed
+        one.route.sending.streams_frames and not one.function
+        for key, one in endpoints.items()
+        if key in surveyed.streamed
     ):
         library("botocore.eventstream")
     # A gateway can echo the key that it uses upstream, which may be another route's. JSON may escape its slashes.

@@ -122,9 +122,9 @@ def _block(part: Json, lost: set[str]) -> Json:
 def _source(url: str) -> Json:
     if url.startswith(("http://", "https://")):
         return {"type": "url", "url": url}
-    header, found, data = url.partition(";base64,")
+    header, is_base64, data = url.partition(";base64,")
     media_type = header.removeprefix("data:").partition(";")[0]
-    if not found or not media_type.startswith(("image/", "application/pdf")):
+    if not is_base64 or not media_type.startswith(("image/", "application/pdf")):
         raise Untranslatable("Messages takes an attachment only as a web address, or as a base64 image or PDF")
     return {"type": "base64", "media_type": media_type, "data": data}
 
