@@ -131,3 +131,4 @@ def test_reads_charged_as_input_are_a_priced_loss():
     summary = replay(rows(), charges(cache_read=3))
     assert codes(summary) == {("cost_mispriced", "loss")}
     assert findings(summary)[0]["monthly_usd"] == pytest.approx(30 * 3999 * 0.081, rel=0.001)
+    assert gap_range(summary) == pytest.approx([0, 30 * 3999 * 0.081], rel=0.001)

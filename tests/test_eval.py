@@ -356,7 +356,7 @@ def test_the_baseline_is_never_guessed_from_results():
     ("rows", "words"),
     [
         ("1,only,1,a\n2,only,0,a", "nothing is compared"),
-        ("1,direct,1,a\n1,x,1,a\n1,y,1,a\n1,z,1,a", "Nothing is settled for x, y and z."),
+        ("1,direct,1,a\n1,x,1,a\n1,y,1,a\n1,z,1,a", "None is cleared yet for x, y and z."),
         ("1,direct,1,a\n2,gateway,0,b", "under the same ids"),
         ("1,direct,1,a\n2,direct,1,a\n1,gateway,,a\n2,gateway,error,a", "2 of 2 calls failed"),
         ("1,direct,1,<b>$x^$\n2,direct,1,_\n1,<i>,1,<b>$x^$\n2,<i>,0,_\n1,third,1,<b>$x^$", "&lt;b&gt;$x^$"),

@@ -132,6 +132,12 @@ def _estimates(model: ReplayModel, name: str, usd: Pricer) -> _Estimates:
     for doubt in model.doubts[baseline] if name != baseline else ():
         cases.append((cost, np.where(differs | (doubt.about == "counters"), usd(doubt.route), base_cost)))
         unreported = unreported + (doubt.about == "counters") * np.abs(usd(doubt.route) - base_cost)
+    # Whether a route's own charges are the bill, or only a report, is for its contract to say.
+    for finding, named in model.fitted.findings:
+        if finding.route in (name, baseline) and (charged := _as_charged(model, finding, named, usd)) is not None:
+            cases.append(
+                (charged if finding.route == name else cost, charged if finding.route == baseline else base_cost)
+            )
     for share in (0.0, 1.0) if differs.any() and (demand.trace.calls["end"] == 0).any() else ():
         cases.append((np.where(differs, usd(replace(route, unlogged_read_share=share)), cost), base_cost))
     # The model is as far from the truth here as it is from the logged bill.
@@ -201,27 +207,37 @@ def _priced(
     model: ReplayModel, at: int, parts: dict[str, dict[str, Array]], estimates: dict[str, _Estimates], usd: Pricer
 ) -> Finding:
     """A finding with its part of the gap. Findings that share a part of one workload divide it by their calls."""
-    lines, of_cache = model.demand.lines, model.fitted.findings
-
-    def calls_in(finding: Finding, named: str | None) -> Array:
-        of_model = named is None or lines.get_level_values("model") == shown_model(named)
-        return (lines.get_level_values("workload").isin(finding.workloads) & of_model) * (finding.count or 1)
-
+    of_cache = model.fitted.findings
     finding, named = of_cache[at]
-    route, own, code = model.routes[finding.route], calls_in(finding, named), CODES[finding.code]
+    own, code = _calls_in(model, finding, named), CODES[finding.code]
     if code.parts and finding.route in parts:
         rivals = [one for one in of_cache if (one[0].route, CODES[one[0].code].parts) == (finding.route, code.parts)]
-        shares = own[own > 0] / np.sum([calls_in(*one) for one in rivals], axis=0)[own > 0]
+        shares = own[own > 0] / np.sum([_calls_in(model, *one) for one in rivals], axis=0)[own > 0]
         estimate = estimates[finding.route]
         monthly_usd = sum(float(parts[finding.route][part][own > 0] @ shares) for part in code.parts)
         is_suspected = finding.severity == "review" and not monthly_usd  # it is in the range, and not in the gap
         turns_on_reuse = ((estimate.gaps[0] < 0) & (estimate.gap_if_reused > 0))[own > 0].any()
         if is_suspected or turns_on_reuse or estimate.unreported[own > 0].any():
             return finding
-    elif finding.code == "cost_mispriced" and (
-        mix_up := model.fitted.judged[finding.route, named or ""].charges.mix_up
-    ):
-        monthly_usd = (usd(replace(route, rates=[mix_up.of(one) for one in route.rates])) - usd(route))[own > 0].sum()
+    elif (charged := _as_charged(model, finding, named, usd)) is not None:
+        monthly_usd = (charged - usd(model.routes[finding.route]))[own > 0].sum()
     else:
         return finding
     return finding.costing(monthly_usd if model.demand.production.calls_per_day else None)
+
+
+def _calls_in(model: ReplayModel, finding: Finding, named: str | None) -> Array:
+    """A finding's count of calls, for each workload and model that it is about."""
+    lines = model.demand.lines
+    of_model = named is None or lines.get_level_values("model") == shown_model(named)
+    return (lines.get_level_values("workload").isin(finding.workloads) & of_model) * (finding.count or 1)
+
+
+def _as_charged(model: ReplayModel, finding: Finding, named: str | None, usd: Pricer) -> Array | None:
+    """A route's cost at the wrong rate that explains its charges. None for any other finding."""
+    mix_up = finding.code == "cost_mispriced" and model.fitted.judged[finding.route, named or ""].charges.mix_up
+    if not mix_up:
+        return None
+    route = model.routes[finding.route]
+    charged = usd(replace(route, rates=[mix_up.of(one) for one in route.rates]))
+    return np.where(_calls_in(model, finding, named) > 0, charged, usd(route))

@@ -95,7 +95,7 @@ def _headline_of_many(comparisons: dict[str, Comparison], baseline: str) -> str:
     outcomes = {
         "migrate": "All traffic may move to {}.",
         "migrate_subset": "Some may move to {}.",
-        "inconclusive": "Nothing is settled for {}.",
+        "inconclusive": "None is cleared yet for {}.",
         "decline": "None may move to {}.",
     }
     routes = grouped(comparisons, lambda route: (decided := comparisons[route].decision) and decided.verdict)

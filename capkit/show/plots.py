@@ -1,6 +1,7 @@
 """The plots of a replay or a log, drawn from their frames, and the look that every plot shares."""
 
 from io import BytesIO
+from itertools import cycle, product
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from capkit.text import counted, usd
 
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_DASHES = ("solid", "dashed", "dotted")  # once the colours run out
 GREY = "#6b7280"
 _LONGEST_LABEL = 40
 _WIDTH_IN = 7.5
@@ -75,9 +77,8 @@ def costs(costs: pd.DataFrame, period: str = "a month", simulated: bool = False)
     """Each workload's cost on each route, split by kind of token. None if nothing has a price."""
     others = [f"{kind}_usd" for kind in (*MEDIA, "fees")]
     priced = costs.dropna(subset="total_usd").assign(other_usd=lambda frame: frame[others].sum(axis="columns"))
-    most_expensive = (
-        priced.groupby("workload")["total_usd"].max().nlargest(_MOST_BARS // max(1, priced["route"].nunique()))
-    )
+    by_workload = priced.groupby("workload")["total_usd"].max()
+    most_expensive = by_workload.nlargest(max(1, _MOST_BARS // max(1, priced["route"].nunique())))
     if most_expensive.empty:
         return None
     sums = priced.groupby(["workload", "route"], sort=False)[list(_KINDS)].sum().loc[most_expensive.index]
@@ -93,7 +94,10 @@ def costs(costs: pd.DataFrame, period: str = "a month", simulated: bool = False)
     axes.set_yticks(places, [f"{label(workload)}, {label(route)}" for workload, route in sums.index])
     axes.set(xlabel=f"USD {period}", xlim=(0, 1.1 * left.max() or 1))
     axes.invert_yaxis()
-    return _finished(plot, axes, "Cost by workload and route", simulated, len(_KINDS))
+    text = "Cost by workload and route"
+    if len(most_expensive) < len(by_workload):
+        text += f": the {len(most_expensive)} most expensive of {len(by_workload)}"
+    return _finished(plot, axes, text, simulated, len(_KINDS))
 
 
 def first_token(calls: pd.DataFrame, simulated: bool = False) -> Figure | None:
@@ -102,11 +106,11 @@ def first_token(calls: pd.DataFrame, simulated: bool = False) -> Figure | None:
     if timed.empty:
         return None
     is_streamed = timed["stream"].any()
-    plot, axes = figure(height_in=3.2)
     routes = timed[timed["stream"] == is_streamed].groupby("route", sort=False)["ttft_s"]
-    for colour, (route, times_s) in zip(COLOURS, routes, strict=False):
+    plot, axes = figure(height_in=3.1 + 0.07 * routes.ngroups)
+    for (dashes, colour), (route, times_s) in zip(cycle(product(_DASHES, COLOURS)), routes):
         p95_s = times_s.quantile(0.95)
-        axes.ecdf(times_s, color=colour, label=f"{label(route)}: p95 {p95_s:.3g} s")
+        axes.ecdf(times_s, color=colour, linestyle=dashes, label=f"{label(route)}: p95 {p95_s:.3g} s")
         axes.plot(p95_s, 0.95, "o", color=colour)
     axes.axhline(0.95, color=GREY, linewidth=0.8, linestyle=":")
     axes.set(xlabel="seconds", ylabel="calls this quick", xlim=(0, None), ylim=(0, 1.03))
@@ -145,6 +149,7 @@ def prefix_day(windows: pd.DataFrame, days: float | None = 30, simulated: bool =
     axes.set(xlim=(-last_h / 100, min(24, 1.01 * last_h)), ylim=(len(routes) - 0.5, -0.5))
     axes.set_xlabel("hours of a day on which calls arrive at random" if is_drawn else "hours from the start of the log")
     text = f"A prefix that adds {uses['tokens'].max():,.0f} tokens, in {label(uses['workload'].iloc[0])}"
+    text += f", on the first {len(routes)} routes" * (len(routes) < len(windows["route"].cat.categories))
     return _finished(plot, axes, text, simulated, 3)
 
 

@@ -18,7 +18,7 @@ from capkit.text import counted, listed, usd
 
 _COLOURS = dict(zip(STATES, ("#f5c6ae", "#fbe9bd", "#eceef1", "#cfe8d5"), strict=True))
 _NAMED_LOSSES = 3
-_MOST_COLUMNS_WITH_DETAIL = 4
+_MOST_COLUMNS = 4  # of the matrix in one table: more leave no room for their evidence
 _STAND_IN = (
     "Simulated provider: capkit's recording upstream stood in for {}. What the gateway does to requests and "
     "responses is measured exactly; token counts and costs are the simulation's estimates."
@@ -114,6 +114,14 @@ def matrix(cells: pd.DataFrame, baseline: str) -> None:
     """Any rows of the matrix as a coloured table. The level is written out, so nothing depends on colour."""
     measured: list[Any] = list(cells.dropna(subset="stream").itertuples())
     columns = list(dict.fromkeys((cell.route, cell.api, cell.model) for cell in measured))
+    for start in range(0, len(columns), _MOST_COLUMNS):
+        _table(measured, columns[start : start + _MOST_COLUMNS], baseline, len(columns) > _MOST_COLUMNS)
+    if unseen := [f"`{name}`" for name in cells.loc[cells["stream"].isna(), "capability"].unique()]:
+        page.say(f"Not verified, since only the wire test can show them: {', '.join(unseen)}.")
+
+
+def _table(measured: list[Any], columns: list[tuple[str, str, str]], baseline: str, brief: bool) -> None:
+    """These columns of the matrix. If `brief`, a cell that works comes without its evidence."""
     heads = "".join(
         f'<th>{escape(route)}<br><span class="aside">{api} API, {escape(model)}</span></th>'
         for route, api, model in columns
@@ -126,20 +134,12 @@ def matrix(cells: pd.DataFrame, baseline: str) -> None:
         for name, own in grouped(in_group, lambda cell: cell.capability).items():
             by_column = grouped(own, lambda cell: (cell.route, cell.api, cell.model))
             entries = "".join(
-                _entry(
-                    by_column.get(one, []),
-                    f"{one[0]}, {one[2]}",
-                    brief=one[0] == baseline or len(columns) > _MOST_COLUMNS_WITH_DETAIL,
-                )
-                for one in columns
+                _entry(by_column.get(one, []), f"{one[0]}, {one[2]}", brief or one[0] == baseline) for one in columns
             )
             title = f'{escape(CAPABILITIES[name].title)} <code class="aside">{name}</code>'
-            rows.append(f'<tr><td style="text-align:left">{title}</td>{entries}</tr>')
-    if rows:
-        head = f"<thead><tr><th>capability</th>{heads}</tr></thead>"
-        page.html(f'<div class="scroll"><table>{head}<tbody>{"".join(rows)}</tbody></table></div>')
-    if unseen := [f"`{name}`" for name in cells.loc[cells["stream"].isna(), "capability"].unique()]:
-        page.say(f"Not verified, since only the wire test can show them: {', '.join(unseen)}.")
+            rows.append(f'<tr><td style="text-align:left;min-width:11em">{title}</td>{entries}</tr>')
+    head = f"<thead><tr><th>capability</th>{heads}</tr></thead>"
+    page.html(f'<div class="scroll"><table>{head}<tbody>{"".join(rows)}</tbody></table></div>')
 
 
 def _entry(cells: list[Any], column: str, brief: bool) -> str:
@@ -154,7 +154,7 @@ def _entry(cells: list[Any], column: str, brief: bool) -> str:
         lines.append(f"{how}<b>{cell.level.replace('_', ' ')}{mark}</b>{evidence}")
     colour = _COLOURS[min((cell.state for cell in cells), key=STATES.index, default="not verified")]
     look = f"background:{colour};color:#1f2937;border:1px solid #fff;text-align:left;overflow-wrap:anywhere"
-    return f'<td style="{look}"><div title="{escape(column)}" style="min-width:5.5em">{"<br>".join(lines)}</div></td>'
+    return f'<td style="{look}"><div title="{escape(column)}" style="min-width:7em">{"<br>".join(lines)}</div></td>'
 
 
 def sample_losses(sent: ProbeRun, followed: Followed, losses: pd.DataFrame) -> None:
