@@ -149,14 +149,19 @@ class Trace(Struct, frozen=True, dict=True):
         rules = [self.rules[at] for at in chosen] if self.rules else []
         return replace(self, calls=calls, groups=[self.groups[at] for at in chosen], rules=rules)
 
-    def without(self, changes: Collection[int], route: str, workload: str) -> "Trace":
-        """The trace in which one workload's prompts lack these changes."""
+    def prefixes_without(self, changes: Collection[int], route: str, workload: str) -> Array:
+        """What each prefix becomes if one workload's prompts lack these changes."""
         becomes = np.arange(len(self.parent), dtype=np.int32)
         # A call is listed under every combination of its changes, so the fullest one that applies goes last.
         for at, repair in sorted(enumerate(self.repairs), key=lambda pair: len(pair[1].changes)):
             if repair[:2] == (route, workload) and all(one in changes for one in repair.changes):
                 _, prefix, other = self.repaired[self.repaired[:, 0] == at].T
                 becomes[prefix] = other
+        return becomes
+
+    def without(self, changes: Collection[int], route: str, workload: str) -> "Trace":
+        """The trace in which one workload's prompts lack these changes."""
+        becomes = self.prefixes_without(changes, route, workload)
         calls, own = copy_of(self.calls), self.per_call(group[:2] == (route, workload) for group in self.groups)
         for name in PREFIX_FIELDS:
             calls[name][own] = becomes[calls[name][own]]

@@ -63,7 +63,7 @@ class Evidence:
         """Compare the counters with these behaviours, leaving chance aside."""
         key = tuple(replace(one, caches=1, read_share=1, stored_share=1) for one in behaviours)
         if key not in self._checked:
-            self._checked = dict(list(self._checked.items())[-2:])  # each holds arrays as long as the trace
+            self._checked = dict(list(self._checked.items())[-1:])  # each holds arrays as long as the trace
             self._checked[key] = Checked(self, Play(self.trace, key))
         return self._checked[key]
 
@@ -109,8 +109,8 @@ class Checked:
         play, call = self.play, np.flatnonzero(self.due)
         wrote = self.evidence.read[play.call] < play.tokens(play.prefix, play.call) - ROUNDING_TOKENS
         uses = np.ones((len(self.due), 3), np.uint8)
-        for column, ever in enumerate((wrote, np.ones_like(wrote), None)):
-            uses[call, column] = self._cache.uses(self._hit[call], call, ever).clip(1, 255)
+        for column, among in enumerate((wrote, np.ones_like(wrote), None)):
+            uses[call, column] = self._cache.uses(self._hit[call], call, among).clip(1, 255)
         return uses
 
     def hit_chances(self, calls: Array, caches: Array) -> tuple[Array, Array, Array]:

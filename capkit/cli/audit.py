@@ -20,9 +20,9 @@ def audit(logs: tuple[Path, ...], config: Path | None, as_json: bool) -> None:
 
     Nothing is sent, and no file is written. The exit code is 0 whatever is found.
     """
-    # Nothing here multiplies matrices, and idle threads or frequent garbage collection would take a fifth of the time.
+    # Nothing here multiplies matrices, and idle threads or collections of modules would take a fifth of the time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(200_000)
+    gc.disable()
     import orjson
 
     from capkit.config import load_config
@@ -30,8 +30,9 @@ def audit(logs: tuple[Path, ...], config: Path | None, as_json: bool) -> None:
     from capkit.cost.audit import audit_logs
     from capkit.logs import skipped_lines
 
+    gc.freeze()
+    gc.enable()
     audited = audit_logs(logs, load_config(config))
-    gc.freeze()  # or Python looks for cycles once more as it exits
     if as_json:
         click.echo(orjson.dumps(audited.summary, option=orjson.OPT_INDENT_2).decode())
         for line in skipped_lines(audited.files.skipped):

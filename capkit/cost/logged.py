@@ -123,7 +123,8 @@ def changed_prompt(
     if not changes:
         return []
     segment, path, kind = trace.changes[changes[0]]
-    broken = np.flatnonzero(trace.without(changes, *group[:2]).calls["end"] != trace.calls["end"])
+    ends = trace.calls["end"]
+    broken = np.flatnonzero(own & (trace.prefixes_without(changes, *group[:2])[ends] != ends))
     if len(broken) < 2:
         return []
     message = (
