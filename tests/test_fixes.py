@@ -240,6 +240,23 @@ def test_read_log_leaves_what_was_not_logged_unknown_and_tells_of_a_torn_line(tm
     lines = [turn(0, 0, 2000), {"timestamp": 1_800_000_009, "request": App().day()[0]["request"]}]
     path = write_lines(tmp_path / "log.jsonl", lines)
     path.write_text(path.read_text(encoding="utf-8") + '{"timest', encoding="utf-8")
-    with pytest.warns(UserWarning, match="not valid JSON: 1"):
+    with pytest.warns(UserWarning, match="1 record, the first at .*line 3: not valid JSON"):
         calls = capkit.read_log([path])
     assert calls[["input_tokens", "output_tokens", "cost_usd"]].isna().to_numpy().tolist() == [[False] * 3, [True] * 3]
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+@pytest.mark.parametrize(
+    ("odd", "is_named"),
+    [
+        ('{"model": "m", "usage": {"input_tokens": 9},}', True),
+        ('{"type": "turn.completed", "usage": {"input_tokens": 9, "cached_input_tokens": 0}}', True),
+        ('{"event": "started"}', False),
+        ("[INFO] starting", False),
+    ],
+)
+def test_the_command_names_a_skipped_line_that_may_be_a_billed_call(tmp_path, options, odd, is_named):
+    path = write_lines(tmp_path / "log.jsonl", [turn(0, 0, 2000)])
+    path.write_text(f"{path.read_text(encoding='utf-8')}{odd}\n", encoding="utf-8")
+    result = CliRunner().invoke(audit_command, [str(path), *options])
+    assert (result.exit_code, "The figures lack 1 record" in result.output) == (0, is_named)

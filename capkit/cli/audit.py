@@ -28,14 +28,13 @@ def audit(logs: tuple[Path, ...], config: Path | None, as_json: bool) -> None:
     from capkit.config import load_config
     from capkit.cost.answer import answer_of
     from capkit.cost.audit import audit_logs
-    from capkit.logs import skipped_lines
 
     gc.freeze()
     gc.enable()
     audited = audit_logs(logs, load_config(config))
     if as_json:
         click.echo(orjson.dumps(audited.summary, option=orjson.OPT_INDENT_2).decode())
-        for line in skipped_lines(audited.files.skipped):
+        for line in audited.unread:
             click.echo(line, err=True)
     else:
         click.echo("\n".join("".join(filter(str.isprintable, line)) for line in answer_of(audited).lines()))

@@ -13,7 +13,6 @@ from capkit.cost.inferred import CAUSES
 from capkit.cost.logged import MATERIAL
 from capkit.findings import Finding
 from capkit.groups import grouped
-from capkit.logs import skipped_lines
 from capkit.text import counted, listed, percent, usd
 
 _WIDTH = 100
@@ -165,4 +164,4 @@ def _notes(audit: Audit, unpriced: list[str], unprompted: int) -> Iterator[str]:
         )
     if audit.production.calls_per_day is None:
         yield "For monthly figures, use a log of a whole day, or set `calls_per_day` under `[traffic]`."
-    yield from skipped_lines(audit.files.skipped)
+    yield from audit.unread

@@ -24,7 +24,7 @@ from capkit.errors import CapkitError
 from capkit.files import StrPath, write_json
 from capkit.findings import CODES, Finding, rank
 from capkit.groups import grouped
-from capkit.logs import BROKEN, LogFiles, log_files, skipped_lines
+from capkit.logs import LogFiles, log_files
 from capkit.logs.tracing import Traced, trace_logs
 from capkit.notebook import example, hides_errors
 from capkit.runs.folder import SUMMARY, default_folder, private_folder
@@ -49,6 +49,7 @@ class Audit(Struct, frozen=True):
     files: LogFiles
     left_out: Counter[str]
     simulated: bool
+    unread: list[str]  # sentences on the files and entries that could not be read
 
     def __repr__(self) -> str:
         return f"<Audit of {len(self.routes)} routes with {len(self.findings)} findings>"
@@ -115,8 +116,7 @@ def read_log(log: Logs, config: Config | None = None) -> "pd.DataFrame":
     """One row for each billed call in a log, a folder or several, in order of time. `config` may set prices."""
     files = log_files(log)
     traced, _, routes = _read(files, config or Config())
-    broken = [f"Entries skipped as {BROKEN}: {traced.left_out[BROKEN]:,}."] * (BROKEN in traced.left_out)
-    for line in skipped_lines(files.skipped) + broken:
+    for line in traced.unread:
         warnings.warn(line, stacklevel=3)
     calls = _calls(routes)
     calls.attrs["left_out"] = dict(traced.left_out)
@@ -150,7 +150,18 @@ def audit_logs(log: Logs, config: Config) -> Audit:
         causes += missed
     fixes.sort(key=lambda fix: (-(fix.monthly_usd or 0), -fix.usd_per_1000_calls))
     routes = {name: _figures(one, traced.errors[name]) for name, one in served.items()}
-    return Audit(rank(findings), routes, fixes, causes, served, production, files, traced.left_out, traced.simulated)
+    return Audit(
+        rank(findings),
+        routes,
+        fixes,
+        causes,
+        served,
+        production,
+        files,
+        traced.left_out,
+        traced.simulated,
+        traced.unread,
+    )
 
 
 def _savings(served: Served) -> list[Saving]:

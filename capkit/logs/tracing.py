@@ -14,8 +14,10 @@ from msgspec.structs import replace
 from capkit.calls import Call
 from capkit.errors import CapkitError
 from capkit.files import StrPath
-from capkit.logs import read_alike, read_logs
+from capkit.logs import NOT_A_CALL, REPEATED, SKIPPED_FILE, log_files, read_alike, read_logs, skipped_lines
 from capkit.logs.entry import ALIKE_COLUMNS, RESULT_ONLY
+from capkit.logs.formats import TEXT
+from capkit.text import counted
 from capkit.trace import Array, Trace, Tracer
 
 FAILED = "the call failed, so it is no part of the bill"
@@ -31,6 +33,7 @@ class Traced(NamedTuple):
     errors: Counter[str]  # by route
     left_out: Counter[str]  # by reason
     simulated: bool
+    unread: list[str]  # a sentence for each file and kind of entry that was skipped, and may hold billed calls
 
 
 def unbilled(call: Call) -> str | None:
@@ -57,7 +60,13 @@ def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
     errors: Counter[str] = Counter()
     left_out: Counter[str] = Counter()
     more, numbers = array("q"), bytearray()  # how many calls are like each traced one, and how they differ
-    for call, alike in read_alike(paths, lambda reason, where: left_out.update([reason]), in_bulk=True):
+    files, first_at = log_files(paths), dict[str, str]()
+
+    def skip(reason: str, where: str) -> None:
+        left_out[reason] += 1
+        first_at.setdefault(reason, where)
+
+    for call, alike in read_alike(files, skip, in_bulk=True):
         hosts[call.route], simulated = call.host, simulated or call.simulated
         if reason := unbilled(call):
             errors[call.route] += bool(call.error)
@@ -76,7 +85,12 @@ def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
     by_call = np.fromiter(ids.decode().split(), object, len(trace.calls))
     trace = trace.in_order(by_call)
     left_out["without a time"] = len(by_call) - len(trace.calls)
-    return Traced(trace, by_call[: len(trace.calls)], hosts, errors, +left_out, simulated)
+    unread = skipped_lines(files.skipped) + [
+        f"The figures lack {counted(left_out[reason], 'record')}, the first at {where}: {reason}."
+        for reason, where in first_at.items()
+        if reason not in (NOT_A_CALL, REPEATED, TEXT, SKIPPED_FILE)
+    ]
+    return Traced(trace, by_call[: len(trace.calls)], hosts, errors, +left_out, simulated, unread)
 
 
 def _with_alike(trace: Trace, more: "array[int]", numbers: bytearray) -> Trace:
