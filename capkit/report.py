@@ -11,6 +11,7 @@ from capkit.errors import CapkitError
 from capkit.files import StrPath, read_json, write_text
 from capkit.show.page import STYLE, WAITING
 
+_as_html = mistune.create_markdown(escape=False, plugins=["strikethrough", "table", "url"])
 _SHIPPED = re.compile(r"cell-\d+")  # the id of a cell that capkit wrote
 # Nothing in a report may run or fetch anything, whatever a cell displayed.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
@@ -99,15 +100,11 @@ def _left_out(cell: dict[str, Any]) -> bool:
     return not {"no-report", "papermill-error-cell-tag"}.isdisjoint(cell["metadata"].get("tags", []))
 
 
-def _as_html(markdown: str) -> str:
-    return str(mistune.create_markdown(escape=False, plugins=["strikethrough", "table", "url"])(markdown))
-
-
 def _cell(cell: dict[str, Any]) -> str:
     if _left_out(cell):
         return ""
     if cell["cell_type"] == "markdown":
-        return _as_html("".join(cell["source"]))
+        return str(_as_html("".join(cell["source"])))
     # Printed lines are progress, and outputs with capkit's metadata are styles or raw payloads.
     outputs = [output for output in cell.get("outputs", []) if "data" in output and "capkit" not in output["metadata"]]
     return "\n".join(_output(output["data"]) for output in outputs)
@@ -120,5 +117,5 @@ def _output(data: dict[str, Any]) -> str:
     if "text/html" in data:
         return "".join(data["text/html"])
     if "text/markdown" in data:
-        return _as_html("".join(data["text/markdown"]))
+        return str(_as_html("".join(data["text/markdown"])))
     return f"<pre>{text}</pre>"

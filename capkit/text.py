@@ -25,6 +25,11 @@ def usd_range(amount: float | None, ends: Sequence[float] | None) -> str:
     return f"{usd(amount)} ({' to '.join(shown)})" if is_wide else usd(amount)
 
 
+def printable(line: str) -> str:
+    """A line without the control characters by which a user's or a gateway's text could steer a terminal."""
+    return "".join(filter(str.isprintable, line))
+
+
 def is_nothing(*amounts: float) -> bool:
     """Whether each sum of money is shown as zero."""
     return all(usd(amount) == usd(0) for amount in amounts)

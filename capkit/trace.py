@@ -136,7 +136,7 @@ class Trace(Struct, frozen=True, dict=True):
 
     def is_of(self, groups: Collection[int]) -> Array:
         """Which calls are of these groups."""
-        return self.per_call(np.bincount(list(groups), minlength=len(self.groups)) > 0)
+        return self.per_call(np.isin(range(len(self.groups)), list(groups)))
 
     def of_groups(self, chosen: list[int]) -> "Trace":
         """Only these groups, and their calls."""

@@ -50,7 +50,7 @@ def fit_alone(evidence: Evidence) -> list[Fit]:
     fits = [Fit()] * len(best_fits)
     for best, groups in grouped(range(len(best_fits)), best_fits.__getitem__).items():
         fit = Fit(best.behaviour, best.rivals, None if best.behaviour == Behaviour() else "loss")
-        checked, calls = evidence.check(behaviours), _calls_of(evidence, groups)
+        checked, calls = evidence.check(behaviours), evidence.trace.is_of(groups)
         if best.chance.miss_rate > usual_rate or (checked.stores_less & calls).sum() > usual_rate * calls.sum():
             fit = _with_shares(fit, checked, calls, fit.severity or "review")
         for group in groups:
@@ -71,7 +71,7 @@ def fit_beside(evidence: Evidence, baseline: Evidence, base_fits: Sequence[Fit],
     for (best, other), groups in grouped(
         range(len(best_fits)), lambda group: (best_fits[group], theirs[group])
     ).items():
-        paired = _calls_of(evidence, groups) & (twin >= 0)
+        paired = evidence.trace.is_of(groups) & (twin >= 0)
         fit, checked = Fit(other), as_theirs
         if best.behaviour != replace(other, read_share=1, stored_share=1):
             severity = _rejection(as_theirs, as_own, base, twin, paired)
@@ -93,7 +93,7 @@ def fit_beside(evidence: Evidence, baseline: Evidence, base_fits: Sequence[Fit],
         if not scattered or max(best.chance.miss_rate, best.chance.odd_rate) > USUAL_MISS_RATE:
             improved = (other.read_share, other.stored_share) != (1, 1) and better > worse
             severity = severity_of(*((better, worse) if improved else (worse, better)), len(ours))
-            measured = _with_shares(fit, checked, _calls_of(evidence, groups), fit.severity or severity)
+            measured = _with_shares(fit, checked, evidence.trace.is_of(groups), fit.severity or severity)
             if severity == "loss":
                 fit = replace(measured, severity=severity)
             elif severity and not fit.severity:
@@ -128,10 +128,6 @@ def _rejection(as_theirs: Checked, as_own: Checked, base: Checked, twin: Array, 
     return severity_of(worse, better, len(ours))
 
 
-def _calls_of(evidence: Evidence, groups: Sequence[int]) -> Array:
-    return np.isin(evidence.trace.calls["group"], groups)
-
-
 def _search(evidence: Evidence, usual_miss_rate: float) -> list[_Best]:
     """Each group's best behaviour: that of the widest scope which its own calls do not contradict."""
     groups = evidence.trace.groups
@@ -142,7 +138,7 @@ def _search(evidence: Evidence, usual_miss_rate: float) -> list[_Best]:
             if tuple(members) in searched:
                 continue
             searched.add(tuple(members))
-            calls, behaviours = _calls_of(evidence, members), [best.behaviour for best in best_fits]
+            calls, behaviours = evidence.trace.is_of(members), [best.behaviour for best in best_fits]
             inherited = best_fits[members[0]].chance.misfit(evidence.check(behaviours), calls) if names else np.inf
             if inherited > EDIT_PENALTY:
                 best, misfit = _descend(evidence, behaviours, members, usual_miss_rate)
@@ -157,7 +153,7 @@ def _descend(
     evidence: Evidence, others: list[Behaviour], members: list[int], usual_miss_rate: float
 ) -> tuple[_Best, float]:
     """A greedy search: from caching as asked, add one edit at a time while it gains more than its penalty."""
-    calls = _calls_of(evidence, members)
+    calls = evidence.trace.is_of(members)
     tried: dict[Behaviour, tuple[float, Chance]] = {}
 
     def try_out(behaviour: Behaviour, edits: int) -> None:

@@ -51,7 +51,7 @@ class Judged(Struct, frozen=True):
 
     def calls_of(self, groups: Sequence[int]) -> Array:
         """Which calls belong to these groups."""
-        return np.isin(self.evidence.trace.calls["group"], groups)
+        return self.evidence.trace.is_of(groups)
 
     def each_group(self) -> list["JudgedGroup"]:
         """The groups that have calls on this route."""
@@ -102,7 +102,7 @@ def judge(
 ) -> Judged:
     """Fit a behaviour to each group, beside the baseline's if there is one. Check the `trusted` calls' charges."""
     unknown = _unreported(evidence.asked, rates)
-    hidden = np.isin(evidence.trace.calls["group"], list(unknown))
+    hidden = evidence.trace.is_of(unknown)
     if hidden.any():
         evidence = evidence.without_counters(hidden)
     if baseline is None or twin is None:

@@ -21,7 +21,7 @@ from capkit.findings import Finding
 from capkit.groups import grouped
 from capkit.logs.names import shown_model
 from capkit.runs import Run
-from capkit.trace import Array, Trace, trace_replay
+from capkit.trace import Array, Trace, most, trace_replay
 
 UNTESTED = "capkit could not carry the cache markers into this route's API"
 _UNTAGGED = (
@@ -208,5 +208,5 @@ def _without_own_faults(run: Run, judged: Judged, calls: list[Call], of_route: l
     if judged.baseline and run.plan.settings.get("tag") and run.plan.settings.get("isolate_caches"):
         exposed = np.asarray(judged.evidence.exposed) & (judged.evidence.asked.stored > 0)
         for one in judged.each_group():
-            if not one.fit.severity and exposed[one.mask].sum() > (~exposed[one.mask]).sum():
+            if not one.fit.severity and most(exposed[one.mask]):
                 yield Verdict("cache_unverified", "review", _UNTAGGED, [one.at], exposed & one.mask)

@@ -16,6 +16,7 @@ from msgspec.structs import asdict, replace
 
 from capkit.cli.audit import audit
 from capkit.errors import CapkitError
+from capkit.text import printable
 
 _PATH = click.Path(path_type=Path)
 
@@ -177,7 +178,7 @@ def compare(before: str, after: str) -> None:
         if any(Path(one, PROBE_MANIFEST).exists() for one in (before, after)):
             raise CapkitError(f"Of {before} and {after}, one is a replay and one is a probe run. Compare like runs.")
         lines, is_worse = compare_replays(folders[0] or Path(before), folders[1] or Path(after))
-        click.echo("\n".join("".join(filter(str.isprintable, line)) for line in lines))
+        click.echo("\n".join(map(printable, lines)))
         raise SystemExit(int(is_worse))
     from capkit.probes.matrix import KINDS, compare_runs
 
@@ -187,7 +188,7 @@ def compare(before: str, after: str) -> None:
             levels = " -> ".join(one.level for one in (old, new) if one)
             where = f"{cell.route} {cell.model} {cell.capability}{' (streamed)' if cell.stream else ''}"
             line = f"{kind:<12}{where}: {levels}. {cell.evidence}"
-            click.echo("".join(filter(str.isprintable, line)))
+            click.echo(printable(line))
     counts = Counter(change.kind for change in changes)
     click.echo(", ".join(f"{counts[kind]} {kind}" for kind in KINDS if counts[kind]) or "No cell changed.")
     if counts["regressed"]:
@@ -209,7 +210,7 @@ def repro(run_dir: Path, code: str, output: Path, config: Path | None) -> None:
 
     with _crashes_as_errors():
         for line in write_reproductions(run_dir, code, output, load_config(config)):
-            click.echo("".join(filter(str.isprintable, line)))
+            click.echo(printable(line))
 
 
 def _source_options(command: Callable[..., Any]) -> Callable[..., Any]:

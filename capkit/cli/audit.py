@@ -6,6 +6,8 @@ from pathlib import Path
 
 import click
 
+from capkit.text import printable
+
 
 @click.command()
 @click.argument("logs", nargs=-1, required=True, type=click.Path(path_type=Path))
@@ -37,4 +39,4 @@ def audit(logs: tuple[Path, ...], config: Path | None, as_json: bool) -> None:
         for line in audited.unread:
             click.echo(line, err=True)
     else:
-        click.echo("\n".join("".join(filter(str.isprintable, line)) for line in answer_of(audited).lines()))
+        click.echo("\n".join(map(printable, answer_of(audited).lines())))

@@ -94,6 +94,11 @@ class Report(Struct, frozen=True, kw_only=True):
     notes: list[str] = []  # what changed harmlessly or was not compared; never part of the verdict
     format: int = FORMAT
 
+    @property
+    def other_notes(self) -> list[str]:
+        """The notes that `next_action` does not repeat."""
+        return [note for note in self.notes if note not in self.next_action]
+
 
 def find_issues(contract: Contract, baseline: Record | None, candidate: Record) -> list[Issue]:
     """Every issue, failures first. With no baseline, those that the candidate has on its own."""
@@ -403,7 +408,7 @@ def comment(report: Report, owner: str | None) -> str:
         f"**Next action:** {report.next_action}" + (f" Owner: {_code(owner)}." if owner and report.issues else ""),
         "| | |\n|---|---|\n" + "\n".join(f"| {name} | {value} |" for name, value in facts.items()),
         "\n".join(f"- **{issue.severity}** `{issue.code}`: {details(issue)}" for issue in report.issues),
-        *(note for note in report.notes if note not in report.next_action),
+        *report.other_notes,
         report.copied_from_contract
         and f"Copied from the contract, not checked: {', '.join(map(_code, report.copied_from_contract))}.",
     ]

@@ -52,7 +52,7 @@ def judge_log(trace: Trace, rates: list[Rates | None], ids: Array | None = None)
         every = np.ones(len(part.calls), bool)
         delay_s = np.nan_to_num(part.calls["ttft_s"], nan=UNSURE_S)
         evidence = Evidence(part, np.zeros(len(every), np.int32), delay_s)
-        own_ids = every if ids is None else ids[np.isin(trace.calls["group"], groups)]
+        own_ids = every if ids is None else ids[trace.is_of(groups)]
         own_rates = [rates[at] for at in groups]
         if part.calls["end"].any():
             one = judge(route, evidence, own_ids, every, own_rates, every)

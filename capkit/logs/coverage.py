@@ -12,6 +12,7 @@ from capkit.errors import CapkitError
 from capkit.files import FORMAT, read_record
 from capkit.logs.folders import skipped_lines
 from capkit.logs.patterns import KINDS
+from capkit.text import printable
 from capkit.trace import trace_beside
 
 _SHAPES_SHOWN, _IDS_SHOWN = 20, 10
@@ -153,7 +154,7 @@ def _percent(share: float) -> str:
 def _table(strata: list[Shape]) -> Iterator[str]:
     lines = [("workload", "api", "model", "features", "calls", "share", "rows")]
     for shape in strata[:_SHAPES_SHOWN]:
-        model = "".join(filter(str.isprintable, shape.model or "-"))[:50]
+        model = printable(shape.model or "-")[:50]
         words = (shape.workload, shape.api, model, " ".join(shape.features) or "-")
         lines.append((*words, f"{shape.calls:,}", _percent(shape.share), f"{shape.rows:,}"))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

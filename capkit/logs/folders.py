@@ -10,8 +10,7 @@ from capkit.errors import CapkitError
 from capkit.files import STANDARD_INPUT, StrPath, UnreadableError, open_bytes, parse_time
 from capkit.groups import grouped
 from capkit.logs import exports
-from capkit.logs.entry import NOT_A_CALL
-from capkit.logs.formats import BROKEN, BROKEN_ROW, REPEATED, TEXT, Reader
+from capkit.logs.formats import BROKEN, BROKEN_ROW, HARMLESS, Reader
 
 NO_CALL = "it holds no call to a model"
 OWN_SAMPLE = "capkit's own sample, or a file that belongs to one"
@@ -128,7 +127,7 @@ def _index_for(path: Path) -> Path:
 
 def refusals(reasons: Iterable[str]) -> list[str]:
     """Those reasons for skipping an entry that name a format which is not read."""
-    return [reason for reason in reasons if reason not in (NOT_A_CALL, BROKEN, BROKEN_ROW, REPEATED, TEXT)]
+    return [reason for reason in reasons if reason not in (*HARMLESS, BROKEN, BROKEN_ROW)]
 
 
 def _start_s(file: Path, files: LogFiles, *, samples: bool) -> float | None:

@@ -21,6 +21,7 @@ BROKEN = "not valid JSON"
 BROKEN_ROW = "a row with more or fewer cells than the header"
 TEXT = "a line of plain text"
 REPEATED = "the same call logged again"
+HARMLESS = (NOT_A_CALL, REPEATED, TEXT)  # reasons for skipping an entry that leave no call uncounted
 
 OnSkip = Callable[[str, str], None]
 

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from capkit.calls import Call
 from capkit.errors import CapkitError
 from capkit.files import StrPath
-from capkit.logs import NOT_A_CALL, REPEATED, SKIPPED_FILE, log_files, read_alike, read_logs, skipped_lines
+from capkit.logs import SKIPPED_FILE, log_files, read_alike, read_logs, skipped_lines
 from capkit.logs.entry import ALIKE_COLUMNS, RESULT_ONLY
-from capkit.logs.formats import TEXT
+from capkit.logs.formats import HARMLESS
 from capkit.text import counted
 from capkit.trace import Array, Trace, Tracer
 
@@ -88,7 +88,7 @@ def trace_logs(paths: StrPath | Iterable[StrPath]) -> Traced:
     unread = skipped_lines(files.skipped) + [
         f"The figures lack {counted(left_out[reason], 'record')}, the first at {where}: {reason}."
         for reason, where in first_at.items()
-        if reason not in (NOT_A_CALL, REPEATED, TEXT, SKIPPED_FILE)
+        if reason not in (*HARMLESS, SKIPPED_FILE)
     ]
     return Traced(trace, by_call[: len(trace.calls)], hosts, errors, +left_out, simulated, unread)
 

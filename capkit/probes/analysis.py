@@ -37,7 +37,19 @@ from capkit.probes.differences import (
 from capkit.probes.matrix import ACCOUNTING, CACHING, CAPABILITIES, WORKING, Cell, Level
 from capkit.probes.reporting import in_sentences, probe_findings
 from capkit.probes.sending import SAMPLE, Manifest, ProbeRun, send_probes
-from capkit.probes.trials import Probe, Step, StepsBy, Trial, Verdict, as_billed, as_replay, failed, trials, unverified
+from capkit.probes.trials import (
+    CANNOT_ASK,
+    Probe,
+    Step,
+    StepsBy,
+    Trial,
+    Verdict,
+    as_billed,
+    as_replay,
+    failed,
+    trials,
+    unverified,
+)
 from capkit.runs import RouteInfo
 from capkit.summary import cost_terms, route_stats, write_csv, write_summary
 
@@ -219,7 +231,7 @@ def _obstacle(probe: Probe, steps: list[Step], manifest: Manifest) -> Verdict | 
     if not steps and probe.stage == "corpus":
         return unverified("The corpus goes only to a gateway, and is written only in Messages, Chat and Responses.")
     if not steps:
-        return unverified("capkit has no way to ask this of that model in that API.")
+        return CANNOT_ASK
     if probe.judges_errors:
         return None
     unusable = (step for step in steps if step.call.error or (manifest.method == "wire" and not step.upstream))

@@ -44,7 +44,7 @@ from capkit.frames import calls_frame, pairs_frame
 from capkit.probes import prompts
 from capkit.probes.caching import CACHE_PROBES
 from capkit.probes.matrix import Level
-from capkit.probes.trials import PLAIN, STREAMED, Probe, Step, Verdict, as_replay, failed, lost, unverified
+from capkit.probes.trials import CANNOT_ASK, PLAIN, STREAMED, Probe, Step, Verdict, as_replay, failed, lost, unverified
 
 TRIES = 3  # the fewest pairs in which the paired test can find a loss
 EFFORT_FACTOR = 1.25  # answers at one effort vary in length, so those at a higher one must be clearly longer
@@ -192,7 +192,7 @@ def one_call_only(steps: list[Step], base: list[Step]) -> Verdict:
     if any(_breaches(tool_choice_breach, steps)):
         return lost(f"{max(counts[2:])} calls came back despite a limit of one.")
     if not constraints_of(steps[-1].sent.body).one_call:
-        return unverified("capkit has no way to ask this of that model in that API.")
+        return CANNOT_ASK
     if min(counts[:2]) > 1 and min(counts[2:]) == max(counts[2:]) == 1:
         return Verdict("honoured", "Several calls came back without the limit, and one with it.")
     return Verdict("accepted", "The model did not always make several calls without the limit.")

@@ -168,6 +168,9 @@ def unverified(evidence: str) -> Verdict:
     return Verdict("not_verified", evidence)
 
 
+CANNOT_ASK = unverified("capkit has no way to ask this of that model in that API.")
+
+
 def failed(step: Step) -> Verdict:
     """A refusal of the request itself is `rejected`. A failure that may pass says nothing about the capability."""
     call = step.call

@@ -45,7 +45,7 @@ def verdict(check: CheckFrames) -> None:
         [],
         steps,
         report.simulated,
-        " ".join([*(note for note in report.notes if note not in report.next_action), origin]),
+        " ".join([*report.other_notes, origin]),
     )
 
 
