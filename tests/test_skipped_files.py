@@ -55,6 +55,11 @@ def test_the_monthly_cost_names_a_skipped_file():
     assert SKIPPED in " ".join(read_production(Traffic(log="logs")).notes)
 
 
+def test_the_monthly_cost_names_a_broken_line():
+    Path("logs/llm.log.1").write_bytes(CALLS.read_bytes() + b'{"timest')
+    assert "The figures lack 1 record" in " ".join(read_production(Traffic(log="logs")).notes)
+
+
 def test_the_cache_notebook_names_a_skipped_file_with_its_verdict(run_notebook):
     outputs = [
         str(output) for cell in run_notebook("cache", ".", log="logs").cells for output in cell.get("outputs", ())

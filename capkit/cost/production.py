@@ -83,7 +83,6 @@ def read_production(traffic: Traffic, sample: Path | None = None, kept_trace: Pa
     if not (traffic.log or sample):
         return production_of(traffic, None, None)
     from capkit.cache.arrivals import read_arrivals  # The CI gate need not wait for pandas unless a log is named.
-    from capkit.logs import log_files, skipped_lines
     from capkit.logs.tracing import is_log, trace_logs
     from capkit.trace import read_trace, trace_beside
 
@@ -92,9 +91,9 @@ def read_production(traffic: Traffic, sample: Path | None = None, kept_trace: Pa
         if path.suffix == ".npz":
             return production_of(traffic, read_trace(path), None)
         if is_log(path):
-            files = log_files(path)
-            logged = production_of(traffic, trace_logs(files).trace, None)
-            return replace(logged, notes=(*logged.notes, *skipped_lines(files.skipped)))
+            traced = trace_logs(path)
+            logged = production_of(traffic, traced.trace, None)
+            return replace(logged, notes=(*logged.notes, *traced.unread))
         return production_of(traffic, None, read_arrivals(path))
     for path in filter(None, (kept_trace, sample and trace_beside(sample))):
         if path.is_file():
